@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.20)
+project(lightning_ringstrategy LANGUAGES CXX)
+
+option(RING_WERROR "Treat compiler warnings as errors" OFF)
+set(RING_SANITIZE "" CACHE STRING "Value of -fsanitize= for the core's tests")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# A fused multiply-add rounds once, so contraction would make the bits depend on the processor.
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -ffp-contract=off)
+if(RING_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(RING_SANITIZE)
+  add_compile_options(-fsanitize=${RING_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${RING_SANITIZE})
+endif()
+
+add_library(ring_core STATIC
+  csrc/call.cpp
+  csrc/communicator.cpp
+  csrc/engine.cpp
+  csrc/executor.cpp
+  csrc/fault.cpp
+  csrc/mailbox.cpp
+  csrc/request.cpp
+  csrc/schedule.cpp
+  csrc/world.cpp
+  csrc/kernels/kernels.cpp
+  csrc/kernels/portable.cpp
+  csrc/transport/shm.cpp
+  csrc/transport/switchboard.cpp
+  csrc/transport/system.cpp
+  csrc/transport/tcp.cpp)
+target_include_directories(ring_core PUBLIC csrc)
+find_package(Threads REQUIRED)
+target_link_libraries(ring_core PUBLIC Threads::Threads)
+
+# Only these files may use instructions beyond the baseline; kernels.cpp picks one at run time.
+function(add_kernels name)
+  target_sources(ring_core PRIVATE csrc/kernels/${name}.cpp)
+  set_source_files_properties(csrc/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8-a+crc)
+endif()
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_core NO_EXTRAS csrc/bindings.cpp)
+  target_link_libraries(_core PRIVATE ring_core)
+  install(TARGETS _core DESTINATION lightning_ringstrategy)
+else()
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
+  add_executable(core_tests ${test_sources})
+  target_link_libraries(core_tests PRIVATE ring_core)
+endif()

@@ -1,0 +1,174 @@
+// The only file that sees Python. lightning_ringstrategy/_core.pyi describes it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "communicator.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+using namespace ring;
+
+namespace {
+
+using Spans = std::vector<std::pair<std::uintptr_t, std::size_t>>;
+
+Span to_span(std::uintptr_t address, std::size_t bytes) {
+  return {reinterpret_cast<std::byte*>(address), bytes};
+}
+
+std::vector<Span> to_spans(const Spans& pairs) {
+  std::vector<Span> spans;
+  spans.reserve(pairs.size());
+  for (const auto& [address, bytes] : pairs) spans.push_back(to_span(address, bytes));
+  return spans;
+}
+
+// Waits without the GIL, coming back now and then to let Python run its signal handlers.
+bool wait(Communicator& group, const Work& work, std::optional<double> seconds) {
+  using Seconds = std::chrono::duration<double>;
+  constexpr Seconds kTick(0.05);
+  if (work.done()) return group.wait(work, {});
+  const auto start = Clock::now();
+  for (auto slice = kTick;;) {
+    if (seconds) {
+      slice = std::min<Seconds>(kTick, Seconds(*seconds) - (Clock::now() - start));
+      if (slice.count() <= 0) return false;
+    }
+    {
+      const py::gil_scoped_release release;
+      if (group.wait(work, std::chrono::ceil<Clock::duration>(slice))) return true;
+    }
+    if (PyErr_CheckSignals() != 0) {
+      // The caller's tensors may be freed as the exception unwinds.
+      const py::error_already_set error;
+      group.abandon(work,
+                    "it was interrupted by " + error.type().attr("__name__").cast<std::string>());
+      throw error;
+    }
+  }
+}
+
+void translate(std::exception_ptr thrown) {
+  constexpr const char* kTypes[] = {"RingError", "MismatchError", "PeerLostError",
+                                    "RingTimeoutError", "CorruptionError"};
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const Fault& fault) {
+    const py::object type = py::module_::import("lightning_ringstrategy.errors")
+                                .attr(kTypes[static_cast<int>(fault.kind)]);
+    py::set_error(type, type(fault.what(), fault.ranks));
+  }
+}
+
+// A forked child has copies of the parent's locks and threads, which cannot be destroyed.
+struct UnlessInherited {
+  void operator()(Communicator* group) const {
+    if (!group->inherited()) delete group;
+  }
+};
+using CommunicatorHolder = std::unique_ptr<Communicator, UnlessInherited>;
+
+void bind_enums(py::module_& module) {
+  py::enum_<Operation>(module, "Operation")
+      .value("ALL_REDUCE", Operation::AllReduce)
+      .value("REDUCE", Operation::Reduce)
+      .value("REDUCE_SCATTER", Operation::ReduceScatter)
+      .value("ALL_GATHER", Operation::AllGather)
+      .value("BROADCAST", Operation::Broadcast)
+      .value("GATHER", Operation::Gather)
+      .value("SCATTER", Operation::Scatter)
+      .value("ALL_TO_ALL", Operation::AllToAll)
+      .value("BARRIER", Operation::Barrier)
+      .value("SEND", Operation::Send)
+      .value("RECEIVE", Operation::Receive);
+  py::enum_<Transport>(module, "Transport")
+      .value("SHM", Transport::Shm)
+      .value("TCP", Transport::Tcp);
+
+  // Plain numbers by name: they are arguments of every call, and cheaper to pass than enums.
+  py::dict dtypes, reductions;
+  for (int code = 0; code <= static_cast<int>(DType::Bytes); ++code) {
+    dtypes[py::str(name_of(static_cast<DType>(code)))] = code;
+  }
+  for (int code = 0; code <= static_cast<int>(Reduction::Xor); ++code) {
+    reductions[py::str(name_of(static_cast<Reduction>(code)))] = code;
+  }
+  module.attr("DTYPES") = dtypes;
+  module.attr("REDUCTIONS") = reductions;
+}
+
+void bind_set_up(py::module_& module) {
+  py::class_<World, std::shared_ptr<World>>(module, "World")
+      .def(py::init())
+      .def("check", &World::check);
+
+  py::class_<Listeners>(module, "Listeners")
+      .def(py::init<std::string, std::string>(), py::kw_only(), "local_name"_a, "tcp_address"_a)
+      .def_property_readonly("port",
+                             [](const Listeners& self) { return self.tcp ? self.tcp.port() : 0; });
+
+  py::class_<Route>(module, "Route")
+      .def(py::init(
+               [](int rank, std::string host, Transport transport, std::string address, int port) {
+                 return Route{{rank, std::move(host)}, transport, std::move(address), port};
+               }),
+           py::kw_only(), "rank"_a, "host"_a, "transport"_a, "address"_a, "port"_a);
+
+  py::class_<Geometry>(module, "Geometry")
+      .def(py::init<std::size_t, std::size_t, std::size_t>(), py::kw_only(), "piece_bytes"_a,
+           "slots"_a, "small_bytes"_a);
+}
+
+void bind_communicator(py::module_& module) {
+  py::class_<Work, std::shared_ptr<Work>>(module, "Work")
+      .def_property_readonly("done", &Work::done)
+      .def_property_readonly("source", &Work::source);
+
+  py::class_<Communicator, CommunicatorHolder>(module, "Communicator")
+      .def(py::init([](std::shared_ptr<World> world, Listeners& listeners, std::string name,
+                       int rank, std::vector<Route> routes, std::vector<std::vector<int>> lanes,
+                       Token token, Geometry geometry, double timeout) {
+             const GroupConfig config{std::move(name),  rank,  std::move(routes),
+                                      std::move(lanes), token, geometry,
+                                      timeout};
+             return CommunicatorHolder(
+                 new Communicator(std::move(world), config, std::move(listeners)));
+           }),
+           py::kw_only(), "world"_a, "listeners"_a, "name"_a, "rank"_a, "routes"_a, "lanes"_a,
+           "token"_a, "geometry"_a, "timeout"_a)
+      .def(
+          "submit",
+          [](Communicator& self, Operation operation, std::uint8_t dtype, std::uint8_t reduction,
+             int root, int tag, const Spans& input, const Spans& output,
+             std::vector<std::size_t> blocks, std::optional<double> timeout, bool background) {
+            return self.submit({operation, DType{dtype}, Reduction{reduction}, root, tag,
+                                to_spans(input), to_spans(output), std::move(blocks), timeout},
+                               background);
+          },
+          "operation"_a, "dtype"_a, "reduction"_a, "root"_a, "tag"_a, "input"_a, "output"_a,
+          "blocks"_a, "timeout"_a, "background"_a)
+      .def("all_reduce",
+           [](Communicator& self, std::uintptr_t address, std::size_t bytes, std::uint8_t dtype,
+              std::uint8_t reduction) {
+             const auto work = self.submit({.operation = Operation::AllReduce,
+                                            .dtype = DType{dtype},
+                                            .reduction = Reduction{reduction},
+                                            .output = {to_span(address, bytes)}},
+                                           false);
+             wait(self, *work, std::nullopt);
+           })
+      .def("wait", &wait, "work"_a, "seconds"_a = py::none())
+      .def("close", &Communicator::close, py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("inherited", &Communicator::inherited);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception_translator(&translate);
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.attr("KERNELS") = best_kernels().name;
+  bind_enums(module);
+  bind_set_up(module);
+  bind_communicator(module);
+}

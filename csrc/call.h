@@ -1,0 +1,68 @@
+// What a rank says it is doing. Every piece on every link carries one of these.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+
+namespace ring {
+
+enum class Operation : std::uint8_t {
+  AllReduce,
+  Reduce,
+  ReduceScatter,
+  AllGather,
+  Broadcast,
+  Gather,
+  Scatter,
+  AllToAll,
+  Barrier,
+  Send,
+  Receive,
+};
+
+// Bytes stands for element types that can be moved but not reduced.
+enum class DType : std::uint8_t {
+  Float32,
+  Float64,
+  BFloat16,
+  Float16,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Bool,
+  Bytes,
+};
+
+enum class Reduction : std::uint8_t { None, Sum, Avg, Product, Min, Max, And, Or, Xor };
+
+inline constexpr int kNoRank = -1;
+
+struct Call {
+  std::uint64_t sequence = 0;
+  std::uint64_t count = 0;      // elements
+  std::uint64_t partition = 0;  // digest of how the elements divide into tensors or blocks
+  std::int32_t root = kNoRank;  // the tag, for Send and Receive
+  Operation operation = Operation::Barrier;
+  DType dtype = DType::Bytes;
+  Reduction reduction = Reduction::None;
+  std::uint8_t reserved = 0;
+
+  bool operator==(const Call&) const = default;
+};
+static_assert(std::has_unique_object_representations_v<Call>, "padding would reach the wire");
+
+std::size_t size_of(DType dtype);
+std::string name_of(DType dtype);
+std::string name_of(Reduction reduction);
+
+// As in "all_reduce(sum, float32 x 1000)". Safe on a header that came from a peer.
+std::string describe(const Call& call);
+
+}  // namespace ring

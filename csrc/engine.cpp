@@ -1,0 +1,177 @@
+#include "engine.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+namespace ring {
+namespace {
+
+// Runs a task, and then whatever tasks its sequel starts, side by side.
+class Then final : public Task {
+ public:
+  using Tasks = std::vector<std::unique_ptr<Task>>;
+
+  Then(std::unique_ptr<Task> first, std::function<Tasks()> sequel)
+      : first_(std::move(first)), sequel_(std::move(sequel)) {}
+
+  Progress advance(Waits& waits) override {
+    bool moved = false;
+    if (first_) {
+      const Progress progress = first_->advance(waits);
+      if (progress != Progress::Done) return progress;
+      first_.reset();
+      rest_ = sequel_();
+      moved = true;
+    }
+    std::erase_if(rest_, [&](const auto& task) {
+      const Progress progress = task->advance(waits);
+      moved = moved || progress != Progress::Blocked;
+      return progress == Progress::Done;
+    });
+    return rest_.empty() ? Progress::Done : moved ? Progress::Moved : Progress::Blocked;
+  }
+
+ private:
+  std::unique_ptr<Task> first_;
+  std::function<Tasks()> sequel_;
+  Tasks rest_;
+};
+
+}  // namespace
+
+Engine::Engine(const Caller& caller, const GroupConfig& config, Listeners listeners)
+    : caller_(caller),
+      rank_(config.rank),
+      ranks_(config.routes.size()),
+      geometry_(config.geometry),
+      switchboard_(std::move(listeners), config.routes, rank_, config.token, geometry_),
+      mailbox_(caller, switchboard_, rank_, static_cast<int>(ranks_), geometry_.piece_bytes),
+      every_rank_(ranks_) {
+  std::iota(every_rank_.begin(), every_rank_.end(), 0);
+  if (geometry_.slots < 2 || geometry_.piece_bytes < 8) {
+    throw std::invalid_argument("a link needs two slots or more, of 8 bytes or more");
+  }
+  for (const auto& order : config.lanes) {
+    if (!std::ranges::is_permutation(order, every_rank_)) {
+      throw std::invalid_argument("a lane must visit every rank once");
+    }
+    const auto channel = static_cast<std::uint32_t>(lanes_.size());
+    Lane& lane = lanes_.emplace_back();
+    lane.order = order;
+    if (ranks_ == 1) continue;
+    const auto position = static_cast<std::size_t>(std::ranges::find(order, rank_) - order.begin());
+    lane.in = switchboard_.expect(order[(position + ranks_ - 1) % ranks_], channel);
+    lane.out = switchboard_.dial(order[(position + 1) % ranks_], channel);
+  }
+  if (lanes_.empty()) throw std::invalid_argument("a group needs a lane");
+}
+
+std::unique_ptr<Task> Engine::start(Request& request, const Call& header) {
+  switch (request.operation) {
+    case Operation::Send: return mailbox_.send(request.root, header, SpanList(request.input));
+    case Operation::Receive:
+      return mailbox_.receive(request.root, header, SpanList(request.output));
+    case Operation::AllToAll: return all_to_all(request, header);
+    case Operation::AllReduce:
+      if (ranks_ > 1 &&
+          header.count * size_of(header.dtype) <= geometry_.small_bytes / (ranks_ - 1)) {
+        return small_all_reduce(request, header);
+      }
+      [[fallthrough]];
+    default: return on_ring(request, header);
+  }
+}
+
+Plan Engine::plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const {
+  return {.operation = operation,
+          .root = header.root,
+          .bounds = std::move(bounds),
+          .lanes = lanes_.size(),
+          .piece = geometry_.piece_bytes / size_of(header.dtype),
+          .burst = geometry_.slots / 2};
+}
+
+std::unique_ptr<Task> Engine::execute(RingCall call) {
+  return std::make_unique<Executor>(caller_, rank_, lanes_, std::move(call));
+}
+
+std::unique_ptr<Task> Engine::on_ring(const Request& request, const Call& header) {
+  using enum Operation;
+  const Operation operation = request.operation;
+  const std::size_t element = size_of(header.dtype);
+  std::vector<std::size_t> bounds{0};
+  if (operation == AllReduce || operation == Barrier) {
+    bounds = even_bounds(header.count, ranks_);
+  } else if (operation == Reduce || operation == Broadcast) {
+    bounds = root_bounds(header.count, ranks_, header.root);
+  } else {
+    for (const std::size_t block : request.blocks)
+      bounds.push_back(bounds.back() + block / element);
+  }
+  const std::size_t own_block = bounds[static_cast<std::size_t>(rank_)] * element;
+
+  const bool in_place = operation == AllReduce || operation == Broadcast;
+  RingCall call{header, plan(operation, header, std::move(bounds))};
+  call.input = {SpanList(in_place ? request.output : request.input),
+                operation == AllGather || operation == Gather ? own_block : 0};
+  call.output = {SpanList(request.output),
+                 operation == ReduceScatter || operation == Scatter ? own_block : 0};
+  if (header.reduction != Reduction::None) {
+    call.reducer.emplace(header.dtype, header.reduction, ranks_);
+  }
+  return execute(std::move(call));
+}
+
+// Half the hops: gather every rank's data, then reduce it in rank order, as every rank does.
+std::unique_ptr<Task> Engine::small_all_reduce(const Request& request, const Call& header) {
+  const std::size_t bytes = header.count * size_of(header.dtype);
+  if (scratch_.size() < bytes * ranks_) scratch_.resize(bytes * ranks_);
+  RingCall call{header,
+                plan(Operation::AllGather, header, even_bounds(header.count * ranks_, ranks_))};
+  call.plan.lanes = 1;
+  call.input = {SpanList(request.output), bytes * static_cast<std::size_t>(rank_)};
+  call.output = {SpanList(Span(scratch_)), 0};
+  return std::make_unique<Then>(execute(std::move(call)), [this, &request] {
+    const Reducer reducer(request.dtype, request.reduction, ranks_);
+    const SpanList result(request.output);
+    result.each(0, result.bytes(), [&](Span part, std::size_t position) {
+      const std::byte* const first = scratch_.data() + position;
+      for (std::size_t rank = 1; rank < ranks_; ++rank) {
+        reducer.fold({.out = part.data(),
+                      .copy = nullptr,
+                      .partial = rank == 1 ? first : part.data(),
+                      .local = first + rank * result.bytes(),
+                      .bytes = part.size()},
+                     rank + 1);
+      }
+    });
+    return Then::Tasks();
+  });
+}
+
+// The header goes round the ring first, where a rank that is making another call will meet it.
+std::unique_ptr<Task> Engine::all_to_all(const Request& request, const Call& header) {
+  auto agree = execute({header, plan(Operation::Barrier, header, even_bounds(0, ranks_))});
+  return std::make_unique<Then>(std::move(agree), [this, &request, header] {
+    const auto part = [&](Span span) {
+      Call call = header;
+      call.count = span.size() / size_of(header.dtype);
+      return call;
+    };
+    Then::Tasks tasks;
+    for (int& peer : every_rank_) {
+      const Span input = request.input[static_cast<std::size_t>(peer)];
+      const Span output = request.output[static_cast<std::size_t>(peer)];
+      if (peer == rank_) {
+        if (input.data() != output.data()) std::ranges::copy(input, output.begin());
+      } else {
+        tasks.push_back(mailbox_.send(peer, part(input), SpanList(input)));
+        tasks.push_back(mailbox_.receive(peer, part(output), SpanList(output)));
+      }
+    }
+    return tasks;
+  });
+}
+
+}  // namespace ring

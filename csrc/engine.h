@@ -1,0 +1,50 @@
+// A group's links, and the choice of how each request runs over them. One thread at a time.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "executor.h"
+#include "mailbox.h"
+#include "request.h"
+#include "transport/switchboard.h"
+
+namespace ring {
+
+struct GroupConfig {
+  std::string name;
+  int rank = 0;
+  std::vector<Route> routes;            // by rank in the group; this rank's gives its name
+  std::vector<std::vector<int>> lanes;  // a rank order each
+  Token token{};
+  Geometry geometry{};
+  double timeout = 0;  // seconds that a call may go without progress
+};
+
+class Engine {
+ public:
+  Engine(const Caller& caller, const GroupConfig& config, Listeners listeners);
+
+  // Collectives must run one after another. A receive sets `request.root` to its source.
+  std::unique_ptr<Task> start(Request& request, const Call& header);
+
+ private:
+  Plan plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const;
+  std::unique_ptr<Task> execute(RingCall call);
+  std::unique_ptr<Task> on_ring(const Request& request, const Call& header);
+  std::unique_ptr<Task> small_all_reduce(const Request& request, const Call& header);
+  std::unique_ptr<Task> all_to_all(const Request& request, const Call& header);
+
+  const Caller& caller_;
+  const int rank_;
+  const std::size_t ranks_;
+  const Geometry geometry_;
+  Switchboard switchboard_;
+  std::vector<Lane> lanes_;
+  Mailbox mailbox_;
+  std::vector<std::byte> scratch_;
+  std::vector<int> every_rank_;
+};
+
+}  // namespace ring

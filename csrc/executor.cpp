@@ -1,0 +1,110 @@
+#include "executor.h"
+
+#include <cstring>
+
+namespace ring {
+
+Executor::Executor(const Caller& caller, int rank, std::span<Lane> lanes, RingCall call)
+    : caller_(caller), call_(std::move(call)), element_(size_of(call_.header.dtype)) {
+  runs_.reserve(call_.plan.lanes);
+  for (std::size_t index = 0; index < call_.plan.lanes; ++index) {
+    Schedule schedule(call_.plan, index, lanes[index].order, rank);
+    const auto first = schedule.next();
+    runs_.push_back({lanes[index], schedule, first});
+  }
+}
+
+Progress Executor::advance(Waits& waits) {
+  bool moved = false, done = true;
+  for (Run& run : runs_) {
+    const Progress progress = advance(run, waits);
+    moved = moved || progress == Progress::Moved;
+    done = done && progress == Progress::Done;
+  }
+  return done ? Progress::Done : moved ? Progress::Moved : Progress::Blocked;
+}
+
+// One fused step: receive, reduce, store and send, as far as the step asks for each.
+Progress Executor::advance(Run& run, Waits& waits) {
+  Receiver* const in = run.lane.in.get();
+  Sender* const out = run.lane.out.get();
+  if (!run.step) {
+    return !out || out->settle(out->committed()) ? Progress::Done : wait_for(*out, waits);
+  }
+  const Step& step = *run.step;
+  const std::size_t bytes = step.count * element_;
+  const bool flushed = !out || out->flush();
+
+  std::optional<Piece> piece;
+  if (step.receive) {
+    piece = in->peek();
+    if (!piece) {
+      if (!flushed) wait_for(*out, waits);
+      return wait_for(*in, waits);
+    }
+    if (piece->call != call_.header || piece->bytes != bytes) {
+      throw caller_.mismatch(call_.header, in->peer(), piece->call);
+    }
+  }
+  std::byte* slot = nullptr;
+  if (step.send) {
+    slot = out->reserve(bytes);
+    if (!slot) return wait_for(*out, waits);
+  }
+
+  const std::byte* borrowed = step.send && out->borrows(bytes) ? resting_place(step) : nullptr;
+  compute(step, piece ? piece->data : nullptr, borrowed ? nullptr : slot);
+  if (borrowed) {
+    out->commit_borrowed(call_.header, borrowed, bytes);
+  } else if (step.send) {
+    out->commit(call_.header, bytes);
+  }
+  if (step.receive) in->release();
+  run.step = run.schedule.next();
+  return Progress::Moved;
+}
+
+Progress Executor::wait_for(LinkEnd& link, Waits& waits) const {
+  if (!link.closed().empty()) throw caller_.peer_lost(call_.header, link.peer(), link.closed());
+  waits.push_back(&link);
+  return Progress::Blocked;
+}
+
+// Where the step's value lies, in one run, in the caller's memory; or null. It stays there long
+// enough to be borrowed: an output is final, and an input is overwritten only by a result that
+// the peer made after receiving it.
+const std::byte* Executor::resting_place(const Step& step) const {
+  if (step.count == 0 || (step.receive && !step.store)) return nullptr;
+  const std::size_t bytes = step.count * element_;
+  const Span place = (step.store ? call_.output : call_.input).at(step.offset * element_, bytes);
+  return place.size() == bytes ? place.data() : nullptr;
+}
+
+void Executor::compute(const Step& step, const std::byte* received, std::byte* outgoing) const {
+  const std::size_t begin = step.offset * element_, bytes = step.count * element_;
+  for (std::size_t done = 0, length; done < bytes; done += length) {
+    length = bytes - done;
+    const auto narrow_to = [&](const Buffer& buffer) {
+      const Span part = buffer.at(begin + done, length);
+      length = part.size();
+      return part.data();
+    };
+    const std::byte* local = step.load ? narrow_to(call_.input) : nullptr;
+    std::byte* stored = step.store ? narrow_to(call_.output) : nullptr;
+    std::byte* sent = outgoing ? outgoing + done : nullptr;
+    if (step.load && step.receive) {
+      call_.reducer->fold({.out = stored ? stored : sent,
+                           .copy = stored ? sent : nullptr,
+                           .partial = received + done,
+                           .local = local,
+                           .bytes = length},
+                          step.terms);
+    } else {
+      const std::byte* value = step.load ? local : received + done;
+      if (sent) std::memcpy(sent, value, length);
+      if (stored && stored != value) std::memcpy(stored, value, length);
+    }
+  }
+}
+
+}  // namespace ring

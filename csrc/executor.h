@@ -1,0 +1,64 @@
+// Runs the schedule over links, whatever their transport.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "schedule.h"
+#include "spans.h"
+#include "task.h"
+
+namespace ring {
+
+// One directed ring. A group of one rank has no links.
+struct Lane {
+  std::vector<int> order;
+  std::unique_ptr<Receiver> in;
+  std::unique_ptr<Sender> out;
+};
+
+// The part of a collective's elements that this rank has memory for.
+struct Buffer {
+  SpanList spans;
+  std::size_t first_byte = 0;
+
+  Span at(std::size_t byte, std::size_t limit) const { return spans.at(byte - first_byte, limit); }
+};
+
+struct RingCall {
+  Call header;
+  Plan plan;
+  Buffer input{};
+  Buffer output{};
+  std::optional<Reducer> reducer{};
+};
+
+class Executor final : public Task {
+ public:
+  // Uses the first `call.plan.lanes` lanes.
+  Executor(const Caller& caller, int rank, std::span<Lane> lanes, RingCall call);
+
+  Progress advance(Waits& waits) override;
+
+ private:
+  struct Run {
+    Lane& lane;
+    Schedule schedule;
+    std::optional<Step> step;
+  };
+
+  Progress advance(Run& run, Waits& waits);
+  Progress wait_for(LinkEnd& link, Waits& waits) const;
+  const std::byte* resting_place(const Step& step) const;
+  void compute(const Step& step, const std::byte* received, std::byte* outgoing) const;
+
+  const Caller& caller_;
+  const RingCall call_;
+  const std::size_t element_;
+  std::vector<Run> runs_;
+};
+
+}  // namespace ring

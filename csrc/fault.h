@@ -1,0 +1,42 @@
+// Faults end a world. Bad arguments are std::invalid_argument instead, and end nothing.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "call.h"
+
+namespace ring {
+
+// A rank as messages name it: by its rank in the world, whatever the group.
+struct Member {
+  int rank = kNoRank;
+  std::string host;
+
+  std::string label() const { return "rank " + std::to_string(rank) + " (" + host + ")"; }
+};
+
+class Fault : public std::runtime_error {
+ public:
+  enum class Kind { Local, Mismatch, PeerLost, Timeout, Corruption };
+
+  Fault(Kind fault_kind, std::vector<int> at_fault, const std::string& message)
+      : std::runtime_error(message), kind(fault_kind), ranks(std::move(at_fault)) {}
+
+  Kind kind;
+  std::vector<int> ranks;
+};
+
+// Who is making a call, and in which group: the context of a fault's message.
+struct Caller {
+  Member self;
+  std::string group;
+
+  Fault mismatch(const Call& mine, const Member& peer, const Call& theirs) const;
+  Fault peer_lost(const Call& mine, const Member& peer, const std::string& reason) const;
+  Fault timeout(const Call& mine, const std::vector<Member>& awaited, double seconds) const;
+};
+
+}  // namespace ring

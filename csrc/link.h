@@ -1,0 +1,92 @@
+// A link is a one-way bounded queue of pieces. None of its methods blocks.
+#pragma once
+
+#include <poll.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "call.h"
+#include "fault.h"
+
+namespace ring {
+
+// The same on every rank of a group.
+struct Geometry {
+  std::size_t piece_bytes;
+  std::size_t slots;        // full pieces that a link holds; two at least
+  std::size_t small_bytes;  // an all-reduce that sends no more than this takes the short path
+};
+
+struct Piece {
+  Call call;
+  const std::byte* data;
+  std::size_t bytes;
+};
+
+class LinkEnd {
+ public:
+  explicit LinkEnd(Member peer) : peer_(std::move(peer)) {}
+  LinkEnd(const LinkEnd&) = delete;
+  LinkEnd& operator=(const LinkEnd&) = delete;
+  virtual ~LinkEnd() = default;
+
+  const Member& peer() const { return peer_; }
+
+  // Why the peer will do no more on this link, or empty while it may. Pieces sent earlier can
+  // still be read, so this is a fault only for a caller that has just been refused.
+  virtual const std::string& closed() const { return closed_; }
+
+  // To sleep: arm, try the link once more, poll the descriptors, disarm.
+  virtual void arm(std::vector<pollfd>& descriptors) = 0;
+  virtual void disarm() = 0;
+
+ protected:
+  std::string closed_;
+
+ private:
+  Member peer_;
+};
+
+// The link ends that keep a task from going on.
+using Waits = std::vector<LinkEnd*>;
+
+class Sender : public LinkEnd {
+ public:
+  using LinkEnd::LinkEnd;
+
+  // Room for the next piece, or null while the link is full. A commit of that size follows.
+  virtual std::byte* reserve(std::size_t bytes) = 0;
+  virtual void commit(const Call& call, std::size_t bytes) = 0;
+
+  // Whether a piece of this size is better sent from where it lies. If so, commit_borrowed may
+  // stand for commit, and the bytes must stay as they are until the peer has them.
+  virtual bool borrows(std::size_t /*bytes*/) const { return false; }
+  virtual void commit_borrowed(const Call&, const std::byte* /*data*/, std::size_t /*bytes*/) {}
+
+  // Moves committed pieces along. False while some still need this rank's attention.
+  virtual bool flush() { return true; }
+
+  // True once the first `pieces` pieces will arrive even if this rank exits.
+  virtual bool settle(std::uint64_t /*pieces*/) { return true; }
+
+  std::uint64_t committed() const { return committed_; }
+
+ protected:
+  std::uint64_t committed_ = 0;
+};
+
+class Receiver : public LinkEnd {
+ public:
+  using LinkEnd::LinkEnd;
+
+  // The oldest piece, valid until release.
+  virtual std::optional<Piece> peek() = 0;
+  virtual void release() = 0;
+};
+
+}  // namespace ring

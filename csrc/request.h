@@ -1,0 +1,41 @@
+// A call as its caller states it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "call.h"
+#include "spans.h"
+
+namespace ring {
+
+// Whole elements in every span. Outputs overlap neither each other nor the inputs, except that an
+// output may be the very memory of the input that it replaces.
+//
+//   AllReduce, Broadcast   `output`, in place
+//   Reduce                 `input`; the root's `output`
+//   ReduceScatter          `input` holds every block, `output` this rank's
+//   AllGather              `input` holds this rank's block, `output` every block
+//   Gather, Scatter        as those two, but only the root has every block
+//   AllToAll               one span a rank on each side
+//   Send, Receive          `input`; `output`
+struct Request {
+  Operation operation = Operation::Barrier;
+  DType dtype = DType::Bytes;
+  Reduction reduction = Reduction::None;
+  int root = kNoRank;  // or the peer of a message
+  int tag = 0;
+  std::vector<Span> input{};
+  std::vector<Span> output{};
+  std::vector<std::size_t> blocks{};  // bytes a rank, where the operation has blocks
+  std::optional<double> timeout{};    // seconds, in place of the group's
+
+  bool is_message() const {
+    return operation == Operation::Send || operation == Operation::Receive;
+  }
+};
+
+// Throws std::invalid_argument for a request that cannot be run. The header's sequence is left 0.
+Call check_request(const Request& request, int rank, int ranks);
+
+}  // namespace ring

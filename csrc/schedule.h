@@ -1,0 +1,71 @@
+// The one ring schedule. Pure arithmetic: it knows no memory and no link.
+//
+// With n ranks, at time t the rank at position p handles the block of order[(p - 1 - t) mod n].
+// A block thus moves one hop a tick, and reaches its owner at t = n - 1. Each collective is a
+// stretch of that journey.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "call.h"
+
+namespace ring {
+
+struct Plan {
+  Operation operation = Operation::Barrier;
+  int root = kNoRank;
+  std::vector<std::size_t> bounds;  // rank r owns the elements [bounds[r], bounds[r + 1])
+  std::size_t lanes = 1;
+  std::size_t piece = 1;  // most elements in a step
+  std::size_t burst = 1;  // pieces sent before the first must be received; below a link's slots
+};
+
+// `count` elements in `ranks` nearly equal blocks, or all in the root's block.
+std::vector<std::size_t> even_bounds(std::size_t count, std::size_t ranks);
+std::vector<std::size_t> root_bounds(std::size_t count, std::size_t ranks, int root);
+
+// The value of a step is what it receives, what it loads, or the reduction of both.
+struct Step {
+  std::size_t offset = 0;
+  std::size_t count = 0;
+  bool receive = false;
+  bool load = false;
+  bool store = false;
+  bool send = false;
+  std::size_t terms = 1;  // ranks whose data the value holds, when it is a reduction
+};
+
+// One rank's steps on one lane, made on demand so that memory does not grow with the message.
+// It refers to `plan` and `order`, which must outlive it.
+class Schedule {
+ public:
+  Schedule(const Plan& plan, std::size_t lane, std::span<const int> order, int rank);
+
+  std::optional<Step> next();
+
+ private:
+  struct Range {
+    std::size_t begin, end;
+  };
+
+  Range stripe(std::size_t owner) const;
+  Range journey(std::size_t owner_position) const;
+  std::optional<Step> current() const;
+
+  const Plan& plan_;
+  std::size_t lane_;
+  std::span<const int> order_;
+  std::size_t position_;
+  std::size_t root_position_;
+  Range times_;
+  std::size_t pieces_ = 0;     // in the longest stripe
+  std::size_t roll_call_ = 0;  // empty steps still to make
+  std::size_t burst_start_ = 0;
+  std::size_t time_;
+  std::size_t piece_ = 0;
+};
+
+}  // namespace ring

@@ -1,0 +1,130 @@
+"""From tensors to the spans of memory that the core works on.
+
+The core sees elements in index order. A tensor that does not lie that way goes through a copy.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from lightning_ringstrategy import _core
+
+Span = tuple[int, int]
+
+# The dtypes that the core reduces, and the reductions that it has.
+DTYPES = {getattr(torch, name): code for name, code in _core.DTYPES.items() if name != "bytes"}
+REDUCTIONS = {
+    getattr(ReduceOp, name.upper()).value: code
+    for name, code in _core.REDUCTIONS.items()
+    if name != "none"
+}
+_NONE, _SUM, _AVG = (_core.REDUCTIONS[name] for name in ("none", "sum", "avg"))
+
+
+class Staging:
+    """The memory of one call. It keeps that memory alive, and `finish` delivers the copies."""
+
+    def __init__(self, tensors: Sequence[Tensor], op: ReduceOp | None = None) -> None:
+        """`tensors` are all those of the call, and `op` is its reduction."""
+        dtypes = {tensor.dtype for tensor in tensors}
+        for tensor in tensors:
+            _check(tensor)
+        self.reduction = _NONE if op is None else _reduction(op)
+        if len(dtypes) > 1 and op is not None:
+            names = ", ".join(sorted(map(str, dtypes)))
+            raise ValueError(f"the tensors of one reduction must share a dtype; got {names}")
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
+        self._widen = self.reduction == _AVG and dtype in _NARROW_INTEGERS
+        self.dtype = _wire_dtype(torch.int64 if self._widen else dtype, op, self.reduction)
+        self._held: list[Tensor] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._written: set[int] = set()
+
+    def outputs(self, tensors: Sequence[Tensor], *, read: bool = False) -> list[Span]:
+        """Spans to write to. With `read`, they start with the tensors' values."""
+        return [self._output(tensor, read) for tensor in tensors]
+
+    def inputs(self, tensors: Sequence[Tensor]) -> list[Span]:
+        """Spans to read from. Call it after `outputs`: an input that may be overwritten is copied."""
+        spans = []
+        for tensor in tensors:
+            direct = self._direct(tensor) and _storage(tensor) not in self._written
+            spans.append(self._hold(tensor if direct else self._copy(tensor, read=True)))
+        return spans
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        return tensor.numel() * 8 if self._widen else tensor.nbytes
+
+    def finish(self) -> None:
+        if self._copies:
+            # Allows writes to parameters and to inference tensors, from any thread.
+            with torch.inference_mode():
+                for target, copy in self._copies:
+                    target.copy_(copy)
+
+    def _output(self, tensor: Tensor, read: bool) -> Span:
+        if self._direct(tensor):
+            if not read:
+                self._written.add(_storage(tensor))
+            return self._hold(tensor)
+        sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
+            raise ValueError("an expanded tensor cannot be written to; pass tensor.contiguous()")
+        copy = self._copy(tensor, read)
+        self._copies.append((tensor, copy))
+        return self._hold(copy)
+
+    def _direct(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous() and not (self._widen or tensor.is_conj() or tensor.is_neg())
+
+    def _copy(self, tensor: Tensor, read: bool) -> Tensor:
+        dtype = torch.int64 if self._widen else tensor.dtype
+        copy = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+        return copy.copy_(tensor.detach()) if read else copy
+
+    def _hold(self, tensor: Tensor) -> Span:
+        # An alias, because `tensor.data = ...` would free the memory of the tensor itself.
+        self._held.append(tensor.detach())
+        return tensor.data_ptr(), tensor.nbytes
+
+
+# Their averages go through int64, where the sum fits.
+_NARROW_INTEGERS = frozenset(
+    (torch.int8, torch.int16, torch.int32, torch.uint8, torch.uint16, torch.uint32)
+)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _check(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise ValueError(f"the ring backend takes CPU tensors; got one on {tensor.device}")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+        raise ValueError(f"the ring backend takes plain dense tensors; got a {kind} one")
+    if tensor.data_ptr() == 0 and tensor.numel() > 0:
+        raise ValueError(f"this {type(tensor).__name__} has no memory of its own to communicate")
+
+
+def _reduction(op: ReduceOp) -> int:
+    kind = op.op  # type: ignore[attr-defined]
+    if kind.value not in REDUCTIONS:
+        raise ValueError(f"the ring backend does not support ReduceOp.{kind.name}")
+    return REDUCTIONS[kind.value]
+
+
+def _wire_dtype(dtype: torch.dtype | None, op: ReduceOp | None, reduction: int) -> int:
+    if dtype in DTYPES:
+        return DTYPES[dtype]
+    if op is None:
+        return _core.DTYPES["bytes"]
+    if dtype is None:
+        return DTYPES[torch.uint8]  # a reduction of no tensors
+    if dtype.is_complex and reduction in (_SUM, _AVG):
+        return DTYPES[dtype.to_real()]
+    name = op.op.name  # type: ignore[attr-defined]
+    raise ValueError(f"the ring backend does not support ReduceOp.{name} on {dtype}")

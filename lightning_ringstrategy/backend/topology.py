@@ -1,0 +1,136 @@
+"""From options and the ranks' cards to a connected communicator."""
+
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch.distributed import PrefixStore, Store, TCPStore
+
+from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.rendezvous import Card, meet
+from lightning_ringstrategy.errors import MismatchError
+from lightning_ringstrategy.options import Settings
+
+KIB = 1024
+
+# By the group's slowest transport. docs/performance.md says how they were chosen.
+GEOMETRY = {
+    "shm": _core.Geometry(piece_bytes=64 * KIB, slots=8, small_bytes=8 * KIB),
+    "tcp": _core.Geometry(piece_bytes=256 * KIB, slots=8, small_bytes=64 * KIB),
+}
+
+_MUST_AGREE = ("protocol", "size", "transport", "topology")
+
+
+def connect(
+    store: Store,
+    settings: Settings,
+    *,
+    world: _core.World,
+    name: str,
+    rank: int,
+    members: Sequence[int],
+) -> _core.Communicator:
+    """`members` are the group's global ranks, and `rank` is this one's index in them."""
+    alone = len(members) == 1
+    local_name = "" if alone or settings.transport == "tcp" else f"ring-{secrets.token_hex(12)}"
+    address = "" if alone or settings.transport == "shm" else _address_towards(store)
+    listeners = _core.Listeners(local_name=local_name, tcp_address=address)
+    card = {
+        "protocol": _core.PROTOCOL_VERSION,
+        "size": len(members),
+        "transport": settings.transport,
+        "topology": settings.topology,
+        "rank": members[rank],
+        "host": socket.gethostname(),
+        "machine": _machine(),
+        "local_name": local_name,
+        "address": address,
+        "port": listeners.port,
+    }
+    if alone:
+        token, cards = bytes(16), [card]
+    else:
+        token, cards = meet(store, card, rank=rank, members=members, timeout=settings.timeout)
+    _check_agreement(cards)
+    uses_tcp = any(_needs_tcp(card, other) for other in cards)
+    return _core.Communicator(
+        world=world,
+        listeners=listeners,
+        name=name,
+        rank=rank,
+        routes=[_route(card, other) for other in cards],
+        lanes=lanes(settings.topology, len(members)),
+        token=list(token),
+        geometry=GEOMETRY["tcp" if uses_tcp else "shm"],
+        timeout=settings.timeout.total_seconds(),
+    )
+
+
+def lanes(topology: str, ranks: int) -> list[list[int]]:
+    """A second lane halves each link's load but not each host's, so "auto" does without."""
+    order = list(range(ranks))
+    return [order, order[::-1]] if topology == "bidirectional" else [order]
+
+
+def innermost(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store  # type: ignore[attr-defined]
+    return store
+
+
+def _machine() -> str:
+    """Ranks can share memory when they share a boot and a network namespace."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def _address_towards(store: Store) -> str:
+    """This host's address on its route to the store, which every rank can reach."""
+    base = innermost(store)
+    host = base.host if isinstance(base, TCPStore) else os.environ.get("MASTER_ADDR", "127.0.0.1")
+    # IPv4 first: its family has the lower number.
+    family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)  # picks a route, and sends nothing
+        return str(probe.getsockname()[0])
+
+
+def _needs_tcp(card: Card, other: Card) -> bool:
+    return bool(card["transport"] == "tcp" or card["machine"] != other["machine"])
+
+
+def _route(card: Card, other: Card) -> _core.Route:
+    tcp = _needs_tcp(card, other)
+    return _core.Route(
+        rank=other["rank"],
+        host=other["host"],
+        transport=_core.Transport.TCP if tcp else _core.Transport.SHM,
+        address=other["address"] if tcp else other["local_name"],
+        port=other["port"],
+    )
+
+
+def _check_agreement(cards: Sequence[Card]) -> None:
+    first = cards[0]
+    for key in _MUST_AGREE:
+        for card in cards:
+            if card[key] != first[key]:
+                raise MismatchError(
+                    f"ranks disagree on {key}: {_label(first)} has {first[key]!r} and "
+                    f"{_label(card)} has {card[key]!r}.\n"
+                    "Every rank needs the same options and the same version of this package.",
+                    [first["rank"], card["rank"]],
+                )
+    for card in cards:
+        if card["transport"] == "shm" and card["machine"] != first["machine"]:
+            raise ValueError(
+                f"transport='shm' needs all ranks on one host, but {_label(first)} and "
+                f"{_label(card)} are not. Use transport='auto'."
+            )
+
+
+def _label(card: Card) -> str:
+    return f"rank {card['rank']} ({card['host']})"
