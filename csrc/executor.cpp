@@ -1,7 +1,5 @@
 #include "executor.h"
 
-#include <cstring>
-
 namespace ring {
 
 Executor::Executor(const Caller& caller, int rank, std::span<Lane> lanes, RingCall call)
@@ -34,10 +32,11 @@ Progress Executor::advance(Run& run, Waits& waits) {
   const Step& step = *run.step;
   const std::size_t bytes = step.count * element_;
   const bool flushed = !out || out->flush();
+  const Span place = resting_place(step);
 
   std::optional<Piece> piece;
   if (step.receive) {
-    piece = in->peek();
+    piece = in->peek(step.load ? Span() : place);
     if (!piece) {
       if (!flushed) wait_for(*out, waits);
       return wait_for(*in, waits);
@@ -52,10 +51,10 @@ Progress Executor::advance(Run& run, Waits& waits) {
     if (!slot) return wait_for(*out, waits);
   }
 
-  const std::byte* borrowed = step.send && out->borrows(bytes) ? resting_place(step) : nullptr;
+  const bool borrowed = step.send && !place.empty() && out->borrows(bytes);
   compute(step, piece ? piece->data : nullptr, borrowed ? nullptr : slot);
   if (borrowed) {
-    out->commit_borrowed(call_.header, borrowed, bytes);
+    out->commit_borrowed(call_.header, place.data(), bytes);
   } else if (step.send) {
     out->commit(call_.header, bytes);
   }
@@ -70,14 +69,14 @@ Progress Executor::wait_for(LinkEnd& link, Waits& waits) const {
   return Progress::Blocked;
 }
 
-// Where the step's value lies, in one run, in the caller's memory; or null. It stays there long
+// Where the step's value lies, in one run, in the caller's memory; or nothing. It stays there long
 // enough to be borrowed: an output is final, and an input is overwritten only by a result that
 // the peer made after receiving it.
-const std::byte* Executor::resting_place(const Step& step) const {
-  if (step.count == 0 || (step.receive && !step.store)) return nullptr;
+Span Executor::resting_place(const Step& step) const {
+  if (step.count == 0 || (step.receive && !step.store)) return {};
   const std::size_t bytes = step.count * element_;
   const Span place = (step.store ? call_.output : call_.input).at(step.offset * element_, bytes);
-  return place.size() == bytes ? place.data() : nullptr;
+  return place.size() == bytes ? place : Span();
 }
 
 void Executor::compute(const Step& step, const std::byte* received, std::byte* outgoing) const {
@@ -101,8 +100,8 @@ void Executor::compute(const Step& step, const std::byte* received, std::byte* o
                           step.terms);
     } else {
       const std::byte* value = step.load ? local : received + done;
-      if (sent) std::memcpy(sent, value, length);
-      if (stored && stored != value) std::memcpy(stored, value, length);
+      if (sent) best_kernels().copy(sent, value, length);
+      if (stored && stored != value) best_kernels().copy(stored, value, length);
     }
   }
 }

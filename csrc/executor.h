@@ -52,7 +52,7 @@ class Executor final : public Task {
 
   Progress advance(Run& run, Waits& waits);
   Progress wait_for(LinkEnd& link, Waits& waits) const;
-  const std::byte* resting_place(const Step& step) const;
+  Span resting_place(const Step& step) const;
   void compute(const Step& step, const std::byte* received, std::byte* outgoing) const;
 
   const Caller& caller_;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -84,8 +85,9 @@ class Receiver : public LinkEnd {
  public:
   using LinkEnd::LinkEnd;
 
-  // The oldest piece, valid until release.
-  virtual std::optional<Piece> peek() = 0;
+  // The oldest piece, valid until release. If `home` has its size, the link may assemble it there
+  // and save the caller a copy; the caller then offers the same memory until the piece is whole.
+  virtual std::optional<Piece> peek(std::span<std::byte> home = {}) = 0;
   virtual void release() = 0;
 };
 

@@ -3,9 +3,10 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <span>
 #include <vector>
+
+#include "kernels/kernels.h"
 
 namespace ring {
 
@@ -44,13 +45,13 @@ class SpanList {
 
   void read(std::size_t offset, std::size_t length, std::byte* to) const {
     each(offset, length, [to](Span part, std::size_t position) {
-      std::memcpy(to + position, part.data(), part.size());
+      best_kernels().copy(to + position, part.data(), part.size());
     });
   }
 
   void write(std::size_t offset, std::size_t length, const std::byte* from) const {
     each(offset, length, [from](Span part, std::size_t position) {
-      std::memcpy(part.data(), from + position, part.size());
+      best_kernels().copy(part.data(), from + position, part.size());
     });
   }
 

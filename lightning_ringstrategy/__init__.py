@@ -1,3 +1,4 @@
 from lightning_ringstrategy.backend.registration import register
 from lightning_ringstrategy.options import RingOptions
+
 register()

@@ -18,11 +18,21 @@ std::uint32_t checksum(const std::byte* data, std::size_t bytes, std::uint32_t s
   };
   const std::size_t third = bytes / 24 * 8;
   std::uint64_t a = ~seed, b = a, c = a;
-  for (std::size_t at = 0; at < third; at += 8) {
+  const auto step = [&](std::size_t at) {
     a = Crc::step(a, word(at));
     b = Crc::step(b, word(third + at));
     c = Crc::step(c, word(2 * third + at));
+  };
+  // A borrowed piece comes from main memory, and this is the first pass to read it.
+  constexpr std::size_t kLine = 64, kAhead = 1024;
+  std::size_t line = 0;
+  for (; line + kAhead < third; line += kLine) {
+    for (std::size_t chain = 0; chain < 3; ++chain) {
+      __builtin_prefetch(data + chain * third + line + kAhead);
+    }
+    for (std::size_t at = 0; at < kLine; at += 8) step(line + at);
   }
+  for (std::size_t at = line; at < third; at += 8) step(at);
   for (std::size_t at = 3 * third; at < bytes; at += 8) {
     c = Crc::step(c, word(at, bytes - at < 8 ? bytes - at : 8));
   }

@@ -1,5 +1,5 @@
-// Reductions and the wire checksum, once per instruction set. All sets give the same bits, apart
-// from the payload of a NaN.
+// Reductions, copies and the wire checksum, once per instruction set. All sets give the same bits,
+// apart from the payload of a NaN.
 #pragma once
 
 #include <cstddef>
@@ -27,6 +27,7 @@ using Kernel = void (*)(const Operands&);
 struct KernelSet {
   const char* name;
   Kernel (*find)(DType, Reduction);  // null where the pair has no meaning
+  void (*copy)(std::byte* to, const std::byte* from, std::size_t bytes);
   std::uint32_t (*checksum)(const std::byte* data, std::size_t bytes, std::uint32_t seed);
 };
 

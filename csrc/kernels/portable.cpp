@@ -75,6 +75,8 @@ struct Loops {
   }
 };
 
+void copy(std::byte* to, const std::byte* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
+
 // Row k is the effect of a byte that has k more bytes after it.
 constexpr auto kCrcRows = [] {
   std::array<std::array<std::uint32_t, 256>, 8> rows{};
@@ -101,6 +103,6 @@ struct Crc {
 
 }  // namespace
 
-const KernelSet kPortableKernels{"portable", &Table<Loops>::find, &checksum<Crc>};
+const KernelSet kPortableKernels{"portable", &Table<Loops>::find, &copy, &checksum<Crc>};
 
 }  // namespace ring

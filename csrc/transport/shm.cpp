@@ -104,7 +104,7 @@ class ShmReceiver final : public ShmEnd<Receiver> {
  public:
   using ShmEnd::ShmEnd;
 
-  std::optional<Piece> peek() override {
+  std::optional<Piece> peek(std::span<std::byte>) override {
     Slot& next = slot(released_);
     if (next.number.load() != released_ + 1) return std::nullopt;
     return Piece{next.call, next.data(), std::min<std::size_t>(next.bytes, geometry_.piece_bytes)};

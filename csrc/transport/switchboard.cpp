@@ -34,9 +34,9 @@ class Switchboard::Expected final : public Receiver {
     if (link_) link_->disarm();
   }
 
-  std::optional<Piece> peek() override {
+  std::optional<Piece> peek(std::span<std::byte> home) override {
     if (!link_) board_.answer();
-    return link_ ? link_->peek() : std::nullopt;
+    return link_ ? link_->peek(home) : std::nullopt;
   }
 
   void release() override { link_->release(); }

@@ -203,7 +203,7 @@ class TcpReceiver final : public Receiver {
       : Receiver(std::move(peer)),
         socket_(std::move(socket)),
         piece_bytes_(geometry.piece_bytes),
-        buffer_(kLookahead + piece_bytes_ + 2 * sizeof(FrameHeader)) {}
+        buffer_(sizeof(FrameHeader) + std::max(kLookahead, piece_bytes_)) {}
 
   const std::string& closed() const override { return socket_.ended(); }
 
@@ -213,21 +213,21 @@ class TcpReceiver final : public Receiver {
 
   void disarm() override {}
 
-  std::optional<Piece> peek() override {
+  std::optional<Piece> peek(std::span<std::byte> home) override {
     if (!verified_) {
-      if (!read_header() || !fill(frame_bytes(), frame_bytes() + sizeof(FrameHeader))) {
-        return std::nullopt;
-      }
-      if (header_->payload_checksum != checksum_of(*header_, payload())) throw damaged();
+      if (!read_header(home) || !read_payload()) return std::nullopt;
+      if (header_->payload_checksum != checksum_of(*header_, payload_)) throw damaged();
       verified_ = true;
       if (header_->wants_ack != 0) acknowledge();
     }
-    return Piece{header_->call, payload(), header_->bytes};
+    return Piece{header_->call, payload_, header_->bytes};
   }
 
   void release() override {
-    filled_ -= frame_bytes();
-    std::memmove(buffer_.data(), buffer_.data() + frame_bytes(), filled_);
+    // The buffer may already hold the start of the next frame.
+    const std::size_t frame = sizeof(FrameHeader) + header_->bytes;
+    filled_ -= frame;
+    std::memmove(buffer_.data(), buffer_.data() + frame, filled_);
     header_.reset();
     verified_ = false;
     ++released_;
@@ -235,28 +235,35 @@ class TcpReceiver final : public Receiver {
 
  private:
   // Read along with a header, so that a small piece takes one system call.
-  static constexpr std::size_t kLookahead = 16 * 1024;
+  static constexpr std::size_t kLookahead = 8 * 1024;
 
-  std::size_t frame_bytes() const { return sizeof(FrameHeader) + header_->bytes; }
-  const std::byte* payload() const { return buffer_.data() + sizeof(FrameHeader); }
   Fault damaged() const { return corruption(peer(), "piece " + std::to_string(released_ + 1)); }
 
-  bool fill(std::size_t needed, std::size_t limit) {
-    if (filled_ < needed) filled_ += socket_.read(buffer_.data() + filled_, limit - filled_);
-    return filled_ >= needed;
-  }
-
-  bool read_header() {
+  bool read_header(std::span<std::byte> home) {
     if (header_) return true;
     FrameHeader header;
-    if (!fill(sizeof header, sizeof header + kLookahead)) return false;
+    if (filled_ < sizeof header) {
+      filled_ += socket_.read(buffer_.data() + filled_, sizeof header + kLookahead - filled_);
+      if (filled_ < sizeof header) return false;
+    }
     std::memcpy(&header, buffer_.data(), sizeof header);
     if (header.checksum != checksum_of(header) || header.number != released_ + 1 ||
         header.bytes > piece_bytes_) {
       throw damaged();
     }
     header_ = header;
+    payload_ = buffer_.data() + sizeof header;
+    if (home.size() == header.bytes && header.bytes > filled_ - sizeof header) {
+      std::memcpy(home.data(), payload_, filled_ - sizeof header);
+      payload_ = home.data();
+    }
     return true;
+  }
+
+  bool read_payload() {
+    const std::size_t have = filled_ - sizeof(FrameHeader);
+    if (have < header_->bytes) filled_ += socket_.read(payload_ + have, header_->bytes - have);
+    return filled_ >= sizeof(FrameHeader) + header_->bytes;
   }
 
   // The window bounds the unread acknowledgements to far less than any socket buffer, so this
@@ -269,8 +276,9 @@ class TcpReceiver final : public Receiver {
   Socket socket_;
   const std::size_t piece_bytes_;
   LineAligned buffer_;
-  std::size_t filled_ = 0;
+  std::size_t filled_ = 0;  // bytes read since the start of the current frame
   std::optional<FrameHeader> header_;
+  std::byte* payload_ = nullptr;
   bool verified_ = false;
   std::uint64_t released_ = 0;
 };

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributed import ReduceOp
 
 from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
-from lightning_ringstrategy.backend.staging import DTYPES, REDUCTIONS, Span, Staging
+from lightning_ringstrategy.backend.staging import DIRECT_CODES, Span, Staging
 from lightning_ringstrategy.backend.work import FINISHED, Works
 from lightning_ringstrategy.options import Settings
 
@@ -21,7 +22,6 @@ NAME = "ring"
 Tensors = list[Tensor]
 _NO_RANK = -1
 _SUM = ReduceOp(ReduceOp.SUM)
-_AVG = _core.REDUCTIONS["avg"]
 
 # Dynamo would otherwise trace these methods when compiled code calls them.
 _untraced = torch.compiler.disable
@@ -67,24 +67,22 @@ class RingGroup(dist.ProcessGroup):
     def abort(self) -> None:
         self._works.close(drain=False)
 
-    @_untraced
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:
-        tensor = _only(tensors)
         # The commonest call skips the general path, which costs more than a small reduction.
-        if opts is not None and not opts.asyncOp and tensor.is_cpu and tensor.layout is torch.strided:
-            dtype = DTYPES.get(tensor.dtype)
-            reduction = REDUCTIONS.get(opts.reduceOp.op.value)
+        if not is_compiling() and opts is not None and not opts.asyncOp:
+            tensor = _only(tensors)
+            codes = DIRECT_CODES.get((tensor.dtype, hash(opts.reduceOp)))
             if (
-                dtype is not None
-                and reduction is not None
-                and (reduction != _AVG or tensor.is_floating_point())
+                codes is not None
+                and tensor.is_cpu
+                and tensor.layout is torch.strided
                 and tensor.is_contiguous()
                 and not (tensor.is_neg() or tensor.is_nested)
                 and (address := tensor.data_ptr())
             ):
-                self._communicator.all_reduce(address, tensor.nbytes, dtype, reduction)
+                self._communicator.all_reduce(address, tensor.nbytes, *codes)
                 return FINISHED
-        return self.allreduce_coalesced([tensor], opts)  # type: ignore[no-any-return]
+        return self.allreduce_coalesced([_only(tensors)], opts)  # type: ignore[no-any-return]
 
     @_untraced
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -198,7 +196,9 @@ class RingGroup(dist.ProcessGroup):
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
         staging = Staging([_only(tensors)])
         output = staging.outputs(tensors)
-        return self._run(Operation.RECEIVE, staging, None, tensors, output=output, root=src, tag=tag)
+        return self._run(
+            Operation.RECEIVE, staging, None, tensors, output=output, root=src, tag=tag
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self.recv(tensors, _NO_RANK, tag)  # type: ignore[no-any-return]
@@ -228,7 +228,9 @@ class RingGroup(dist.ProcessGroup):
         for rank, part in enumerate(parts):
             if root != _NO_RANK or rank == self._rank:
                 _check_parts(operation, part, own, copies=1)
-        return self._exchange(operation, staging, opts, (whole, whole_spans), (own, own_spans), blocks, root)
+        return self._exchange(
+            operation, staging, opts, (whole, whole_spans), (own, own_spans), blocks, root
+        )
 
     def _flat(self, operation: Operation, whole: Tensors, own: Tensors, opts: Any) -> dist.Work:
         """A call in which each tensor of `whole` holds one of `own` from every rank."""

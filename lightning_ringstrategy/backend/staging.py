@@ -13,14 +13,27 @@ from lightning_ringstrategy import _core
 
 Span = tuple[int, int]
 
-# The dtypes that the core reduces, and the reductions that it has.
-DTYPES = {getattr(torch, name): code for name, code in _core.DTYPES.items() if name != "bytes"}
-REDUCTIONS = {
-    getattr(ReduceOp, name.upper()).value: code
+# The core's codes. A ReduceOp hashes to its kind, which is the quickest way to ask for it.
+_DTYPES = {getattr(torch, name): code for name, code in _core.DTYPES.items() if name != "bytes"}
+_REDUCTIONS = {
+    hash(ReduceOp(getattr(ReduceOp, name.upper()))): code
     for name, code in _core.REDUCTIONS.items()
     if name != "none"
 }
 _NONE, _SUM, _AVG = (_core.REDUCTIONS[name] for name in ("none", "sum", "avg"))
+
+# Their averages go through int64, where the sum fits.
+_NARROW_INTEGERS = frozenset(
+    (torch.int8, torch.int16, torch.int32, torch.uint8, torch.uint16, torch.uint32)
+)
+
+# The codes for each (dtype, hash of a ReduceOp) that a contiguous tensor can do where it lies.
+DIRECT_CODES = {
+    (dtype, op): (dtype_code, reduction)
+    for dtype, dtype_code in _DTYPES.items()
+    for op, reduction in _REDUCTIONS.items()
+    if reduction != _AVG or dtype not in _NARROW_INTEGERS
+}
 
 
 class Staging:
@@ -90,12 +103,6 @@ class Staging:
         return tensor.data_ptr(), tensor.nbytes
 
 
-# Their averages go through int64, where the sum fits.
-_NARROW_INTEGERS = frozenset(
-    (torch.int8, torch.int16, torch.int32, torch.uint8, torch.uint16, torch.uint32)
-)
-
-
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -104,27 +111,31 @@ def _check(tensor: Tensor) -> None:
     if not tensor.is_cpu:
         raise ValueError(f"the ring backend takes CPU tensors; got one on {tensor.device}")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+        kind = (
+            "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+        )
         raise ValueError(f"the ring backend takes plain dense tensors; got a {kind} one")
     if tensor.data_ptr() == 0 and tensor.numel() > 0:
         raise ValueError(f"this {type(tensor).__name__} has no memory of its own to communicate")
 
 
 def _reduction(op: ReduceOp) -> int:
-    kind = op.op  # type: ignore[attr-defined]
-    if kind.value not in REDUCTIONS:
-        raise ValueError(f"the ring backend does not support ReduceOp.{kind.name}")
-    return REDUCTIONS[kind.value]
+    if hash(op) not in _REDUCTIONS:
+        raise ValueError(f"the ring backend does not support {_name(op)}")
+    return _REDUCTIONS[hash(op)]
+
+
+def _name(op: ReduceOp) -> str:
+    return f"ReduceOp.{op.op.name}"  # type: ignore[attr-defined]
 
 
 def _wire_dtype(dtype: torch.dtype | None, op: ReduceOp | None, reduction: int) -> int:
-    if dtype in DTYPES:
-        return DTYPES[dtype]
+    if dtype in _DTYPES:
+        return _DTYPES[dtype]
     if op is None:
         return _core.DTYPES["bytes"]
     if dtype is None:
-        return DTYPES[torch.uint8]  # a reduction of no tensors
+        return _DTYPES[torch.uint8]  # a reduction of no tensors
     if dtype.is_complex and reduction in (_SUM, _AVG):
-        return DTYPES[dtype.to_real()]
-    name = op.op.name  # type: ignore[attr-defined]
-    raise ValueError(f"the ring backend does not support ReduceOp.{name} on {dtype}")
+        return _DTYPES[dtype.to_real()]
+    raise ValueError(f"the ring backend does not support {_name(op)} on {dtype}")

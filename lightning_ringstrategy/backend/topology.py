@@ -17,8 +17,8 @@ KIB = 1024
 
 # By the group's slowest transport. docs/performance.md says how they were chosen.
 GEOMETRY = {
-    "shm": _core.Geometry(piece_bytes=64 * KIB, slots=8, small_bytes=8 * KIB),
-    "tcp": _core.Geometry(piece_bytes=256 * KIB, slots=8, small_bytes=64 * KIB),
+    "shm": _core.Geometry(piece_bytes=128 * KIB, slots=4, small_bytes=32 * KIB),
+    "tcp": _core.Geometry(piece_bytes=512 * KIB, slots=4, small_bytes=32 * KIB),
 }
 
 _MUST_AGREE = ("protocol", "size", "transport", "topology")
