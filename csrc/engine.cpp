@@ -38,6 +38,18 @@ class Then final : public Task {
   Tasks rest_;
 };
 
+// Until a link has greeted, its receiver cannot tell whose it is, and would not see this rank exit.
+// A connection that takes longer than this greets with its first piece.
+void greet(Sender& out) {
+  constexpr int kMilliseconds = 1000;
+  if (out.flush()) return;
+  std::vector<pollfd> descriptors;
+  out.arm(descriptors);
+  poll(descriptors.data(), descriptors.size(), kMilliseconds);
+  out.disarm();
+  out.flush();
+}
+
 }  // namespace
 
 Engine::Engine(const Caller& caller, const GroupConfig& config, Listeners listeners)
@@ -63,6 +75,7 @@ Engine::Engine(const Caller& caller, const GroupConfig& config, Listeners listen
     const auto position = static_cast<std::size_t>(std::ranges::find(order, rank_) - order.begin());
     lane.in = switchboard_.expect(order[(position + ranks_ - 1) % ranks_], channel);
     lane.out = switchboard_.dial(order[(position + 1) % ranks_], channel);
+    greet(*lane.out);
   }
   if (lanes_.empty()) throw std::invalid_argument("a group needs a lane");
 }
