@@ -19,6 +19,8 @@ Clock::duration from_seconds(double seconds) {
       std::chrono::duration<double>(std::min(seconds, kCentury)));
 }
 
+bool same_watch(const pollfd& a, const pollfd& b) { return a.fd == b.fd && a.events == b.events; }
+
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<World> world, const GroupConfig& config,
@@ -242,19 +244,21 @@ Clock::time_point Communicator::check_deadlines(Clock::time_point now) {
 // Until a link or the alarm stirs. False if a signal arrived.
 bool Communicator::sleep(Clock::time_point until) {
   const Waits armed = waits_;
-  descriptors_.assign(1, {alarm_->fd(), POLLIN, 0});
-  for (LinkEnd* link : armed) link->arm(descriptors_);
+  const auto arm = [&] {
+    std::vector<pollfd> descriptors{{alarm_->fd(), POLLIN, 0}};
+    for (LinkEnd* link : armed) link->arm(descriptors);
+    return descriptors;
+  };
+  std::vector<pollfd> descriptors = arm();
 
-  // Arming makes peers wake this rank, but not for what they did just before it.
+  // Arming makes peers wake this rank, but not for what they did just before it. Nor does it cover
+  // a connection that this sweep picks up, or bytes that it sends: those change the descriptors.
   bool interrupted = false;
-  if (!sweep() && waits_ == armed) {
-    // Asked again, as the sweep may have picked up a connection or left bytes unsent.
-    descriptors_.resize(1);
-    for (LinkEnd* link : armed) link->arm(descriptors_);
+  if (!sweep() && waits_ == armed && std::ranges::equal(arm(), descriptors, same_watch)) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
     const auto limit = static_cast<int>(std::clamp<std::int64_t>(left.count(), 0, 60'000));
-    interrupted = poll(descriptors_.data(), descriptors_.size(), limit) < 0;
-    if (descriptors_[0].revents != 0) alarm_->clear();
+    interrupted = poll(descriptors.data(), descriptors.size(), limit) < 0;
+    if (descriptors[0].revents != 0) alarm_->clear();
   }
   for (LinkEnd* link : armed) link->disarm();
   return !interrupted;

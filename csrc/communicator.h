@@ -99,7 +99,6 @@ class Communicator {
   std::deque<std::shared_ptr<Work>> collectives_;  // only the first is running
   std::vector<std::shared_ptr<Work>> running_;     // that one, and every message
   Waits waits_;
-  std::vector<pollfd> descriptors_;
 };
 
 }  // namespace ring
