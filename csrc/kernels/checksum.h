@@ -36,6 +36,10 @@ std::uint32_t checksum(const std::byte* data, std::size_t bytes, std::uint32_t s
   for (std::size_t at = 3 * third; at < bytes; at += 8) {
     c = Crc::step(c, word(at, bytes - at < 8 ? bytes - at : 8));
   }
+  // A CRC is linear, so without the scrambling a bit flipped in one chain could cancel the same bit
+  // flipped in the next. Odd factors lose nothing.
+  b = static_cast<std::uint32_t>(b * 0x9e3779b1);
+  c = static_cast<std::uint32_t>(c * 0x85ebca6b);
   return ~static_cast<std::uint32_t>(Crc::step(Crc::step(Crc::step(a, bytes), b), c));
 }
 
