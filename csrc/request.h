@@ -10,7 +10,7 @@
 namespace ring {
 
 // Whole elements in every span. Outputs overlap neither each other nor the inputs, except that an
-// output may be the very memory of the input that it replaces.
+// output may be the very memory of the input that it replaces (in an AllToAll, only this rank's).
 //
 //   AllReduce, Broadcast   `output`, in place
 //   Reduce                 `input`; the root's `output`
