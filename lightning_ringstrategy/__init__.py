@@ -1,4 +1,36 @@
-from lightning_ringstrategy.backend.registration import register
-from lightning_ringstrategy.options import RingOptions
+"""Data-parallel training for Lightning over a native ring.
 
-register()
+Importing this package registers the "ring" strategies and the "ring" torch.distributed backend.
+"""
+
+from lightning.pytorch.strategies import StrategyRegistry as _registry
+
+from lightning_ringstrategy.backend.registration import register as _register_backend
+from lightning_ringstrategy.errors import (
+    CorruptionError,
+    MismatchError,
+    PeerLostError,
+    RingError,
+    RingTimeoutError,
+)
+from lightning_ringstrategy.gradients.aggregation import LossAggregation, LossOnly
+from lightning_ringstrategy.gradients.functional import all_gather, all_sum
+from lightning_ringstrategy.options import RingOptions
+from lightning_ringstrategy.strategy.ring import RingStrategy
+
+__all__ = [
+    "CorruptionError",
+    "LossAggregation",
+    "LossOnly",
+    "MismatchError",
+    "PeerLostError",
+    "RingError",
+    "RingOptions",
+    "RingStrategy",
+    "RingTimeoutError",
+    "all_gather",
+    "all_sum",
+]
+
+_register_backend()
+RingStrategy.register_strategies(_registry)

@@ -1,0 +1,1 @@
+"""Gradients and losses across ranks, on any process group and with no Lightning."""

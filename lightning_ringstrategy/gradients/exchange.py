@@ -1,0 +1,97 @@
+"""The few ways in which this package moves data, on the ring or on a foreign backend."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_ringstrategy.backend.group import RingGroup
+
+T = TypeVar("T")
+
+# A note this short takes one call. The odd size and dtype keep a user's own collective, made out
+# of turn, from passing for it.
+_NOTE_BYTES = 509
+_LENGTH_BYTES = 8
+
+
+class Exchange:
+    """Calls on one group of all ranks. `device` is where its backend wants tensors."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group = group
+        self.device = device
+        self.rank = group.rank()
+        self.size = group.size()
+
+    def gather(self, note: T) -> list[T]:
+        """Every rank's picklable note."""
+        text = pickle.dumps(note)
+        framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        rows = self._gather_bytes(framed[:_NOTE_BYTES], _NOTE_BYTES)
+        longest = _LENGTH_BYTES + max(int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows)
+        if longest > _NOTE_BYTES:
+            rows = self._gather_bytes(framed, longest)
+        return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
+
+    def broadcast(self, note: T, source: int = 0) -> T:
+        box: list[Any] = [note]
+        dist.broadcast_object_list(box, source, self.group, self.device)
+        return box[0]  # type: ignore[no-any-return]
+
+    def copy_from_rank_zero(self, tensors: Sequence[Tensor]) -> None:
+        if tensors and self.size > 1:
+            chunk_bytes = 16 << 20  # bounds the flat copies
+            with torch.inference_mode():
+                writable = [_unexpanded(tensor.data) for tensor in tensors]
+                dist._broadcast_coalesced(self.group, writable, chunk_bytes, 0)
+
+    def start_mean(self, tensors: list[Tensor]) -> Callable[[], object]:
+        """Starts averaging tensors of one dtype in place. Call the result to wait for it."""
+        if isinstance(self.group, RingGroup):
+            options = dist.AllreduceCoalescedOptions()
+            options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
+            options.asyncOp = True
+            return self.group.allreduce_coalesced(tensors, options).wait  # type: ignore[no-any-return]
+
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(self.size)
+        work = dist.all_reduce(flat, group=self.group, async_op=True)
+
+        def finish() -> None:
+            work.wait()
+            for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+        return finish
+
+    def sparse_mean(self, own: Tensor | None, like: Tensor) -> Tensor:
+        """The mean of sparse tensors, of which at least one rank has one."""
+        own = None if own is None else own.detach().coalesce().cpu()
+        parts = self.gather(None if own is None else (own.indices(), own.values()))
+        indices, values = zip(*(part for part in parts if part is not None), strict=True)
+        mean = torch.sparse_coo_tensor(
+            torch.cat(indices, dim=1),
+            torch.cat(values) / self.size,
+            like.shape,
+            check_invariants=False,
+        )
+        return mean.coalesce().to(like.device)
+
+    def _gather_bytes(self, text: bytes, width: int) -> list[bytearray]:
+        own = torch.frombuffer(bytearray(text.ljust(width)), dtype=torch.int8).to(self.device)
+        rows = bytearray(width * self.size)
+        on_host = torch.frombuffer(rows, dtype=torch.int8)
+        gathered = on_host.to(self.device)
+        dist.all_gather_single(gathered, own, self.group)
+        on_host.copy_(gathered)
+        return [rows[start : start + width] for start in range(0, len(rows), width)]
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    for dim, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.size(dim) > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor

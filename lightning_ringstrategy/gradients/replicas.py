@@ -1,0 +1,93 @@
+"""Keeps the ranks' copies of a model alike, apart from what their gradients do."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
+
+from torch import Tensor, nn
+
+from lightning_ringstrategy.errors import MismatchError, RingError
+from lightning_ringstrategy.gradients.exchange import Exchange
+
+
+class Replicas:
+    """`strays` gives parameters that an optimizer trains, which need not be in the module."""
+
+    def __init__(
+        self, module: nn.Module, exchange: Exchange, strays: Callable[[], Iterable[Tensor]] = tuple
+    ) -> None:
+        self.module = module
+        self._exchange = exchange
+        self._strays = strays
+        self._known: dict[int, Tensor] = {}
+
+    def parameters(self) -> dict[str, Tensor]:
+        """As they are now: a model may gain and lose parameters at any step."""
+        named: dict[str, Tensor] = dict(self.module.named_parameters())
+        owned = set(map(id, named.values()))
+        strays = (parameter for parameter in self._strays() if id(parameter) not in owned)
+        named.update((f"<optimizer's own {index}>", stray) for index, stray in enumerate(strays))
+        return dict(self._unignored(named.items()))
+
+    def adopt(self) -> None:
+        """Gives parameters not seen before the values that they have on rank 0."""
+        self._copy(self._newcomers(self.parameters()))
+
+    def adopt_used(self, parameters: dict[str, Tensor]) -> None:
+        """For parameters that a forward pass has already used: it is too late to change them."""
+        if not (newcomers := self._newcomers(parameters)):
+            return
+        copies = {name: tensor.detach().clone() for name, tensor in newcomers.items()}
+        self._copy(copies)
+        unequal = [name for name, copy in copies.items() if not copy.equal(newcomers[name])]
+        differing = {rank: own for rank, own in enumerate(self._exchange.gather(unequal)) if own}
+        for rank, names in differing.items():
+            raise RingError(
+                f"parameter {names[0]} was made inside the training step, and has other values on "
+                f"rank {rank} than on rank 0.\nMake it in a hook such as on_train_batch_start, or "
+                "seed every rank alike.",
+                differing,
+            )
+
+    def share_buffers(self) -> None:
+        buffers = dict(self._unignored(self.module.named_buffers()))
+        self._exchange.copy_from_rank_zero(list(buffers.values()))
+
+    def start(self) -> None:
+        """Makes this replica a copy of rank 0's, once it is known to be the same model."""
+        parameters = self.parameters()
+        self._known = {id(tensor): tensor for tensor in parameters.values()}
+        self._copy(parameters | dict(self._unignored(self.module.named_buffers())), always=True)
+
+    def check_alike(self, what: str, tensors: dict[str, Tensor]) -> None:
+        """Raises on every rank, naming the first difference, unless all have the same tensors."""
+        own = describe(tensors)
+        reference = self._exchange.broadcast(own)
+        pairs = zip_longest(reference, own, fillvalue="nothing")
+        first = next((pair for pair in pairs if pair[0] != pair[1]), None)
+        differing = {rank: pair for rank, pair in enumerate(self._exchange.gather(first)) if pair}
+        for rank, (expected, found) in differing.items():
+            raise MismatchError(
+                f"ranks disagree on {what}: rank 0 has {expected} where rank {rank} has {found}.\n"
+                "Every rank must build, freeze and unfreeze the same model.",
+                differing,
+            )
+
+    def _copy(self, tensors: dict[str, Tensor], *, always: bool = False) -> None:
+        if tensors or always:
+            self.check_alike("the model", tensors)
+            self._exchange.copy_from_rank_zero(list(tensors.values()))
+
+    def _newcomers(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        known, self._known = self._known, {id(tensor): tensor for tensor in parameters.values()}
+        return {name: tensor for name, tensor in parameters.items() if id(tensor) not in known}
+
+    def _unignored(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        ignored: Sequence[str] = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+        return (item for item in named if item[0] not in ignored)
+
+
+def describe(tensors: dict[str, Tensor]) -> list[str]:
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet; run the lazy module once before training")
+    return [f"{name} ({tensor.dtype}, {tuple(tensor.shape)})" for name, tensor in tensors.items()]

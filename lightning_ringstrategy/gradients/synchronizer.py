@@ -1,0 +1,158 @@
+"""Turns each rank's backward pass into its share of one global one."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ringstrategy.errors import MismatchError, RingError
+from lightning_ringstrategy.gradients.aggregation import LossAggregation
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.functional import step_state
+from lightning_ringstrategy.gradients.plan import plan_buckets
+from lightning_ringstrategy.gradients.reducer import Reducer, exclusive
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.window import Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contribution:
+    """One rank's part in a backward pass."""
+
+    loss: Tensor | None  # None if the rank skipped its batch
+    output: Any  # this and the batch go to `LossAggregation.weight`
+    batch: Any
+    backward: Callable[[float], None]  # runs backward on the loss times a factor
+
+
+class Synchronizer:
+    def __init__(
+        self,
+        replicas: Replicas,
+        exchange: Exchange,
+        *,
+        aggregation: LossAggregation,
+        bucket_cap_mb: float,
+    ) -> None:
+        self._replicas = replicas
+        self._exchange = exchange
+        self._aggregation = aggregation
+        self._bucket_cap_mb = bucket_cap_mb
+        self._reducer = Reducer(replicas.module, exchange, bucket_cap_mb=bucket_cap_mb)
+        # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
+        self._diverged: set[int] = set()
+
+    @property
+    def local(self) -> bool:
+        """Whether gradients stay on their rank."""
+        return self._aggregation.average_every is not None
+
+    def backward(self, own: Contribution, window: Window, *, last: bool, reduce: bool) -> None:
+        """`last` closes the window. Without `reduce`, gradients stay local until a later call."""
+        named = self._replicas.parameters()
+        self._replicas.adopt_used(named)
+        self._diverged.update(id(tensor) for tensor in named.values() if tensor.requires_grad)
+        named = self._only_diverged(named)
+        plan = self._reducer.plan(named)
+
+        # Weights go first and apart: a bucket's dtype could not hold them exactly.
+        weight = self._weigh(own)
+        loss = 0.0 if own.loss is None else float(own.loss.detach().sum())
+        weights, losses, digests = zip(
+            *self._exchange.gather((weight, loss, plan.digest)), strict=True
+        )
+        _check_weights(weights)
+        self._check_plans(digests, named)
+        factors, rescale = window.add(weights, losses, last=last)
+        if rescale != 1:
+            for parameter in plan.parameters:
+                if parameter.grad is not None:
+                    parameter.grad = exclusive(parameter.grad).mul_(rescale)
+
+        factor = factors[self._exchange.rank]
+        entangled = bool(step_state.results) and not step_state.replaying and any(weights)
+        if factor == 0 and not entangled and own.loss is not None and own.loss.requires_grad:
+            # Only so that collectives inside backward line up.
+            _discarding_gradients(plan.parameters, lambda: own.backward(0.0))
+        reduce = reduce and not self.local
+        with self._reducer.reducing(plan) if reduce else nullcontext():
+            if factor > 0:
+                own.backward(factor)
+            elif entangled:
+                _serve_other_losses(own, finite=math.isfinite(loss))
+        if reduce:
+            self._diverged.clear()
+        if step_state.results:
+            step_state.results.clear()
+
+    def reduce_leftovers(self) -> None:
+        """Reduces gradients that backward passes left local, before an optimizer uses them."""
+        if self._diverged and not self.local:
+            plan = self._reducer.plan(self._only_diverged(self._replicas.parameters()))
+            with self._reducer.reducing(plan):
+                self._diverged.clear()
+
+    def average_parameters(self) -> None:
+        tensors = [p.data for p in self._only_diverged(self._replicas.parameters()).values()]
+        # Frozen parameters are left alone: the mean of equal values can round to another.
+        self._diverged = {
+            id(tensor) for tensor in self._replicas.parameters().values() if tensor.requires_grad
+        }
+        with torch.no_grad():
+            for bucket in plan_buckets(tensors, range(len(tensors)), self._bucket_cap_mb * 2**20):
+                self._exchange.start_mean([tensors[index] for index in bucket])()
+
+    def close(self) -> None:
+        self._reducer.close()
+
+    def _only_diverged(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in named.items() if id(tensor) in self._diverged}
+
+    def _weigh(self, own: Contribution) -> float | str:
+        """The weight, or what is wrong with it: every rank is to raise that."""
+        if own.loss is None or step_state.replaying:
+            return 0.0
+        try:
+            weight = float(self._aggregation.weight(own.output, own.batch))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            return f"{type(error).__name__}: {error}"
+        return (
+            weight if 0 <= weight < math.inf else f"a weight must be finite and >= 0; got {weight}"
+        )
+
+    def _check_plans(self, digests: tuple[int, ...], named: dict[str, Tensor]) -> None:
+        if differing := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            self._replicas.check_alike("the trainable parameters", named)
+            raise MismatchError(
+                f"rank {differing[0]} and rank 0 differ in bucket_cap_mb", differing
+            )
+
+
+def _check_weights(weights: tuple[float | str, ...]) -> None:
+    problems = {rank: weight for rank, weight in enumerate(weights) if isinstance(weight, str)}
+    if problems:
+        lines = (f"rank {rank} has no valid loss weight: {text}" for rank, text in problems.items())
+        raise RingError("\n".join(lines), problems)
+
+
+def _discarding_gradients(parameters: list[Tensor], backward: Callable[[], None]) -> None:
+    kept = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    backward()
+    for parameter, gradient in zip(parameters, kept, strict=True):
+        parameter.grad = gradient
+
+
+def _serve_other_losses(own: Contribution, *, finite: bool) -> None:
+    """This rank's loss does not count, but the others' depend on its data through collectives."""
+    if own.loss is not None and own.loss.requires_grad and finite:
+        own.backward(0.0)
+    else:
+        # 0 x NaN is NaN, so start from the collectives and not from the loss.
+        results = step_state.results or []
+        torch.autograd.backward(results, [torch.zeros_like(result) for result in results])

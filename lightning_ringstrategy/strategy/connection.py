@@ -1,0 +1,88 @@
+"""Opens a run's process groups, and keeps Lightning from communicating behind their back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import ClusterEnvironment
+
+from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.options import RingOptions, given, resolve
+from lightning_ringstrategy.strategy import internals
+
+# Lightning leaves the default group open for the next run, and so this stays open beside it.
+_gradient_groups: WeakKeyDictionary[dist.ProcessGroup, dict[RingOptions, dist.ProcessGroup]]
+_gradient_groups = WeakKeyDictionary()
+
+
+def open_default_group(
+    environment: ClusterEnvironment, backend: str, options: RingOptions, device: torch.device
+) -> None:
+    if backend == NAME and device.type != "cpu":
+        raise ValueError(
+            f"the ring backend carries CPU tensors, but this run is on {device}. Pass "
+            "accelerator='cpu' to the Trainer, or process_group_backend='nccl' to RingStrategy."
+        )
+    if dist.is_initialized() and dist.get_backend() != backend:
+        raise ValueError(
+            f"torch.distributed is already running on {dist.get_backend()!r}, but this strategy "
+            f"needs {backend!r}. Call torch.distributed.destroy_process_group() first."
+        )
+    arguments: dict[str, Any] = {"timeout": resolve(options).timeout}
+    if backend == NAME:
+        arguments["pg_options"] = options
+    elif device.type != "cpu":
+        arguments["device_id"] = device
+    internals.init_dist_connection(environment, backend, **arguments)
+
+
+def gradient_group(options: RingOptions) -> dist.ProcessGroup:
+    """Buckets need a group of their own: a collective inside backward may come between any two."""
+    world = dist.group.WORLD
+    assert world is not None
+    groups = _gradient_groups.setdefault(world, {})
+    if options not in groups:
+        if isinstance(world, RingGroup):
+            groups[options] = dist.new_group(pg_options=options)
+        else:
+            groups[options] = dist.new_group(timeout=given(options).get("timeout"))
+    return groups[options]
+
+
+def tame_lightning(patches: internals.Patches, trainer: pl.Trainer) -> None:
+    if isinstance(dist.group.WORLD, RingGroup):
+        patches.set(internals.data_connector, "_InfiniteBarrier", _patient_barrier)
+
+    # Lightning's handler broadcasts, which would land between any two of this rank's calls.
+    # The broadcast that it makes before each batch spreads the news anyway.
+    signals = trainer._signal_connector
+
+    def on_sigterm(signum: int, frame: FrameType | None) -> None:
+        if not signals.received_sigterm and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(signum)
+        signals.received_sigterm = True
+
+    patches.set(signals, "_sigterm_notifier_fn", on_sigterm)
+
+
+@contextmanager
+def _patient_barrier() -> Iterator[Callable[[], object]]:
+    """Stands in for a Gloo group around `prepare_data`, which may rightly take days."""
+
+    def barrier() -> None:
+        dist.barrier(timeout=timedelta(days=10_000))
+
+    try:
+        yield barrier
+    except BaseException:
+        # The others would wait for as long as this process lives.
+        assert dist.group.WORLD is not None
+        dist.group.WORLD.abort()
+        raise
+    barrier()

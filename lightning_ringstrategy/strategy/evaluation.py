@@ -1,0 +1,131 @@
+"""Validation, test and prediction that see each sample once.
+
+The samplers do not pad. The ranks walk through their loaders in step, and one that has no batch
+sits the step out, so that hooks and logging between steps still line up.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.trainer.states import RunningStage
+
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.lengths import allow_empty_ranks
+from lightning_ringstrategy.strategy.metrics import NamedLogging
+
+_NO_BATCH = object()
+
+_ADVICE = (
+    "\nSome ranks had no batch left for this evaluation step, as evaluation is not padded, so a "
+    "collective inside the step could not line up. To get padding back, give the DataLoader a "
+    "DistributedSampler of your own. Or move the collective to the end of the epoch."
+)
+
+
+class UnpaddedEvaluation:
+    def __init__(
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        exchange: Exchange,
+        logging: NamedLogging,
+    ) -> None:
+        self._trainer = trainer
+        self._exchange = exchange
+        self._logging = logging
+        self._fetcher: _InStep | None = None
+        patches.wrap(trainer._data_connector, "_resolve_sampler", self._resolve_sampler)
+        for module in internals.evaluation_loop, internals.prediction_loop:
+            allow_empty_ranks(patches, module)
+            patches.wrap(module, "_parse_num_batches", self._most_batches)
+        for loop in trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
+            patches.wrap(loop, "on_run_start", partial(self._walk_in_step, loop))
+            patches.wrap(loop, "_evaluation_step", partial(self._evaluation_step, loop))
+        loop = trainer.predict_loop  # type: ignore[assignment]
+        patches.wrap(loop, "on_run_start", partial(self._walk_in_step, loop))
+        patches.wrap(loop, "_predict_step", _predict_step)
+
+    def explain(self, error: BaseException) -> None:
+        if isinstance(error, RingError) and self._fetcher is not None and self._fetcher.uneven:
+            error.args = (error.args[0] + _ADVICE,)
+
+    def _resolve_sampler(
+        self, resolve: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage
+    ) -> Any:
+        trainer = self._trainer
+        injects = trainer._data_connector._requires_distributed_sampler(loader)
+        if mode == RunningStage.TRAINING or not injects:
+            return resolve(loader, shuffle=shuffle, mode=mode)
+        sampler = internals.data_connector._get_distributed_sampler(
+            loader, shuffle, trainer.overfit_batches, **(trainer.distributed_sampler_kwargs or {})
+        )
+        sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+        sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+        return sampler
+
+    def _most_batches(
+        self, count: Callable[..., float], stage: RunningStage, length: float, limit: float
+    ) -> float:
+        """The same on every rank, or one with no batch would skip the loop and its hooks."""
+        return count(stage, max(self._exchange.gather(length)), limit)
+
+    def _walk_in_step(self, loop: Any, on_run_start: Callable[[], None]) -> None:
+        on_run_start()
+        if not isinstance(loop._data_fetcher, internals.IterFetcher):
+            loop._data_fetcher = self._fetcher = _InStep(loop._data_fetcher, self._exchange)
+
+    def _evaluation_step(
+        self, loop: Any, step: Callable[..., None], batch: Any, index: int, loader: int, *rest: Any
+    ) -> None:
+        if batch is not _NO_BATCH:
+            return step(batch, index, loader, *rest)
+        # What others log in this step reaches this rank too.
+        connector = self._trainer._logger_connector
+        several = loop._is_sequential and loop.num_dataloaders > 1
+        connector.on_batch_start(None, loader if several else None)
+        self._logging.share()  # where the others call `on_*_batch_end`
+        connector.on_batch_end()
+        if not self._trainer.sanity_checking:
+            connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[loader])
+            loop._seen_batches_per_dataloader[loader] += 1
+
+
+def _predict_step(step: Callable[..., None], batch: Any, *rest: Any) -> None:
+    if batch is not _NO_BATCH:
+        step(batch, *rest)
+
+
+class _InStep:
+    """A fetcher that stays on a loader until every rank is through it."""
+
+    def __init__(self, fetcher: Any, exchange: Exchange) -> None:
+        self._fetcher = fetcher
+        self._exchange = exchange
+        self._ahead: tuple[Any, int, int] | None = None
+        self._exhausted = False
+        self.done = False
+        self.uneven = False  # some rank sits out the current step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_fetcher"), name)
+
+    def __next__(self) -> tuple[Any, int, int]:
+        if self._ahead is None and not self._exhausted:
+            self._ahead = next(self._fetcher, None)
+            self._exhausted = self._ahead is None
+        own = None if self._ahead is None else (self._ahead[2], self._ahead[1], self._fetcher.done)
+        places = self._exchange.gather(own)
+        self.uneven = False
+        if not any(places):
+            raise StopIteration
+        loader, index, _ = min(place for place in places if place)
+        self.uneven = not all(place and place[0] == loader for place in places)
+        self.done = all(not place or (place[0] == loader and place[2]) for place in places)
+        if self._ahead is None or self._ahead[2] != loader:
+            return _NO_BATCH, index, loader
+        item, self._ahead = self._ahead, None
+        return item

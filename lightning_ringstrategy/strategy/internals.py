@@ -1,0 +1,46 @@
+"""The private parts of Lightning that the strategy relies on, and the one way it changes them.
+
+Lightning has no hook for some of what exact training needs. Such changes last from a run's set-up
+to its teardown. pyproject.toml pins Lightning's minor version because of this module.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.fabric.utilities.distributed import _init_dist_connection as init_dist_connection
+from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as IterFetcher
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch.trainer.connectors.logger_connector.result import (
+    _ResultCollection as ResultCollection,
+)
+
+__all__ = [
+    "IterFetcher",
+    "Patches",
+    "ResultCollection",
+    "call",
+    "data_connector",
+    "evaluation_loop",
+    "fit_loop",
+    "init_dist_connection",
+    "prediction_loop",
+]
+
+
+class Patches(ExitStack):
+    """Changes to attributes, undone by `close`."""
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original, and then the caller's arguments."""
+        self.set(owner, name, partial(wrapper, getattr(owner, name)))

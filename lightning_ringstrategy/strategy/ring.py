@@ -1,0 +1,261 @@
+"""The strategy. It wires collaborators into Lightning, and does little itself."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from inspect import signature
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ringstrategy.backend.group import NAME
+from lightning_ringstrategy.gradients.aggregation import LossAggregation, resolve_aggregation
+from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.options import (
+    RingOptions,
+    choice,
+    flag,
+    given,
+    non_negative,
+    unknown_option,
+)
+from lightning_ringstrategy.strategy import connection
+from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
+from lightning_ringstrategy.strategy.internals import Patches
+from lightning_ringstrategy.strategy.metrics import NamedLogging
+from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.training import Training, scaled
+
+_NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
+_NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
+_NO_HOOKS = "the ring has no DDP communication hooks. To send fewer bytes, use loss_only"
+_REFUSED = {
+    "ddp_comm_state": _NO_HOOKS,
+    "ddp_comm_hook": _NO_HOOKS,
+    "ddp_comm_wrapper": _NO_HOOKS,
+    "model_averaging_period": "for loss_only, pass loss_aggregation=LossOnly(average_every=k)",
+}
+
+
+class RingStrategy(DDPStrategy):
+    """Data-parallel training, with gradients reduced in buckets over the native ring.
+
+    Args:
+        bucket_cap_mb: A bucket closes before the tensor that would take it over this many MiB.
+        transport: "auto", "shm" or "tcp".
+        topology: "auto", "ring" or "bidirectional".
+        loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
+        timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
+        broadcast_buffers: Whether buffers follow rank 0's during training.
+        process_group_backend: Another torch.distributed backend to carry the bytes.
+
+    `transport`, `topology` and `timeout` default to `LIGHTNING_RING_<NAME>`. The other arguments
+    are DDPStrategy's.
+    """
+
+    strategy_name = "ring"
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        *,
+        bucket_cap_mb: float = 25,
+        transport: str | None = None,
+        topology: str | None = None,
+        loss_aggregation: str | LossAggregation = "mean",
+        timeout: float | timedelta | None = None,
+        broadcast_buffers: bool = True,
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **ddp_arguments: Any,
+    ) -> None:
+        _check_ddp_arguments(ddp_arguments)
+        self._bucket_cap_mb = non_negative("bucket_cap_mb", bucket_cap_mb)
+        self._options = RingOptions(transport=transport, topology=topology, timeout=timeout)
+        self._aggregation = resolve_aggregation(loss_aggregation)
+        self._broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)
+        backends = [name for name in dist.Backend.backend_list if name != "undefined"]
+        backend = choice("process_group_backend", process_group_backend or NAME, backends)
+        for name in given(self._options).keys() - {"timeout"} if backend != NAME else ():
+            raise ValueError(
+                f"{name} applies to the ring, not to process_group_backend={backend!r}"
+            )
+        methods = ("popen", "spawn", "fork", "forkserver")
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend=backend,
+            start_method=choice("start_method", start_method, methods),  # type: ignore[arg-type]
+        )
+        # These last for one run. Between runs the strategy can be pickled.
+        self._patches: Patches | None = None
+        self._training: Training | None = None
+        self._evaluation: UnpaddedEvaluation | None = None
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name, start_method in _NAMES.items():
+            description = f"Ring strategy with `start_method` {start_method!r}"
+            strategy_registry.register(
+                name, cls, description, override=True, start_method=start_method
+            )
+
+    def setup_distributed(self) -> None:
+        reset_seed()
+        self.set_world_ranks()
+        assert self.cluster_environment is not None
+        assert self.lightning_module is not None
+        backend = self._get_process_group_backend()
+        connection.open_default_group(
+            self.cluster_environment, backend, self._options, self.root_device
+        )
+        self._end_run()
+        self._patches = patches = Patches()
+        trainer = self.lightning_module.trainer
+        exchange = self._exchange(dist.group.WORLD)
+        connection.tame_lightning(patches, trainer)
+        # Before the `setup` hooks, which may already ask for the number of batches.
+        logging = NamedLogging(patches, trainer, exchange)
+        self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
+        ReplayedTraining(patches, trainer, exchange)
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        if trainer.state.fn == TrainerFn.FITTING:
+            return super().setup(trainer)
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        Replicas(self.model, self._exchange(dist.group.WORLD)).start()
+        self.setup_precision_plugin()
+
+    def configure_ddp(self) -> None:
+        assert self.lightning_module is not None
+        assert self._patches is not None
+        module = self.lightning_module
+        exchange = self._exchange(connection.gradient_group(self._options))
+        self.optimizers = []  # those of an earlier fit
+        replicas = Replicas(module, exchange, self._optimized_parameters)
+        replicas.start()
+        self._patches.enter_context(portable_sync_batchnorm(module))
+        self._training = Training(
+            self._patches,
+            module.trainer,
+            replicas,
+            exchange,
+            aggregation=self._aggregation,
+            bucket_cap_mb=self._bucket_cap_mb,
+            broadcast_buffers=self._broadcast_buffers,
+        )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._training is not None
+        return self._training.step(partial(super().training_step, *args, **kwargs), args[0])
+
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        weight = kwargs.pop("weight", None)
+        if self._training is None:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        module, precision = self.lightning_module, self.precision_plugin
+        assert module is not None
+        loss = precision.pre_backward(closure_loss, module)
+
+        def run(factor: float) -> None:
+            precision.backward(scaled(loss, factor), module, optimizer, *args, **kwargs)
+
+        # Between these two, so that `on_after_backward` sees reduced gradients.
+        self._training.backward(closure_loss, run, weight)
+        return precision.post_backward(loss, module)
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:  # type: ignore[override]
+        with Patches() as patches:
+            if self._training is not None:
+                patches.set(self._training, "accumulating", True)
+            yield
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        run = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        if self._training is None:
+            return run(closure)
+        return self._training.optimizer_step(run, optimizer, closure)
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        """In place, except that the mean of integers is a new tensor of floats."""
+        if not isinstance(tensor, Tensor) or not dist.is_initialized():
+            return tensor
+        if isinstance(reduce_op, str):
+            name = reduce_op.upper()
+            reduce_op = getattr(dist.ReduceOp, "AVG" if name == "MEAN" else name)
+        if reduce_op != dist.ReduceOp.AVG:
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if reduce_op is None else reduce_op, group)
+            return tensor
+        exact = tensor.is_floating_point() or tensor.is_complex()
+        total = tensor if exact else tensor.double()
+        dist.all_reduce(total, dist.ReduceOp.AVG, group)
+        return total if exact else total.to(torch.get_default_dtype())
+
+    def on_train_start(self) -> None:
+        assert self._training is not None
+        self._training.start()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._training is not None and self._aggregation.average_every is not None:
+            self._training.agree()
+        return super().lightning_module_state_dict()
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._evaluation is not None:
+            self._evaluation.explain(exception)
+
+    def teardown(self) -> None:
+        self._end_run()
+        super().teardown()
+
+    def _end_run(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
+        self._patches = self._training = self._evaluation = None
+
+    def _exchange(self, group: dist.ProcessGroup | None) -> Exchange:
+        assert group is not None
+        return Exchange(group, self.root_device)
+
+    def _optimized_parameters(self) -> Iterator[Tensor]:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return (parameter for group in groups for parameter in group["params"])
+
+
+def _check_ddp_arguments(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in _REFUSED:
+            if value is not None:
+                raise ValueError(f"RingStrategy does not take {name}: {_REFUSED[name]}.")
+        elif name not in _NEEDLESS:
+            valid = signature(RingStrategy).parameters.keys() - {"ddp_arguments"}
+            raise unknown_option("RingStrategy", name, [*valid, *_NEEDLESS])

@@ -1,0 +1,242 @@
+"""Lightning's training step, backward and optimizer step, as parts of one global step."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_ringstrategy.gradients.aggregation import LossAggregation
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.functional import step_state
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.synchronizer import Contribution, Synchronizer
+from lightning_ringstrategy.gradients.window import Window
+from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.internals import Patches
+
+
+class _NothingToApply(Exception):
+    """Unwinds an optimizer step from inside its closure."""
+
+
+class Training:
+    """One `fit`. `patches` ends it."""
+
+    def __init__(
+        self,
+        patches: Patches,
+        trainer: pl.Trainer,
+        replicas: Replicas,
+        exchange: Exchange,
+        *,
+        aggregation: LossAggregation,
+        bucket_cap_mb: float,
+        broadcast_buffers: bool,
+    ) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._replicas = replicas
+        self._aggregation = aggregation
+        self._broadcast_buffers = broadcast_buffers
+        self._synchronizer = Synchronizer(
+            replicas, exchange, aggregation=aggregation, bucket_cap_mb=bucket_cap_mb
+        )
+        self.accumulating = False  # gradients are not to be reduced yet
+        self._batch: Any = None
+        self._output: Any = None
+        self._window: Window | None = None
+        self._closed: list[Window] = []  # since the last optimizer step
+        self._in_backward = False
+        self._in_optimizer = False
+        self._steps = 0
+        self._buffers_differ = False
+        self._parameters_differ = False
+
+        patches.callback(self._synchronizer.close)
+        patches.callback(setattr, step_state, "results", None)
+        patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", self._hide_stand_in)
+        patches.wrap(internals.call, "_call_callback_hooks", self._agree_first)
+        self._patches = patches
+
+    def start(self) -> None:
+        """Once the optimizers exist and a checkpoint has been restored."""
+        self._steps = self._trainer.global_step
+        for optimizer in self._trainer.optimizers:
+            if self._synchronizer.local and isinstance(optimizer, LBFGS):
+                raise ValueError("LBFGS needs the same gradient on every rank; drop average_every")
+            # For an optimizer that the user steps directly, without Lightning's wrapper.
+            self._patches.callback(optimizer.register_step_pre_hook(self._before_raw_step).remove)
+            self._patches.callback(optimizer.register_step_post_hook(self._after_raw_step).remove)
+        if self._synchronizer.local:
+            rank_zero_warn(
+                "This is not synchronous training: each rank follows its own gradient, and the "
+                f"parameters are averaged every {self._aggregation.average_every} steps (local "
+                "SGD). Use loss_aggregation='mean' to compute what one process would."
+            )
+
+    def step(self, run: Callable[[], Any], batch: Any) -> Any:
+        self._replicas.adopt()
+        if not self._synchronizer.local:
+            self._share_buffers()
+        self._batch, step_state.results = batch, []
+        if not self._module.automatic_optimization:
+            with self._catching_plain_backward():
+                return run()
+        if self._trainer.fit_loop.epoch_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
+            self._window = None  # Lightning is about to zero the gradients
+        self._output = run()
+        # Lightning refuses None on several ranks, and would not call `backward`.
+        return torch.zeros(()) if self._output is None else self._output
+
+    @torch.compiler.disable
+    def backward(self, loss: Tensor, run: Callable[[float], None], weight: object = None) -> None:
+        """`run` does the real backward pass, on the loss times a factor."""
+        automatic = self._module.automatic_optimization
+        output = self._output if automatic else {"loss": loss, "weight": weight}
+        own = Contribution(
+            loss=None if output is None else loss, output=output, batch=self._batch, backward=run
+        )
+        # Under manual optimisation only the user knows the window, so each call is its own.
+        last = not (automatic and self.accumulating)
+        window = self._window or Window(self._aggregation, self._trainer.accumulate_grad_batches)
+        self._in_backward = True
+        try:
+            self._synchronizer.backward(own, window, last=last, reduce=not self.accumulating)
+        finally:
+            self._in_backward = False
+        self._window = None if last else window
+        if last:
+            self._closed.append(window)
+        self._buffers_differ |= not self.accumulating
+
+    @torch.compiler.disable
+    def optimizer_step(
+        self,
+        run: Callable[[Callable[[], Any]], Any],
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+    ) -> Any:
+        self._in_optimizer = True
+        try:
+            result = run(partial(self._evaluate, closure, optimizer, [True]))
+        except _NothingToApply:
+            result = None
+        finally:
+            self._in_optimizer = False
+        self._after_step()
+        return result
+
+    def agree(self) -> None:
+        """Makes the replicas identical, before anything looks at them."""
+        if self._parameters_differ:
+            self._parameters_differ = False
+            self._synchronizer.average_parameters()
+        self._share_buffers()
+
+    def _agree_first(
+        self, call: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """The strategy's own hooks of these names come after the user's."""
+        if trainer is self._trainer and hook in ("on_validation_start", "on_train_end"):
+            self.agree()
+        call(trainer, hook, *args, **kwargs)
+
+    def _share_buffers(self) -> None:
+        if self._buffers_differ and self._broadcast_buffers:
+            self._replicas.share_buffers()
+        self._buffers_differ = False
+
+    def _evaluate(self, closure: Callable[[], Any], optimizer: Optimizer, first: list[bool]) -> Any:
+        """Runs an optimizer's closure, and returns the global loss in place of the rank's own."""
+        start = len(self._closed)
+        result = closure()
+        self._synchronizer.reduce_leftovers()
+        windows = self._closed[start:]
+        if not first:
+            del self._closed[start:]  # a line search's trials are not reported
+        first.clear()
+        if self._in_optimizer and self._is_empty(optimizer):
+            raise _NothingToApply
+        if not windows or result is None:
+            return result
+        loss = sum(window.loss for window in windows)
+        if isinstance(result, Tensor):
+            # On a rank that skipped, `result` is a stand-in of some other dtype.
+            return torch.tensor(loss, dtype=torch.float64)
+        return loss if isinstance(result, float) else result
+
+    def _is_empty(self, optimizer: Optimizer) -> bool:
+        if self._closed and not any(window.weight for window in self._closed):
+            return True
+        # A rank on its own may have skipped, and GradScaler asserts that there is a gradient.
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        return self._synchronizer.local and all(p.grad is None for p in parameters)
+
+    def _before_raw_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if self._in_optimizer:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)  # args[0] is `self`
+        if closure is None:
+            self._synchronizer.reduce_leftovers()
+            return None
+        return args[:1], {**kwargs, "closure": partial(self._evaluate, closure, optimizer, [True])}
+
+    def _after_raw_step(self, *_: object) -> None:
+        if not self._in_optimizer:
+            self._after_step()
+
+    def _after_step(self) -> None:
+        closed, self._closed = self._closed, []
+        self._steps += 1
+        if (period := self._aggregation.average_every) is not None:
+            self._parameters_differ = True
+            if self._steps % period == 0:
+                self.agree()
+        if weight := sum(window.weight for window in closed):
+            loss = sum(window.loss for window in closed)
+            for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+                if hook := getattr(callback, "on_loss_aggregated", None):
+                    hook(self._trainer, self._module, loss, weight)
+            if hook := getattr(self._module, "on_loss_aggregated", None):
+                hook(loss, weight)
+
+    def _hide_stand_in(self, run: Callable[..., Any], *args: Any) -> Any:
+        outputs = run(*args)
+        skipped, self._output = self._output is None, None
+        return {} if skipped else outputs
+
+    @contextmanager
+    def _catching_plain_backward(self) -> Iterator[None]:
+        """`loss.backward()` goes past the strategy, but always through this function of torch's."""
+        thread = threading.current_thread()
+
+        @torch.compiler.disable
+        def catch(backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if self._in_backward or threading.current_thread() is not thread:
+                return backward(tensors, *args, **kwargs)
+            roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+            def run(factor: float) -> None:
+                backward([scaled(root, factor) for root in roots], *args, **kwargs)
+
+            self.backward(torch.stack([root.sum() for root in roots]).sum(), run)
+
+        with Patches() as patches:
+            patches.wrap(torch.autograd, "backward", catch)
+            yield
+
+
+def scaled(loss: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return loss
+    with torch.enable_grad():
+        return loss * factor
