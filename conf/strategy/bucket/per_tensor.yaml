@@ -1,0 +1,2 @@
+# @package strategy
+bucket_cap_mb: 0

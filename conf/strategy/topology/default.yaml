@@ -1,0 +1,2 @@
+# @package strategy
+topology: null # takes LIGHTNING_RING_TOPOLOGY, else auto

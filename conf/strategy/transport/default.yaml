@@ -1,0 +1,2 @@
+# @package strategy
+transport: null # takes LIGHTNING_RING_TRANSPORT, else auto

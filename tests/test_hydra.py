@@ -1,0 +1,133 @@
+"""The shipped config groups, as the recipe and a user's own app compose them."""
+
+import inspect
+import sys
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.errors import ConfigCompositionException, InstantiationException
+from hydra.utils import instantiate
+from lightning.pytorch.strategies import DDPStrategy
+from programs import ROOT, train_user_app
+
+from lightning_ringstrategy import RingStrategy
+from lightning_ringstrategy.options import TOPOLOGIES, TRANSPORTS
+
+DEFAULTS = {
+    "_target_": "lightning_ringstrategy.RingStrategy",
+    "bucket_cap_mb": 25,
+    "transport": None,
+    "topology": None,
+    "loss_aggregation": "mean",
+    "timeout": None,
+    "broadcast_buffers": True,
+}
+
+# Group, choice, and the option and value that it stands for.
+CHOICES = [
+    ("bucket", "per_tensor", "bucket_cap_mb", 0),
+    ("bucket", "small", "bucket_cap_mb", 1),
+    ("bucket", "large", "bucket_cap_mb", 100),
+    *(("transport", name, "transport", name) for name in TRANSPORTS),
+    *(("topology", name, "topology", name) for name in TOPOLOGIES),
+    ("aggregation", "mean", "loss_aggregation", "mean"),
+]
+
+
+@pytest.fixture(params=["examples/gpt", "tests/user_app"])
+def app(request):
+    return ROOT / request.param
+
+
+def composed(folder, *overrides):
+    with initialize_config_dir(str(folder), version_base="1.3"):
+        return compose("config", list(overrides))
+
+
+def write_app(folder, *defaults):
+    (folder / "config.yaml").write_text(
+        f"defaults: [{', '.join(defaults)}, _self_]\n"
+        "hydra: {searchpath: [pkg://lightning_ringstrategy.conf]}\n"
+    )
+
+
+def test_the_config_holds_every_option_at_its_default(app):
+    options = {
+        name: parameter.default
+        for name, parameter in inspect.signature(RingStrategy).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+        and name not in ("process_group_backend", "start_method")  # DDPStrategy's own
+    }
+    assert composed(app).trainer.strategy == DEFAULTS
+    assert options | {"_target_": "lightning_ringstrategy.RingStrategy"} == DEFAULTS
+
+
+@pytest.mark.parametrize(("group", "choice", "option", "value"), CHOICES)
+def test_both_forms_of_override_set_one_option(app, group, choice, option, value):
+    for override in [f"strategy/{group}={choice}", f"strategy.{option}={value}"]:
+        config = composed(app, override).trainer.strategy
+        assert config == DEFAULTS | {option: value}
+        assert isinstance(instantiate(config), RingStrategy)
+
+
+def test_a_value_wins_over_a_group(app):
+    config = composed(app, "strategy.bucket_cap_mb=8", "strategy/bucket=large")
+    assert config.trainer.strategy.bucket_cap_mb == 8
+
+
+def test_ddp_is_stock_ddp(app):
+    assert type(instantiate(composed(app, "strategy=ddp").trainer.strategy)) is DDPStrategy
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["strategy/transport=udp"],
+        ["strategy.transprot=tcp"],
+        ["strategy=ddp", "strategy/transport=tcp"],
+        ["strategy=ddp", "strategy.transport=tcp"],
+    ],
+)
+def test_an_override_that_cannot_apply_is_refused(app, overrides):
+    with pytest.raises(ConfigCompositionException, match="transp"):
+        composed(app, *overrides)
+
+
+def test_a_bad_value_names_the_option(app):
+    with pytest.raises(InstantiationException, match="transport must be one of"):
+        instantiate(composed(app, "strategy.transport=udp").trainer.strategy)
+
+
+def test_a_user_adds_a_choice_to_a_group(tmp_path):
+    write_app(tmp_path, "{strategy: ring}")
+    (tmp_path / "strategy/bucket").mkdir(parents=True)
+    (tmp_path / "strategy/bucket/mine.yaml").write_text("# @package strategy\nbucket_cap_mb: 7\n")
+    assert composed(tmp_path, "strategy/bucket=mine").strategy == DEFAULTS | {"bucket_cap_mb": 7}
+
+
+@pytest.mark.parametrize(("group", "choice", "option", "value"), CHOICES)
+def test_mounted_elsewhere_no_value_is_dropped(tmp_path, group, choice, option, value):
+    write_app(tmp_path, "{strategy@trainer.strategy: ring}")
+    for override in [
+        f"strategy/{group}@trainer.strategy.{group}={choice}",
+        f"trainer.strategy.{option}={value}",
+        f"strategy.{option}={value}",
+    ]:
+        config = composed(tmp_path, override).trainer.strategy
+        assert config == DEFAULTS | {option: value}
+        assert isinstance(instantiate(config), RingStrategy)
+    with pytest.raises(ConfigCompositionException, match=f"Did you mean .*{group}@trainer"):
+        composed(tmp_path, f"strategy/{group}={choice}")
+
+
+@pytest.mark.parametrize("first", ["strategy", "strategy@first"])
+def test_a_second_mount_is_refused(tmp_path, first):
+    write_app(tmp_path, f"{{{first}: ring}}", "{strategy@second: ring}")
+    with pytest.raises(ConfigCompositionException, match="more than once"):
+        composed(tmp_path)
+
+
+def test_a_users_app_trains_on_stock_ddp(tmp_path):
+    """test_install.py trains the same app on the ring, with both forms of override."""
+    reports = train_user_app(sys.executable, tmp_path, "strategy=ddp")
+    assert [(report["backend"], report["weight"]) for report in reports] == [("gloo", 4)] * 2
