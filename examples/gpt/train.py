@@ -1,0 +1,188 @@
+"""Trains a small GPT to continue a text, one character at a time, on two CPU ranks.
+
+python examples/gpt/train.py                       # the Python manual, over the ring
+python examples/gpt/train.py data.path=book.txt    # your own text
+python examples/gpt/train.py strategy/transport=tcp strategy.bucket_cap_mb=1
+python examples/gpt/train.py strategy=ddp          # stock DDP gives the same curve
+"""
+
+import csv
+import math
+import sys
+import warnings
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import hydra
+import lightning
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.utils import instantiate, to_absolute_path
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from matplotlib.figure import Figure
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Subset
+
+HELD_OUT = 10  # the last tenth of the text is for validation
+
+
+def read_text(path: str | None, context: int) -> str:
+    if path is None:
+        # Topics overlap, and a repeated paragraph would leak into the validation text.
+        text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    else:
+        path = to_absolute_path(str(path))
+        try:
+            text = Path(path).read_text(encoding="utf-8-sig")
+        except OSError as error:
+            sys.exit(f"data.path: cannot read {path}: {error.strerror}.")
+        except UnicodeDecodeError as error:
+            sys.exit(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
+    if len(text) < (needed := HELD_OUT * (context + 1)):
+        sys.exit(
+            f"data.path: {path or 'the manual'} has {len(text)} characters, and "
+            f"model.context={context} needs at least {needed}."
+        )
+    return text
+
+
+def loaders(
+    tokens: Tensor, *, context: int, batch_size: int, batches: int
+) -> tuple[DataLoader, DataLoader]:
+    """Windows of `context` inputs and one more target. Lightning deals them out to the ranks."""
+    split = len(tokens) - len(tokens) // HELD_OUT
+    training = tokens[:split].unfold(0, context + 1, 1)
+    validation = tokens[split:].unfold(0, context + 1, context)
+    # Just enough random windows for the run, which is then one epoch for a text of any length.
+    drawn = Subset(training, torch.randint(len(training), (batches * batch_size,)).tolist())
+    return DataLoader(drawn, batch_size), DataLoader(validation, batch_size)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attention_out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Each is (batch, head, position, channel).
+        query, key, value = (
+            self.attention_in(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT(lightning.LightningModule):
+    def __init__(
+        self, alphabet: str, context: int, width: int, heads: int, layers: int, learning_rate: float
+    ) -> None:
+        super().__init__()
+        if width % heads:
+            raise ValueError(f"model.width={width} must be a multiple of model.heads={heads}")
+        self.save_hyperparameters()
+        self.characters = nn.Embedding(len(alphabet), width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, len(alphabet)))
+        # At torch's scale of 1, a short run would barely move the embeddings.
+        for embedding in (self.characters, self.positions):
+            nn.init.normal_(embedding.weight, std=0.1)
+
+    def encode(self, text: str) -> Tensor:
+        index = {character: i for i, character in enumerate(self.hparams.alphabet)}
+        return torch.tensor([index[character] for character in text])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.characters(tokens) + self.positions.weight[: tokens.shape[1]]
+        return self.head(self.blocks(x))
+
+    def loss(self, windows: Tensor) -> Tensor:
+        logits = self(windows[:, :-1])
+        return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+    def training_step(self, windows: Tensor) -> Tensor:
+        loss = self.loss(windows)
+        self.log("train_loss", loss, prog_bar=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, windows: Tensor) -> None:
+        self.log("val_loss", self.loss(windows), prog_bar=True, sync_dist=True)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = torch.optim.AdamW(
+            self.parameters(), self.hparams.learning_rate, betas=(0.9, 0.99), fused=True
+        )
+        steps = self.trainer.max_steps
+        # Warm up while Adam's estimates are poor, then fall to zero to settle the noise.
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / (0.05 * steps), 1, 2 * (1 - step / steps))
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    @torch.no_grad()
+    def generate(self, prompt: str, length: int, temperature: float) -> str:
+        tokens = self.encode(prompt)
+        for _ in range(length):
+            logits = self(tokens[None, -self.hparams.context :])[0, -1]
+            tokens = torch.cat([tokens, torch.multinomial((logits / temperature).softmax(0), 1)])
+        return "".join(self.hparams.alphabet[token] for token in tokens)
+
+
+def plot_losses(metrics: Path, alphabet: str, path: Path) -> None:
+    rows = list(csv.DictReader(metrics.read_text().splitlines()))
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    chart = figure.subplots()
+    for name, style in [("train_loss", "-"), ("val_loss", "o-")]:
+        logged = [row for row in rows if row.get(name)]
+        steps = [int(row["step"]) + 1 for row in logged]
+        chart.plot(steps, [float(row[name]) for row in logged], style, label=name, linewidth=1)
+    chart.axhline(math.log(len(alphabet)), color="grey", linestyle="--", label="uniform guess")
+    chart.set(xlabel="step", ylabel="cross-entropy (nats a character)", title="GPT")
+    chart.grid(alpha=0.3)
+    chart.legend()
+    figure.savefig(path, dpi=130)
+
+
+@hydra.main(config_path=".", config_name="config", version_base="1.3")
+def main(config: DictConfig) -> None:
+    # The windows are in memory, so loader workers would only take cores from the ranks.
+    warnings.filterwarnings("ignore", ".*does not have many workers")
+    # Lightning's own use of a deprecated torch class, which no caller can change.
+    warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
+    # Every rank runs this script. The same seed gives them the same windows to share out.
+    lightning.seed_everything(config.seed, verbose=False)
+    text = read_text(config.data.path, config.model.context)
+    model = GPT("".join(sorted(set(text))), **config.model)
+    trainer = instantiate(config.trainer, _convert_="all")
+    training, validation = loaders(
+        model.encode(text),
+        context=config.model.context,
+        batch_size=config.data.batch_size,
+        batches=trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size,
+    )
+
+    trainer.fit(model, training, validation)
+
+    output = Path(HydraConfig.get().runtime.output_dir)
+    trainer.save_checkpoint(output / "gpt.ckpt", weights_only=False)
+    if trainer.is_global_zero:
+        metrics = Path(trainer.logger.log_dir, "metrics.csv")
+        plot_losses(metrics, model.hparams.alphabet, output / "loss.png")
+        sample = model.generate(text[:32], **config.sample)
+        (output / "sample.txt").write_text(sample, encoding="utf-8")
+        print(f"\n{sample}\n")
+        print(f"Checkpoint: {output / 'gpt.ckpt'}")
+        print(f"Loss plot:  {output / 'loss.png'}")
+        print(f"Sample:     {output / 'sample.txt'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The recipes, run for a few steps from outside the checkout."""
+
+import csv
+import importlib.util
+import math
+import sys
+
+import pytest
+import torch
+from matplotlib.image import imread
+from programs import ROOT, attempt, succeed
+
+GPT = ROOT / "examples/gpt/train.py"
+STEPS = 20
+BRIEF = [f"trainer.max_steps={STEPS}", "trainer.val_check_interval=0.5", "sample.length=20"]
+SMALL = [*BRIEF, "model.width=32", "model.layers=2", "+trainer.limit_val_batches=2"]
+TEXT = "Größe, naïve café — 環.\nThe ring goes round.\n" * 20
+
+
+@pytest.fixture(scope="module")
+def gpt():
+    spec = importlib.util.spec_from_file_location("gpt_recipe", GPT)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(scope="module")
+def ring_run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("ring"), *SMALL)
+
+
+def train(folder, *overrides):
+    """The run's output folder, and what it printed."""
+    printed = succeed(sys.executable, GPT, *overrides, cwd=folder)
+    (output,) = folder.glob("outputs/gpt/*")
+    return output, printed
+
+
+def curve(output, name):
+    rows = csv.DictReader((output / "logs/metrics.csv").read_text().splitlines())
+    return [float(row[name]) for row in rows if row[name]]
+
+
+def test_gpt_learns(ring_run):
+    output, _ = ring_run
+    training, validation = curve(output, "train_loss"), curve(output, "val_loss")
+    assert len(training) == STEPS
+    assert validation[1] < validation[0] < training[0] - 0.5
+
+
+def test_gpt_leaves_its_results_and_says_where(gpt, ring_run):
+    output, printed = ring_run
+    for name in ["gpt.ckpt", "loss.png", "sample.txt"]:
+        assert str(output / name) in printed
+    assert imread(output / "loss.png").std() > 0
+    sample = (output / "sample.txt").read_text(encoding="utf-8")
+    assert len(sample) == 32 + 20
+    model = gpt.GPT.load_from_checkpoint(output / "gpt.ckpt")
+    alphabet, known = model.hparams.alphabet, model.encode(gpt.read_text(None, 64)[100:165])
+    assert model.loss(known[None]) < math.log(len(alphabet)) - 0.5
+
+
+def test_gpt_shows_progress_on_the_ring_and_no_warning(ring_run):
+    _, printed = ring_run
+    assert "distributed_backend=ring" in printed
+    assert f"{STEPS}/{STEPS}" in printed
+    # Lightning prints its warnings as "path.py:line: message".
+    assert ".py:" not in printed
+
+
+def test_gpt_has_the_same_curve_under_ddp(ring_run, tmp_path):
+    output, printed = train(tmp_path, *SMALL, "strategy=ddp")
+    assert "distributed_backend=gloo" in printed
+    assert ".py:" not in printed
+    for name in ["train_loss", "val_loss"]:
+        assert curve(output, name) == pytest.approx(curve(ring_run[0], name), rel=1e-5)
+
+
+def test_gpt_reads_a_relative_path_on_every_rank(gpt, tmp_path):
+    (tmp_path / "my book.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    overrides = ["strategy/transport=tcp", "strategy.bucket_cap_mb=0.01", "hydra.job.chdir=true"]
+    output, _ = train(tmp_path, *SMALL, "data.path=my book.txt", *overrides)
+    model = gpt.GPT.load_from_checkpoint(output / "gpt.ckpt")
+    assert set(model.hparams.alphabet) == set(TEXT)
+    assert (output / "sample.txt").read_text(encoding="utf-8").startswith(TEXT[:32])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_bom_and_line_endings_do_not_change_the_text(gpt, tmp_path, encoding, newline):
+    (tmp_path / "book.txt").write_text(TEXT, encoding=encoding, newline=newline)
+    assert gpt.read_text(str(tmp_path / "book.txt"), 64) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        pytest.param(None, "No such file", id="missing"),
+        pytest.param(b"", "has 0 characters", id="empty"),
+        pytest.param(b"x" * 649, "has 649 characters.*at least 650", id="short"),
+        pytest.param(TEXT.encode("cp1252", "ignore"), "not UTF-8", id="cp1252"),
+        pytest.param(TEXT.encode("utf-16"), "not UTF-8", id="utf-16"),
+    ],
+)
+def test_an_unusable_file_is_refused_by_name(gpt, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "book.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match=rf"data\.path: .*book\.txt.*{message}"):
+        gpt.read_text(str(tmp_path / "book.txt"), 64)
+
+
+def test_a_refusal_is_one_line(tmp_path):
+    status, printed = attempt(sys.executable, GPT, "data.path=.", cwd=tmp_path)
+    assert (status, printed) == (1, f"data.path: cannot read {tmp_path}: Is a directory.\n")
+
+
+def test_the_shortest_text_trains_and_validates_on_separate_parts(gpt):
+    training, validation = gpt.loaders(torch.arange(650), context=64, batch_size=8, batches=500)
+    assert len(training) == 500
+    assert torch.cat(list(training)).max() < 585
+    assert torch.cat(list(validation)).tolist() == [list(range(585, 650))]
+
+
+def test_gpt_does_not_see_the_future(gpt):
+    model = gpt.GPT("abc", context=4, width=8, heads=2, layers=2, learning_rate=0)
+    first, second = model(torch.stack([model.encode("abca"), model.encode("abcb")]))
+    torch.testing.assert_close(first[:3], second[:3])
+    assert not torch.allclose(first[3], second[3])
+
+
+@pytest.mark.long
+def test_gpt_reaches_its_known_loss(tmp_path):
+    output, _ = train(tmp_path)
+    assert curve(output, "val_loss")[-1] < 1.7
