@@ -17,7 +17,7 @@ if(RING_WERROR)
   add_compile_options(-Werror)
 endif()
 if(RING_SANITIZE)
-  add_compile_options(-fsanitize=${RING_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${RING_SANITIZE} -fno-sanitize-recover=all -Og -g1)
   add_link_options(-fsanitize=${RING_SANITIZE})
 endif()
 
@@ -63,4 +63,8 @@ else()
   file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE ring_core)
+  target_compile_options(core_tests PRIVATE -Og)  # only the core is worth optimising
+  # Most of the build time goes on standard headers, so compile them once a target. The vector
+  # kernels stay apart, as they have options of their own.
+  set_target_properties(ring_core core_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
