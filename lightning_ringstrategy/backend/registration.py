@@ -1,6 +1,7 @@
 """Makes groups for `init_process_group("ring")` and `new_group`."""
 
 import atexit
+import os
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
@@ -16,7 +17,8 @@ _groups: WeakSet[RingGroup] = WeakSet()
 
 # Rank 0's store stays up until its next init. Otherwise a rank that is quicker to init again
 # would join the old store just before it closes, and the new one would wait for it in vain.
-_last_store: list[dist.Store] = []
+# By process id, because a forked child would hang destroying the server of its parent.
+_last_store: dict[int, dist.Store | None] = {}
 
 
 def register() -> None:
@@ -25,6 +27,21 @@ def register() -> None:
 
 
 def _create(request: Any, options: object) -> RingGroup:
+    if dist.is_initialized():
+        return _make_group(request, options, f"group {request.group_id}")
+    store = innermost(request.store)
+    serves = request.group_rank == 0 and request.group_size > 1 and isinstance(store, dist.TCPStore)
+    _last_store[os.getpid()] = store if serves else None
+    try:
+        return _make_group(request, options, "the default group")
+    except BaseException:
+        # torch names groups, and their keys, by a count that only a destroy resets. This rank's
+        # next init would never meet a rank that had not failed with it.
+        dist.distributed_c10d._world.group_count = 0
+        raise
+
+
+def _make_group(request: Any, options: object, name: str) -> RingGroup:
     if options is None:
         options = RingOptions()
     if not isinstance(options, RingOptions):
@@ -33,7 +50,6 @@ def _create(request: Any, options: object) -> RingGroup:
     if options.timeout is None and request.timeout != dist.default_pg_timeout:
         options = replace(options, timeout=request.timeout)
 
-    is_default = not dist.is_initialized()
     parent = dist.group.WORLD if isinstance(dist.group.WORLD, RingGroup) else None
     settings = resolve(options, parent.settings if parent else None)
     world = parent.world if parent else _core.World()
@@ -43,7 +59,7 @@ def _create(request: Any, options: object) -> RingGroup:
         request.store,
         settings,
         world=world,
-        name="the default group" if is_default else f"group {request.group_id}",
+        name=name,
         rank=rank,
         members=request.global_ranks_in_group or range(size),
     )
@@ -52,12 +68,13 @@ def _create(request: Any, options: object) -> RingGroup:
     ready = dist.BarrierOptions()
     ready.asyncOp = False
     group.barrier(ready)  # proves the ring's links
-    if is_default:
-        _last_store[:] = [innermost(request.store)] if rank == 0 and size > 1 else []
     return group
 
 
 def _abort_all() -> None:
     """Stops the threads while the tensors that they write to still exist."""
-    for group in list(_groups):
+    groups = list(_groups)
+    for group in groups:
+        group.disconnect()  # all of them first: one's callback may be waiting on another
+    for group in groups:
         group.abort()

@@ -3,6 +3,7 @@
 The core sees elements in index order. A tensor that does not lie that way goes through a copy.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import torch
@@ -37,56 +38,62 @@ DIRECT_CODES = {
 
 
 class Staging:
-    """The memory of one call. It keeps that memory alive, and `finish` delivers the copies."""
+    """One call and its memory. It keeps that memory alive, and `finish` delivers the copies."""
 
-    def __init__(self, tensors: Sequence[Tensor], op: ReduceOp | None = None) -> None:
-        """`tensors` are all those of the call, and `op` is its reduction."""
-        dtypes = {tensor.dtype for tensor in tensors}
+    def __init__(
+        self,
+        operation: _core.Operation,
+        *,
+        inputs: Sequence[Tensor] = (),
+        outputs: Sequence[Tensor] = (),
+        op: ReduceOp | None = None,
+        in_place: bool = False,
+    ) -> None:
+        """With `in_place`, the outputs' spans start with the tensors' values."""
+        tensors = (*outputs, *inputs)
         for tensor in tensors:
             _check(tensor)
-        self.reduction = _NONE if op is None else _reduction(op)
+        dtypes = {tensor.dtype for tensor in tensors}
         if len(dtypes) > 1 and op is not None:
             names = ", ".join(sorted(map(str, dtypes)))
             raise ValueError(f"the tensors of one reduction must share a dtype; got {names}")
         dtype = dtypes.pop() if len(dtypes) == 1 else None
+
+        self.operation = operation
+        self.reduction = _NONE if op is None else _reduction(op)
         self._widen = self.reduction == _AVG and dtype in _NARROW_INTEGERS
         self.dtype = _wire_dtype(torch.int64 if self._widen else dtype, op, self.reduction)
         self._held: list[Tensor] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._written: set[int] = set()
-
-    def outputs(self, tensors: Sequence[Tensor], *, read: bool = False) -> list[Span]:
-        """Spans to write to. With `read`, they start with the tensors' values."""
-        return [self._output(tensor, read) for tensor in tensors]
-
-    def inputs(self, tensors: Sequence[Tensor]) -> list[Span]:
-        """Spans to read from. Call it after `outputs`: an input that may be overwritten is copied."""
-        spans = []
-        for tensor in tensors:
-            direct = self._direct(tensor) and _storage(tensor) not in self._written
-            spans.append(self._hold(tensor if direct else self._copy(tensor, read=True)))
-        return spans
+        self.results = list(outputs or inputs)
+        self.output = [self._output(tensor, in_place) for tensor in outputs]
+        written = sorted(span for span in self.output if span[1]) if inputs else []
+        self.input = [self._input(tensor, written) for tensor in inputs]
+        self.blocks: Sequence[int] = ()
 
     def bytes_of(self, tensor: Tensor) -> int:
         return tensor.numel() * 8 if self._widen else tensor.nbytes
 
     def finish(self) -> None:
         if self._copies:
-            # Allows writes to parameters and to inference tensors, from any thread.
+            # Allows writes to inference tensors, from any thread.
             with torch.inference_mode():
                 for target, copy in self._copies:
                     target.copy_(copy)
 
+    def _input(self, tensor: Tensor, written: list[Span]) -> Span:
+        direct = self._direct(tensor) and not _overlaps(tensor, written)
+        return self._hold(tensor if direct else self._copy(tensor, read=True))
+
     def _output(self, tensor: Tensor, read: bool) -> Span:
         if self._direct(tensor):
-            if not read:
-                self._written.add(_storage(tensor))
             return self._hold(tensor)
         sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
         if any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
             raise ValueError("an expanded tensor cannot be written to; pass tensor.contiguous()")
         copy = self._copy(tensor, read)
-        self._copies.append((tensor, copy))
+        # Through `data`, so that autograd sees no more of this write than of a direct one.
+        self._copies.append((tensor.data, copy))
         return self._hold(copy)
 
     def _direct(self, tensor: Tensor) -> bool:
@@ -103,8 +110,11 @@ class Staging:
         return tensor.data_ptr(), tensor.nbytes
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _overlaps(tensor: Tensor, spans: list[Span]) -> bool:
+    """By address, as two storages can share memory. `spans` are sorted and disjoint."""
+    start = tensor.data_ptr()
+    before_end = bisect_left(spans, (start + tensor.nbytes, 0))
+    return before_end > 0 and sum(spans[before_end - 1]) > start
 
 
 def _check(tensor: Tensor) -> None:
@@ -115,7 +125,8 @@ def _check(tensor: Tensor) -> None:
             "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
         )
         raise ValueError(f"the ring backend takes plain dense tensors; got a {kind} one")
-    if tensor.data_ptr() == 0 and tensor.numel() > 0:
+    # A wrapper such as DTensor, or a view of a freed storage, has only its offset for an address.
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0:
         raise ValueError(f"this {type(tensor).__name__} has no memory of its own to communicate")
 
 

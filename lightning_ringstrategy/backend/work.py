@@ -17,12 +17,15 @@ from lightning_ringstrategy.errors import RingError, RingTimeoutError
 
 
 class Finished(dist.Work):
-    """What every blocking call returns. One serves them all, as making a Work takes microseconds."""
+    """What blocking calls return. One serves them all, as making a Work takes microseconds."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
         return True
 
     def get_future(self) -> Future[Any]:
@@ -31,41 +34,43 @@ class Finished(dist.Work):
 
 FINISHED = Finished()
 
+_MESSAGES = (_core.Operation.SEND, _core.Operation.RECEIVE)
+
 
 class RingWork(dist.Work):
-    def __init__(
-        self,
-        owner: "Works",
-        native: _core.Work,
-        staging: Staging,
-        results: list[Tensor],
-        in_order: bool,
-    ) -> None:
+    def __init__(self, owner: "Works", native: _core.Work, staging: Staging) -> None:
         super().__init__()
         self.native = native
+        self.is_message = staging.operation in _MESSAGES
         self._owner = owner
         self._staging: Staging | None = staging
-        self._results = results
-        self._in_order = in_order
+        self._results = staging.results
         self._future: Future[Any] | None = None
-        self._lock = threading.RLock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # To torch, a timeout of zero means none.
-        seconds = timeout.total_seconds() if timeout else None
-        if not self._owner.communicator.wait(self.native, seconds):
+        # torch says "no timeout" with zero, and "unset" with less.
+        seconds = 0 if timeout is None else timeout.total_seconds()
+        if not self._owner.communicator.wait(self.native, seconds if seconds > 0 else None):
             raise RingTimeoutError(f"the call is still running after wait({seconds:g} s)")
-        with self._lock:
-            if self._staging is not None:
-                self._staging.finish()
-                self._staging = None
+        self._owner.retire(self)
         return True
 
+    def deliver(self) -> None:
+        """For a call that is done, with the owner's lock: hands over its results, once."""
+        if self._staging is None:
+            return
+        try:
+            self._owner.communicator.wait(self.native)
+        except RingError:
+            pass  # whoever holds the call hears of it from `wait`
+        else:
+            self._staging.finish()
+        self._staging = None
+
     def is_completed(self) -> bool:
-        if not self.native.done:
-            return False
-        self.exception()  # delivers staged results
-        return True
+        if done := self.native.done:
+            self._owner.retire(self)
+        return done
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -93,7 +98,7 @@ class RingWork(dist.Work):
             # `set_exception` crashes DDP, but an error raised by a callback reaches it properly.
             trigger: Future[None] = Future()
             self._future = trigger.then(lambda _: self.result())
-            self._owner.run_later(lambda: trigger.set_result(None), in_order=self._in_order)
+            self._owner.run_when_done(self, lambda: trigger.set_result(None))
         return self._future
 
 
@@ -102,59 +107,81 @@ class Works:
 
     def __init__(self, communicator: _core.Communicator) -> None:
         self.communicator = communicator
-        self._collectives: deque[RingWork] = deque()
-        self._messages: list[RingWork] = []
+        self.collectives: deque[RingWork] = deque()
+        self._messages: set[RingWork] = set()
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._completer: threading.Thread | None = None
         self._threads: list[threading.Thread] = []
 
-    def add(
-        self, native: _core.Work, staging: Staging, results: list[Tensor], *, message: bool
-    ) -> RingWork:
-        work = RingWork(self, native, staging, results, in_order=not message)
+    def add(self, native: _core.Work, staging: Staging) -> RingWork:
+        work = RingWork(self, native, staging)
         with self._lock:
-            if message:
-                self._messages = [*(old for old in self._messages if not old.is_completed()), work]
+            if work.is_message:
+                self._messages.add(work)
             else:
-                self._collectives.append(work)
+                self.collectives.append(work)
             self.sweep()
         return work
 
     def sweep(self) -> None:
-        """Delivers and forgets the collectives that have finished."""
+        """Delivers and forgets the calls that are done, since their callers may never wait."""
         with self._lock:
-            while self._collectives and self._collectives[0].native.done:
-                self._collectives.popleft().is_completed()
+            self._sweep_collectives()
+            for work in [work for work in self._messages if work.native.done]:
+                self.retire(work)
 
-    def run_later(self, job: Callable[[], None], *, in_order: bool) -> None:
-        """Callbacks of collectives run in order, on one thread, since they may start others."""
-        if threading.current_thread() is self._completer:
-            job()  # a callback that waited for this job to leave the queue would wait for ever
-        elif not in_order:
-            self._start(job)
-        else:
-            with self._lock:
+    def retire(self, work: RingWork) -> None:
+        """Delivers and forgets a call that is done, and the collectives before it."""
+        with self._lock:
+            self._sweep_collectives()
+            work.deliver()
+            self._messages.discard(work)
+
+    def run_when_done(self, work: RingWork, job: Callable[[], None]) -> None:
+        """`job` itself waits for `work`, so this only picks a thread for it.
+
+        Callbacks of collectives run in order, on one thread, since they may start others.
+        Messages finish in any order, so each has a thread of its own.
+        """
+        with self._lock:
+            if work.is_message:
+                if not work.native.done:
+                    self._start(job)
+                    return
+            elif self._completer is None and work.native.done:
+                pass  # nothing to wait for, and no earlier callback to overtake
+            # A callback that waited for this job to leave the queue would wait for ever.
+            elif threading.current_thread() is not self._completer:
                 self._completer = self._completer or self._start(self._complete)
-            self._jobs.put(job)
+                self._jobs.put(job)
+                return
+        job()
 
     def close(self, *, drain: bool) -> None:
         """With `drain`, queued collectives finish first: the peers are counting on them."""
         if self.communicator.inherited:
             return
         try:
-            if drain and self._collectives:
-                self._collectives[-1].wait()
+            with self._lock:
+                last = self.collectives[-1] if drain and self.collectives else None
+            if last is not None:
+                last.wait()
         except RingError:
             pass  # whoever holds the call hears of it from `wait`
         finally:
             self.communicator.close()
-        self.sweep()
-        self._messages = []
-        self._jobs.put(None)
+            with self._lock:
+                self.sweep()
+                self._jobs.put(None)
+                self._completer = None  # every call is done now, so later jobs run at once
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+
+    def _sweep_collectives(self) -> None:
+        while self.collectives and self.collectives[0].native.done:
+            self.collectives.popleft().deliver()
 
     def _start(self, target: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=target, name="ring-futures", daemon=True)
@@ -165,4 +192,4 @@ class Works:
     def _complete(self) -> None:
         while job := self._jobs.get():
             job()
-            self.sweep()
+            del job  # it holds the call's tensors
