@@ -7,7 +7,8 @@ each meeting afresh, and a rank believes only a roster that holds the random mar
 import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,11 +18,22 @@ from lightning_ringstrategy.errors import PeerLostError, RingTimeoutError
 
 Card = dict[str, Any]
 
+_GRACE = timedelta(seconds=10)
+
 
 def meet(
-    store: Store, card: Card, *, rank: int, members: Sequence[int], timeout: timedelta
+    store: Store,
+    card: Card,
+    *,
+    rank: int,
+    members: Sequence[int],
+    timeout: timedelta,
+    check: Callable[[list[Card]], None],
 ) -> tuple[bytes, list[Card]]:
-    """Returns the group's secret token and the cards by rank. `members` are the global ranks."""
+    """Returns the group's secret token and the cards by rank. `members` are the global ranks.
+
+    `check` raises if the cards do not make a group.
+    """
     card = {**card, "mark": secrets.token_hex(16)}
     try:
         cards = (_attend if rank else _host)(store, card, rank, members, timeout)
@@ -31,7 +43,22 @@ def meet(
             "Rank 0 usually hosts it; look at that rank's output.",
             [0],
         ) from error
+    try:
+        check(cards)
+    except Exception:
+        _leave_together(store, cards, rank)
+        raise
     return bytes.fromhex(cards[0]["mark"]), cards
+
+
+def _leave_together(store: Store, cards: list[Card], rank: int) -> None:
+    """The store may die with rank 0, which therefore stays until the others know why it fails."""
+    keys = [f"{card['mark']}/left" for card in cards]
+    with suppress(DistError):
+        store.set(keys[rank], "")
+        for _ in _attempts(_GRACE):
+            if rank != 0 or store.check(keys):
+                return
 
 
 def _host(

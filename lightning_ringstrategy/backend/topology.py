@@ -53,8 +53,9 @@ def connect(
     if alone:
         token, cards = bytes(16), [card]
     else:
-        token, cards = meet(store, card, rank=rank, members=members, timeout=settings.timeout)
-    _check_agreement(cards)
+        token, cards = meet(
+            store, card, rank=rank, members=members, timeout=settings.timeout, check=_check_cards
+        )
     uses_tcp = any(_needs_tcp(card, other) for other in cards)
     return _core.Communicator(
         world=world,
@@ -77,7 +78,7 @@ def lanes(topology: str, ranks: int) -> list[list[int]]:
 
 def innermost(store: Store) -> Store:
     while isinstance(store, PrefixStore):
-        store = store.underlying_store  # type: ignore[attr-defined]
+        store = store.underlying_store
     return store
 
 
@@ -113,7 +114,7 @@ def _route(card: Card, other: Card) -> _core.Route:
     )
 
 
-def _check_agreement(cards: Sequence[Card]) -> None:
+def _check_cards(cards: Sequence[Card]) -> None:
     first = cards[0]
     for key in _MUST_AGREE:
         for card in cards:
