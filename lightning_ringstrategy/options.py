@@ -36,7 +36,7 @@ def flag(name: str, value: object) -> bool:
 def duration(name: str, value: Any) -> timedelta:
     try:
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         seconds = math.nan
     # torch's store overflows beyond a few centuries.
     if isinstance(value, bool) or not 0 < seconds <= 1e9:
