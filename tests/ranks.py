@@ -10,6 +10,7 @@ import random
 import socket
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
@@ -78,11 +79,8 @@ def outcomes(function, ranks, *args, deadline=180, stop_at_failure=False):
                 break
             for reader in ready:
                 rank = pipes.pop(reader)
-                with reader:
-                    try:
-                        results[rank] = pickle.loads(reader.recv_bytes())
-                    except EOFError:
-                        pass
+                with reader, suppress(EOFError):
+                    results[rank] = pickle.loads(reader.recv_bytes())
                 if stop_at_failure and not results[rank].returned:
                     end = min(end, time.monotonic() + 3)
     finally:
