@@ -1,0 +1,24 @@
+"""A callback that the step-time benchmark adds to a recipe."""
+
+import json
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from lightning import Callback, LightningModule, Trainer
+
+
+class StepClock(Callback):
+    """Times from one batch's start to the next, so that nothing a strategy does is left out."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.starts: list[float] = []
+
+    def on_train_batch_start(self, *_: object) -> None:
+        self.starts.append(time.perf_counter())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            steps = [later - earlier for earlier, later in pairwise(self.starts)]
+            self.path.write_text(json.dumps(steps))
