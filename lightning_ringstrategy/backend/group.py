@@ -22,6 +22,8 @@ from lightning_ringstrategy.options import Settings
 NAME = "ring"
 
 _NO_RANK = -1
+_BEYOND_ANY_OFFSET = 2**44
+_STRIDED = torch.strided
 _SUM = ReduceOp(ReduceOp.SUM)
 
 # Dynamo would otherwise trace these methods when compiled code calls them.
@@ -84,11 +86,14 @@ class RingGroup(dist.ProcessGroup):
             if (
                 codes is not None
                 and tensor.is_cpu
-                and tensor.layout is torch.strided
+                and tensor.layout is _STRIDED
                 and tensor.is_contiguous()
                 and not (tensor.is_neg() or tensor.is_nested)
                 # Without memory, the address is the offset: at most 8 bytes an element.
-                and (address := tensor.data_ptr()) > 8 * tensor.storage_offset()
+                and (
+                    (address := tensor.data_ptr()) > _BEYOND_ANY_OFFSET
+                    or address > 8 * tensor.storage_offset()
+                )
             ):
                 self._communicator.all_reduce(address, tensor.nbytes, *codes)
                 if self._works.collectives:
