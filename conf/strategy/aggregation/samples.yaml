@@ -1,0 +1,2 @@
+# @package strategy
+loss_aggregation: samples
