@@ -1,6 +1,6 @@
 """Differentiable collectives, for a loss over the global batch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +17,20 @@ class StepState:
 
     # This rank has run out of data, and takes part without adding anything.
     replaying: bool = False
-    # Results whose backward the other ranks will wait for. None outside a training step.
-    results: list[Tensor] | None = field(default=None, repr=False)
+    # Of this step's collectives, in order. None outside a training step.
+    results: list[Tensor] | None = None
+
+    def reached_from(self, loss: Tensor | None) -> list[int]:
+        """The indices of the results that backward from `loss` will pass through."""
+        if not self.results or loss is None:
+            return []
+        seen, frontier = set(), [loss.grad_fn]
+        while frontier:
+            node = frontier.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                frontier += [following for following, _ in node.next_functions]
+        return [index for index, node in enumerate(self.results) if node.grad_fn in seen]
 
 
 step_state = StepState()
@@ -43,7 +55,9 @@ def all_gather(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor
 
 def _record(result: Tensor) -> Tensor:
     if result.requires_grad and step_state.results is not None:
+        # The caller gets a copy, which it may change in place.
         step_state.results.append(result)
+        return result.clone()
     return result
 
 

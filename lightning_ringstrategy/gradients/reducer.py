@@ -40,10 +40,11 @@ class Plan:
 
 
 class Reducer:
-    def __init__(self, module: nn.Module, exchange: Exchange, *, bucket_cap_mb: float) -> None:
+    def __init__(self, module: nn.Module, exchange: Exchange, *, cap: float) -> None:
+        """`cap` is a bucket's, in bytes."""
         self._module = module
         self._exchange = exchange
-        self._cap = bucket_cap_mb * 2**20
+        self._cap = cap
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._hooks: dict[int, RemovableHandle] = {}
         self._pass: _Pass | None = None

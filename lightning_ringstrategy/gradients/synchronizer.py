@@ -41,8 +41,8 @@ class Synchronizer:
         self._replicas = replicas
         self._exchange = exchange
         self._aggregation = aggregation
-        self._bucket_cap_mb = bucket_cap_mb
-        self._reducer = Reducer(replicas.module, exchange, bucket_cap_mb=bucket_cap_mb)
+        self._cap = bucket_cap_mb * 2**20
+        self._reducer = Reducer(replicas.module, exchange, cap=self._cap)
         # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
         self._diverged: set[int] = set()
 
@@ -60,11 +60,9 @@ class Synchronizer:
         plan = self._reducer.plan(named)
 
         # Weights go first and apart: a bucket's dtype could not hold them exactly.
-        weight = self._weigh(own)
         loss = 0.0 if own.loss is None else float(own.loss.detach().sum())
-        weights, losses, digests = zip(
-            *self._exchange.gather((weight, loss, plan.digest)), strict=True
-        )
+        notes = self._exchange.gather((self._weigh(own), loss, plan.digest))
+        weights, losses, digests = zip(*notes, strict=True)
         _check_weights(weights)
         self._check_plans(digests, named)
         factors, rescale = window.add(weights, losses, last=last)
@@ -73,21 +71,12 @@ class Synchronizer:
                 if parameter.grad is not None:
                     parameter.grad = exclusive(parameter.grad).mul_(rescale)
 
-        factor = factors[self._exchange.rank]
-        entangled = bool(step_state.results) and not step_state.replaying and any(weights)
-        if factor == 0 and not entangled and own.loss is not None and own.loss.requires_grad:
-            # Only so that collectives inside backward line up.
-            _discarding_gradients(plan.parameters, lambda: own.backward(0.0))
+        run = self._share_of_backward(own, factors, plan.parameters)
         reduce = reduce and not self.local
         with self._reducer.reducing(plan) if reduce else nullcontext():
-            if factor > 0:
-                own.backward(factor)
-            elif entangled:
-                _serve_other_losses(own, finite=math.isfinite(loss))
+            run()
         if reduce:
             self._diverged.clear()
-        if step_state.results:
-            step_state.results.clear()
 
     def reduce_leftovers(self) -> None:
         """Reduces gradients that backward passes left local, before an optimizer uses them."""
@@ -97,17 +86,41 @@ class Synchronizer:
                 self._diverged.clear()
 
     def average_parameters(self) -> None:
-        tensors = [p.data for p in self._only_diverged(self._replicas.parameters()).values()]
+        named = self._replicas.parameters()
         # Frozen parameters are left alone: the mean of equal values can round to another.
-        self._diverged = {
-            id(tensor) for tensor in self._replicas.parameters().values() if tensor.requires_grad
-        }
-        with torch.no_grad():
-            for bucket in plan_buckets(tensors, range(len(tensors)), self._bucket_cap_mb * 2**20):
-                self._exchange.start_mean([tensors[index] for index in bucket])()
+        tensors = [tensor.data for tensor in self._only_diverged(named).values()]
+        for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
+            self._exchange.start_mean([tensors[index] for index in bucket])()
+        # Another optimizer may yet apply gradients that it already has.
+        self._diverged &= {id(tensor) for tensor in named.values() if tensor.grad is not None}
 
     def close(self) -> None:
         self._reducer.close()
+
+    def _share_of_backward(
+        self, own: Contribution, factors: list[float], parameters: list[Tensor]
+    ) -> Callable[[], None]:
+        """A rank of weight 0 must still meet the others in any collective inside backward."""
+        factor = factors[self._exchange.rank]
+        if all(factors):
+            return lambda: own.backward(factor)
+        reached = step_state.reached_from(own.loss) if factor else []
+        needed = sorted(set().union(*self._exchange.gather(reached)))
+        if factor:
+            return lambda: own.backward(factor)
+
+        def from_collectives() -> None:
+            # Not from the loss, as 0 x NaN is NaN.
+            results = [(step_state.results or [])[index] for index in needed]
+            torch.autograd.backward(results, [torch.zeros_like(result) for result in results])
+
+        if needed and not step_state.replaying:
+            return from_collectives  # the other ranks' losses depend on this one's data
+        if any(factors) and own.loss is not None and own.loss.requires_grad:
+            _discarding_gradients(parameters, lambda: own.backward(0.0))
+        elif needed:
+            _discarding_gradients(parameters, from_collectives)
+        return lambda: None
 
     def _only_diverged(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in named.items() if id(tensor) in self._diverged}
@@ -120,16 +133,12 @@ class Synchronizer:
             weight = float(self._aggregation.weight(own.output, own.batch))
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             return f"{type(error).__name__}: {error}"
-        return (
-            weight if 0 <= weight < math.inf else f"a weight must be finite and >= 0; got {weight}"
-        )
+        return weight if 0 <= weight < math.inf else f"it must be finite and >= 0; got {weight}"
 
     def _check_plans(self, digests: tuple[int, ...], named: dict[str, Tensor]) -> None:
-        if differing := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             self._replicas.check_alike("the trainable parameters", named)
-            raise MismatchError(
-                f"rank {differing[0]} and rank 0 differ in bucket_cap_mb", differing
-            )
+            raise MismatchError(f"rank {odd[0]} and rank 0 differ in bucket_cap_mb", odd)
 
 
 def _check_weights(weights: tuple[float | str, ...]) -> None:
@@ -146,13 +155,3 @@ def _discarding_gradients(parameters: list[Tensor], backward: Callable[[], None]
     backward()
     for parameter, gradient in zip(parameters, kept, strict=True):
         parameter.grad = gradient
-
-
-def _serve_other_losses(own: Contribution, *, finite: bool) -> None:
-    """This rank's loss does not count, but the others' depend on its data through collectives."""
-    if own.loss is not None and own.loss.requires_grad and finite:
-        own.backward(0.0)
-    else:
-        # 0 x NaN is NaN, so start from the collectives and not from the loss.
-        results = step_state.results or []
-        torch.autograd.backward(results, [torch.zeros_like(result) for result in results])

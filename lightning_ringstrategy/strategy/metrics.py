@@ -40,7 +40,7 @@ class NamedLogging:
         self._exchange = exchange
         # By collection: validation inside a training epoch has its own.
         self._held: defaultdict[int, list[_Entry]] = defaultdict(list)
-        self._metrics: dict[tuple[str, str], Metric] = {}
+        self._metrics: dict[tuple[object, ...], Metric] = {}
         epoch_loop = trainer.fit_loop.epoch_loop
         for loop in epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
             patches.wrap(loop._results, "log", partial(self._log, loop._results))
@@ -93,7 +93,7 @@ class NamedLogging:
         reduction = getattr(reduction, "__name__", str(reduction)).lower().replace("avg", "mean")
         size = options["batch_size"]
         if is_metric:
-            self._metrics[hook, name] = value
+            self._metrics[hook, name, results.dataloader_idx] = value
         elif (
             size is None
             and results.batch is not None
@@ -125,7 +125,7 @@ class NamedLogging:
         first, size = parts[0], sum(part.batch_size for part in parts)
         value: Tensor | Any
         if first.value is None:
-            value = self._metrics.get((first.hook, first.name))
+            value = self._metrics.get(first[:3])
             if value is None:
                 module = self._trainer.lightning_module
                 value = module.get_submodule(first.options["metric_attribute"])

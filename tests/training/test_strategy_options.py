@@ -1,0 +1,80 @@
+import pickle
+from datetime import timedelta
+
+import lightning.pytorch as pl
+import pytest
+
+import lightning_ringstrategy
+from lightning_ringstrategy import LossAggregation, LossOnly, RingStrategy
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"bucket_cap_mb": -1}, ValueError, "bucket_cap_mb must be a number >= 0"),
+        ({"bucket_cap_mb": float("nan")}, ValueError, "bucket_cap_mb"),
+        ({"bucket_cap_mb": "big"}, ValueError, "bucket_cap_mb"),
+        ({"transport": "udp"}, ValueError, "transport must be one of 'auto', 'shm', 'tcp'"),
+        ({"topology": "star"}, ValueError, "topology must be one of .*'bidirectional'"),
+        ({"timeout": 0}, ValueError, "timeout"),
+        ({"loss_aggregation": "median"}, ValueError, "loss_aggregation must be one of 'mean'"),
+        ({"loss_aggregation": LossOnly}, ValueError, "an instance of LossAggregation"),
+        ({"broadcast_buffers": "no"}, ValueError, "broadcast_buffers"),
+        ({"start_method": "thread"}, ValueError, "start_method"),
+        ({"bucket_cap": 8}, TypeError, "no option 'bucket_cap'. Did you mean 'bucket_cap_mb'"),
+        ({"ddp_comm_hook": print}, ValueError, "ddp_comm_hook.*loss_only"),
+        ({"model_averaging_period": 4}, ValueError, "model_averaging_period.*loss_only"),
+        ({"process_group_backend": "glo"}, ValueError, "process_group_backend must be one of"),
+        ({"process_group_backend": "gloo", "transport": "tcp"}, ValueError, "transport applies"),
+    ],
+)
+def test_a_bad_option_fails_at_construction(options, error, message):
+    with pytest.raises(error, match=message):
+        RingStrategy(**options)
+
+
+@pytest.mark.parametrize("steps", [0, 1.5, True, None])
+def test_a_bad_averaging_period_is_refused(steps):
+    with pytest.raises(ValueError, match="average_every must be a whole number"):
+        LossOnly(average_every=steps)
+
+
+def test_a_subclass_with_a_bad_period_is_refused():
+    class Never(LossAggregation):
+        average_every = -1
+
+    with pytest.raises(ValueError, match="average_every"):
+        RingStrategy(loss_aggregation=Never())
+
+
+def test_letter_case_and_needless_ddp_arguments_are_accepted():
+    strategy = RingStrategy(
+        transport="TCP",
+        topology="Ring",
+        loss_aggregation="Loss_Only",
+        timeout=timedelta(seconds=5),
+        find_unused_parameters=True,
+        gradient_as_bucket_view=True,
+        static_graph=True,
+        ddp_comm_hook=None,
+    )
+    copy = pickle.loads(pickle.dumps(strategy))
+    assert (copy._options.transport, copy._options.topology) == ("tcp", "ring")
+    assert isinstance(copy._aggregation, LossOnly)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("ring", "popen"), ("ring_spawn", "spawn"), ("ring_fork", "fork"), ("ring_notebook", "fork")],
+)
+def test_names_are_registered(name, method):
+    strategy = pl.Trainer(strategy=name, accelerator="cpu", devices=2, logger=False).strategy
+    assert isinstance(strategy, RingStrategy)
+    assert strategy._start_method == method
+
+
+def test_public_names():
+    assert sorted(lightning_ringstrategy.__all__) == [
+        *("CorruptionError", "LossAggregation", "LossOnly", "MismatchError", "PeerLostError"),
+        *("RingError", "RingOptions", "RingStrategy", "RingTimeoutError", "all_gather", "all_sum"),
+    ]
