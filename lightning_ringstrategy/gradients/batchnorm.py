@@ -31,8 +31,12 @@ class SyncBatchNorm(nn.SyncBatchNorm):
             self._track(mean.detach(), variance.detach() * count / (count - 1))
 
         scale = torch.rsqrt(variance + self.eps)
-        output = centred * (scale if self.weight is None else scale * self.weight).view(channel)
-        return (output if self.bias is None else output + self.bias.view(channel)).to(input.dtype)
+        if self.weight is not None:
+            scale = scale * self.weight
+        output: Tensor = centred * scale.view(channel)
+        if self.bias is not None:
+            output = output + self.bias.view(channel)
+        return output.to(input.dtype)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None

@@ -61,7 +61,7 @@ class UnpaddedEvaluation:
         if mode == RunningStage.TRAINING or not injects:
             return resolve(loader, shuffle=shuffle, mode=mode)
         sampler = internals.data_connector._get_distributed_sampler(
-            loader, shuffle, trainer.overfit_batches, **(trainer.distributed_sampler_kwargs or {})
+            loader, shuffle, overfit_batches=0, **(trainer.distributed_sampler_kwargs or {})
         )
         sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
         sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))

@@ -145,7 +145,7 @@ class NamedLogging:
             first.hook,
             first.name,
             value,
-            reduce_fx=first.reduction,  # type: ignore[arg-type]
+            reduce_fx=first.reduction,
             sync_dist=True,  # with its default function, which does nothing
             batch_size=size,
             **first.options,

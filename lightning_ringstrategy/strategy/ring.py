@@ -191,7 +191,7 @@ class RingStrategy(DDPStrategy):
         return precision.post_backward(loss, module)
 
     @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:  # type: ignore[override]
+    def block_backward_sync(self) -> Iterator[None]:
         with Patches() as patches:
             if self._training is not None:
                 patches.set(self._training, "accumulating", True)
@@ -200,7 +200,11 @@ class RingStrategy(DDPStrategy):
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
-        run = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        step = super().optimizer_step
+
+        def run(evaluate: Callable[[], Any]) -> Any:
+            return step(optimizer, evaluate, model, **kwargs)
+
         if self._training is None:
             return run(closure)
         return self._training.optimizer_step(run, optimizer, closure)
