@@ -5,11 +5,18 @@ export PATH := $(BIN):$(PATH)
 CORE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CORE_TESTS := $(wildcard tests/core/*.cpp tests/core/*.h)
 PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train test test-long bench lint format install clean
+.PHONY: train heat finetune test test-long bench lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
+
+heat: install
+	python examples/heat/train.py $(ARGS)
+
+finetune: .venv/finetune
+	python examples/finetune/train.py $(ARGS)
 
 test: lint
 	python -m pytest
@@ -19,6 +26,7 @@ test-long: .venv/dev
 
 bench: install
 	python -m benchmarks.all_reduce $(ARGS)
+	python -m benchmarks.step_time
 
 lint: .venv/dev
 	ruff check .
@@ -44,10 +52,13 @@ clean:
 
 # Editable, so only a change to the C++ needs a new build.
 .venv/core: .venv/tools pyproject.toml CMakeLists.txt $(CORE)
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/extension --editable '.[examples]'
+	$(INSTALL) --editable '.[examples]'
+	touch $@
+
+.venv/finetune: .venv/core
+	$(INSTALL) --editable '.[finetune]'
 	touch $@
 
 .venv/dev: .venv/core
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/extension --config-settings=cmake.define.RING_WERROR=ON \
-		--editable '.[dev]'
+	$(INSTALL) --config-settings=cmake.define.RING_WERROR=ON --editable '.[dev]'
 	touch $@
