@@ -1,0 +1,178 @@
+"""The fine-tuning recipe, on the real distilgpt2."""
+
+import csv
+import importlib.util
+import shutil
+import sys
+
+import pytest
+import torch
+from matplotlib.image import imread
+from programs import ROOT, succeed
+from test_hydra import composed
+from torch.utils.data import DistributedSampler
+
+FINETUNE = ROOT / "examples/finetune/train.py"
+STEPS = 3
+BRIEF = [
+    f"trainer.max_steps={STEPS}",
+    "trainer.val_check_interval=1.0",
+    "data.max_length=24",
+    "data.validation_size=3",
+    "data.batch_size=2",
+    "model.dropout=false",
+]
+TEXTS = ["Größe, naïve café — 環.", "The ring\ngoes round.", "Yes"]
+
+
+def import_recipe():
+    spec = importlib.util.spec_from_file_location("finetune_recipe", FINETUNE)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(scope="module")
+def finetune():
+    return import_recipe()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(finetune):
+    return finetune.transformers.AutoTokenizer.from_pretrained(composed(FINETUNE.parent).model.name)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    output, printed = train(tmp_path_factory.mktemp("finetune"), *BRIEF)
+    yield output, printed
+    shutil.rmtree(output / "model")  # 300 MiB, and pytest keeps the folders of several runs
+
+
+def train(folder, *overrides):
+    printed = succeed(sys.executable, FINETUNE, *overrides, cwd=folder)
+    (output,) = folder.glob("outputs/finetune/*")
+    return output, printed
+
+
+def curve(output, name):
+    rows = csv.DictReader((output / "logs/metrics.csv").read_text().splitlines())
+    return [float(row[name]) for row in rows if row[name]]
+
+
+def batches(finetune, tokenizer):
+    """Each step's texts, and the validation texts, as the brief run has them."""
+    config = composed(FINETUNE.parent, *BRIEF)
+    torch.manual_seed(config.seed)
+    loaders = finetune.loaders(finetune.read_texts(None), tokenizer, config.data, STEPS * 4)
+    training, validation = (loader.dataset for loader in loaders)
+    order = [training[index] for index in DistributedSampler(training, 1, 0, seed=config.seed)]
+    return [order[start : start + 8] for start in range(0, len(order), 8)], validation
+
+
+def own_loss(network, texts):
+    """The model's own mean over all tokens, which shares no code with the recipe's."""
+    labels = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=-100)
+    return network(labels.clamp(min=0), attention_mask=labels >= 0, labels=labels).loss
+
+
+def test_two_ranks_with_accumulation_have_the_curve_of_one_process(finetune, tokenizer, run):
+    config = composed(FINETUNE.parent)
+    assert (config.trainer.devices, config.trainer.accumulate_grad_batches) == (2, 2)
+    steps, validation = batches(finetune, tokenizer)
+    # With equal lengths, an unweighted mean would pass too.
+    assert all(max(map(len, texts)) > 2 * min(map(len, texts)) for texts in steps)
+    _, network = finetune.load(config.model.name)
+    optimizer = torch.optim.AdamW(network.parameters(), config.model.learning_rate, fused=True)
+    losses, validated = [], [own_loss(network, validation).item()]
+    for texts in steps:
+        optimizer.zero_grad()
+        loss = own_loss(network, texts)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
+        optimizer.step()
+        losses.append(loss.item())
+    validated.append(own_loss(network, validation).item())
+
+    output, _ = run
+    assert curve(output, "weight") == [sum(len(text) - 1 for text in texts) for texts in steps]
+    assert curve(output, "train_loss") == pytest.approx(losses, rel=1e-4)
+    assert curve(output, "val_loss") == pytest.approx(validated, rel=1e-4)
+    assert validated[1] < validated[0]
+
+
+def test_it_leaves_the_tuned_model_and_a_plot(finetune, run):
+    output, printed = run
+    assert str(output / "loss.png") in printed
+    assert imread(output / "loss.png").std() > 0
+    assert str(output / "model") in printed
+    tokenizer, network = finetune.load(str(output / "model"))
+    loss = own_loss(network, batches(finetune, tokenizer)[1]).item()
+    assert loss == pytest.approx(curve(output, "val_loss")[-1], rel=1e-4)
+
+
+def test_it_runs_on_the_ring_with_no_warning(run):
+    assert "distributed_backend=ring" in run[1]
+    assert ".py:" not in run[1]
+
+
+def test_another_aggregation_can_be_chosen():
+    config = composed(FINETUNE.parent, "strategy/aggregation=mean")
+    assert config.trainer.strategy.loss_aggregation == "mean"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_bom_and_line_endings_do_not_change_the_texts(finetune, tmp_path, encoding, newline):
+    content = "\n\n".join(TEXTS) + "\n \t\n\n" + TEXTS[0] + "\n"
+    (tmp_path / "texts.txt").write_text(content, encoding=encoding, newline=newline)
+    assert finetune.read_texts(str(tmp_path / "texts.txt")) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        pytest.param(None, "No such file", id="missing"),
+        pytest.param(b"\n\n", "has 0 different texts", id="empty"),
+        pytest.param(b"one\ntwo\n", "blank line", id="no blank line"),
+        pytest.param("a\n\nb".encode("utf-16"), "not UTF-8", id="utf-16"),
+    ],
+)
+def test_an_unusable_file_is_refused_by_name(finetune, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "texts.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match=rf"data\.path: .*texts\.txt.*{message}"):
+        finetune.read_texts(str(tmp_path / "texts.txt"))
+
+
+@pytest.mark.parametrize("max_length", [1, 2, 5, 100])
+def test_cutting_a_text_loses_no_target(finetune, tokenizer, max_length):
+    pieces = finetune.encode(TEXTS, tokenizer, max_length)
+    assert all(2 <= len(piece) <= max_length + 1 for piece in pieces)
+    targets = [[*tokenizer.encode(text)[1:], tokenizer.eos_token_id] for text in TEXTS]
+    assert torch.cat([piece[1:] for piece in pieces]).tolist() == [t for ts in targets for t in ts]
+
+
+def test_two_texts_are_enough_and_stay_apart(finetune, tokenizer):
+    loaders = finetune.loaders(TEXTS[:2], tokenizer, composed(FINETUNE.parent).data, batches=5)
+    training, validation = ({tuple(t.tolist()) for t in loader.dataset} for loader in loaders)
+    assert len(loaders[0]) == 5
+    assert len(training) == len(validation) == 1
+    assert training != validation
+
+
+def test_a_folder_without_a_model_is_refused_by_name(finetune, tmp_path):
+    with pytest.raises(SystemExit, match=r"model\.name: cannot load"):
+        finetune.load(str(tmp_path))
+
+
+def test_without_transformers_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SystemExit, match=r"pip install 'lightning-ringstrategy\[finetune\]'"):
+        import_recipe()
+
+
+@pytest.mark.long
+def test_the_default_run_learns(tmp_path):
+    before, *_, after = curve(train(tmp_path)[0], "val_loss")
+    assert after < before - 0.5
