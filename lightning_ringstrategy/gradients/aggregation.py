@@ -120,7 +120,7 @@ def _first_dimensions(batch: Any) -> Iterator[int]:
         for field in fields(batch):
             yield from _first_dimensions(getattr(batch, field.name))
     elif isinstance(batch, list | tuple):
-        if batch and all(isinstance(part, str) for part in batch):
-            yield len(batch)  # how strings are collated
+        if batch and all(isinstance(part, str | int | float) for part in batch):
+            yield len(batch)  # texts or labels, one a sample
         for part in batch:
             yield from _first_dimensions(part)

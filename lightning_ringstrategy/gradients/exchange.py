@@ -42,12 +42,12 @@ class Exchange:
         dist.broadcast_object_list(box, source, self.group, self.device)
         return box[0]  # type: ignore[no-any-return]
 
-    def copy_from_rank_zero(self, tensors: Sequence[Tensor]) -> None:
+    def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
         if tensors and self.size > 1:
             chunk_bytes = 16 << 20  # bounds the flat copies
             with torch.inference_mode():
                 writable = [_unexpanded(tensor.data) for tensor in tensors]
-                dist._broadcast_coalesced(self.group, writable, chunk_bytes, 0)
+                dist._broadcast_coalesced(self.group, writable, chunk_bytes, source)
 
     def start_mean(self, tensors: list[Tensor]) -> Callable[[], object]:
         """Starts averaging tensors of one dtype in place. Call the result to wait for it."""

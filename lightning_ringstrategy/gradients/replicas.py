@@ -48,15 +48,17 @@ class Replicas:
                 differing,
             )
 
+    def buffers(self) -> dict[str, Tensor]:
+        return dict(self._unignored(self.module.named_buffers()))
+
     def share_buffers(self) -> None:
-        buffers = dict(self._unignored(self.module.named_buffers()))
-        self._exchange.copy_from_rank_zero(list(buffers.values()))
+        self._exchange.copy_from(0, list(self.buffers().values()))
 
     def start(self) -> None:
         """Makes this replica a copy of rank 0's, once it is known to be the same model."""
         parameters = self.parameters()
         self._known = {id(tensor): tensor for tensor in parameters.values()}
-        self._copy(parameters | dict(self._unignored(self.module.named_buffers())), always=True)
+        self._copy(parameters | self.buffers(), always=True)
 
     def check_alike(self, what: str, tensors: dict[str, Tensor]) -> None:
         """Raises on every rank, naming the first difference, unless all have the same tensors."""
@@ -75,7 +77,7 @@ class Replicas:
     def _copy(self, tensors: dict[str, Tensor], *, always: bool = False) -> None:
         if tensors or always:
             self.check_alike("the model", tensors)
-            self._exchange.copy_from_rank_zero(list(tensors.values()))
+            self._exchange.copy_from(0, list(tensors.values()))
 
     def _newcomers(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         known, self._known = self._known, {id(tensor): tensor for tensor in parameters.values()}

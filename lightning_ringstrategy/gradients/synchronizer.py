@@ -1,10 +1,11 @@
 """Turns each rank's backward pass into its share of one global one."""
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from lightning_ringstrategy.gradients.plan import plan_buckets
 from lightning_ringstrategy.gradients.reducer import Reducer, exclusive
 from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.window import Window
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,7 @@ class Synchronizer:
         self._reducer = Reducer(replicas.module, exchange, cap=self._cap)
         # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
         self._diverged: set[int] = set()
+        self._reduced: dict[int, Callable[[], Tensor | None]] = {}
 
     @property
     def local(self) -> bool:
@@ -61,7 +65,7 @@ class Synchronizer:
 
         # Weights go first and apart: a bucket's dtype could not hold them exactly.
         loss = 0.0 if own.loss is None else float(own.loss.detach().sum())
-        notes = self._exchange.gather((self._weigh(own), loss, plan.digest))
+        notes = self.meet("calls backward", (self._weigh(own), loss, plan.digest))
         weights, losses, digests = zip(*notes, strict=True)
         _check_weights(weights)
         self._check_plans(digests, named)
@@ -76,26 +80,54 @@ class Synchronizer:
         with self._reducer.reducing(plan) if reduce else nullcontext():
             run()
         if reduce:
-            self._diverged.clear()
+            self._settle(plan.parameters)
 
-    def reduce_leftovers(self) -> None:
-        """Reduces gradients that backward passes left local, before an optimizer uses them."""
+    def meet(self, doing: str, note: T) -> list[T]:
+        """Every rank's note, once it is certain that all are `doing` the same."""
+        doings, notes = zip(*self._exchange.gather((doing, note)), strict=True)
+        if odd := [rank for rank, other in enumerate(doings) if other != doings[0]]:
+            raise MismatchError(
+                f"rank 0 {doings[0]} while rank {odd[0]} {doings[odd[0]]}.\nUnder manual "
+                "optimisation every rank must make the same backward calls and optimizer steps. To "
+                "leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'.",
+                [0, *odd],
+            )
+        return list(notes)
+
+    def set_by_hand(self, parameters: list[Tensor]) -> bool:
+        """Whether any gradient comes from no backward pass since the last call that named it."""
+        ours = [self._reduced.pop(id(parameter), lambda: None)() for parameter in parameters]
+        return any(
+            parameter.grad is not None
+            and parameter.grad is not gradient
+            and id(parameter) not in self._diverged
+            for parameter, gradient in zip(parameters, ours, strict=True)
+        )
+
+    def reduce_leftovers(self, also: Iterable[Tensor] = ()) -> None:
+        """Averages gradients that are still local, before an optimizer uses them."""
+        self._diverged.update(map(id, also))
         if self._diverged and not self.local:
             plan = self._reducer.plan(self._only_diverged(self._replicas.parameters()))
             with self._reducer.reducing(plan):
-                self._diverged.clear()
+                pass
+            self._diverged.clear()
 
     def average_parameters(self) -> None:
         named = self._replicas.parameters()
+        self._diverged.update(id(tensor) for tensor in named.values() if tensor.requires_grad)
         # Frozen parameters are left alone: the mean of equal values can round to another.
         tensors = [tensor.data for tensor in self._only_diverged(named).values()]
         for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
             self._exchange.start_mean([tensors[index] for index in bucket])()
-        # Another optimizer may yet apply gradients that it already has.
-        self._diverged &= {id(tensor) for tensor in named.values() if tensor.grad is not None}
+        self._diverged.clear()
 
     def close(self) -> None:
         self._reducer.close()
+
+    def _settle(self, parameters: list[Tensor]) -> None:
+        self._diverged.clear()
+        self._reduced.update((id(p), weakref.ref(p.grad)) for p in parameters if p.grad is not None)
 
     def _share_of_backward(
         self, own: Contribution, factors: list[float], parameters: list[Tensor]

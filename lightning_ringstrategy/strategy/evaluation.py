@@ -4,25 +4,31 @@ The samplers do not pad. The ranks walk through their loaders in step, and one t
 sits the step out, so that hooks and logging between steps still line up.
 """
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.lengths import allow_empty_ranks
+from lightning_ringstrategy.strategy.lengths import count_by_longest
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 
 _NO_BATCH = object()
 
 _ADVICE = (
-    "\nSome ranks had no batch left for this evaluation step, as evaluation is not padded, so a "
-    "collective inside the step could not line up. To get padding back, give the DataLoader a "
-    "DistributedSampler of your own. Or move the collective to the end of the epoch."
+    "\nEvaluation is not padded, and here the ranks have different numbers of samples, so their "
+    "collectives may not line up. To get padding back, give the DataLoader a DistributedSampler of "
+    "your own. Or gather at the end of the epoch with lightning_ringstrategy.all_gather, which "
+    "takes different lengths."
 )
 
 
@@ -38,19 +44,22 @@ class UnpaddedEvaluation:
         self._exchange = exchange
         self._logging = logging
         self._fetcher: _InStep | None = None
+        self._indivisible = False
+        self._borrowed: set[str] = set()
         patches.wrap(trainer._data_connector, "_resolve_sampler", self._resolve_sampler)
         for module in internals.evaluation_loop, internals.prediction_loop:
-            allow_empty_ranks(patches, module)
-            patches.wrap(module, "_parse_num_batches", self._most_batches)
+            count_by_longest(patches, module, exchange)
         for loop in trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
             patches.wrap(loop, "on_run_start", partial(self._walk_in_step, loop))
             patches.wrap(loop, "_evaluation_step", partial(self._evaluation_step, loop))
+            patches.wrap(loop, "_on_evaluation_end", self._lend_metrics)
         loop = trainer.predict_loop  # type: ignore[assignment]
         patches.wrap(loop, "on_run_start", partial(self._walk_in_step, loop))
         patches.wrap(loop, "_predict_step", _predict_step)
 
     def explain(self, error: BaseException) -> None:
-        if isinstance(error, RingError) and self._fetcher is not None and self._fetcher.uneven:
+        uneven = self._indivisible or (self._fetcher is not None and self._fetcher.uneven)
+        if isinstance(error, RingError) and uneven and not self._trainer.training:
             error.args = (error.args[0] + _ADVICE,)
 
     def _resolve_sampler(
@@ -60,18 +69,30 @@ class UnpaddedEvaluation:
         injects = trainer._data_connector._requires_distributed_sampler(loader)
         if mode == RunningStage.TRAINING or not injects:
             return resolve(loader, shuffle=shuffle, mode=mode)
-        sampler = internals.data_connector._get_distributed_sampler(
-            loader, shuffle, overfit_batches=0, **(trainer.distributed_sampler_kwargs or {})
-        )
+        arguments = {**(trainer.distributed_sampler_kwargs or {}), "shuffle": shuffle}
+        sampler: DistributedSampler[Any]
+        if isinstance(loader.sampler, RandomSampler | SequentialSampler):
+            sampler = DistributedSampler(loader.dataset, **arguments)
+        else:
+            sampler = DistributedSamplerWrapper(_SameDraws(loader.sampler), **arguments)
         sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
         sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+        self._indivisible |= sampler.total_size % sampler.num_replicas != 0
         return sampler
 
-    def _most_batches(
-        self, count: Callable[..., float], stage: RunningStage, length: float, limit: float
-    ) -> float:
-        """The same on every rank, or one with no batch would skip the loop and its hooks."""
-        return count(stage, max(self._exchange.gather(length)), limit)
+    def _lend_metrics(self, end: Callable[[], None]) -> None:
+        """A rank with no batch has logged nothing, but its callbacks must decide alike."""
+        if self._fetcher is not None and self._fetcher.uneven:
+            own = self._trainer.callback_metrics
+            for name in self._borrowed:
+                own.pop(name, None)
+            everyone = self._exchange.gather({name: value.tolist() for name, value in own.items()})
+            lent = {
+                k: v for metrics in reversed(everyone) for k, v in metrics.items() if k not in own
+            }
+            own.update((name, torch.tensor(value)) for name, value in lent.items())
+            self._borrowed = set(lent)
+        end()
 
     def _walk_in_step(self, loop: Any, on_run_start: Callable[[], None]) -> None:
         on_run_start()
@@ -99,6 +120,28 @@ def _predict_step(step: Callable[..., None], batch: Any, *rest: Any) -> None:
         step(batch, *rest)
 
 
+class _SameDraws:
+    """A sampler that draws the same on every rank, or their shares would overlap."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self._epoch = 0
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        with isolate_rng(include_cuda=False):
+            torch.default_generator.manual_seed(self._epoch)
+            random.seed(self._epoch)
+            return iter(list(self._sampler))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if hasattr(self._sampler, "set_epoch"):
+            self._sampler.set_epoch(epoch)
+
+
 class _InStep:
     """A fetcher that stays on a loader until every rank is through it."""
 
@@ -108,7 +151,7 @@ class _InStep:
         self._ahead: tuple[Any, int, int] | None = None
         self._exhausted = False
         self.done = False
-        self.uneven = False  # some rank sits out the current step
+        self.uneven = False  # some rank has sat out a step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_fetcher"), name)
@@ -119,11 +162,10 @@ class _InStep:
             self._exhausted = self._ahead is None
         own = None if self._ahead is None else (self._ahead[2], self._ahead[1], self._fetcher.done)
         places = self._exchange.gather(own)
-        self.uneven = False
         if not any(places):
             raise StopIteration
         loader, index, _ = min(place for place in places if place)
-        self.uneven = not all(place and place[0] == loader for place in places)
+        self.uneven |= not all(place and place[0] == loader for place in places)
         self.done = all(not place or (place[0] == loader and place[2]) for place in places)
         if self._ahead is None or self._ahead[2] != loader:
             return _NO_BATCH, index, loader

@@ -1,14 +1,21 @@
-"""Lets a rank have an empty loader, which Lightning would refuse."""
+"""Makes a loop's number of batches the same on every rank: that of the longest loader."""
 
 import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy.internals import Patches
 
 
-def allow_empty_ranks(patches: Patches, loop_module: ModuleType) -> None:
+def count_by_longest(patches: Patches, loop_module: ModuleType, exchange: Exchange) -> None:
+    """Otherwise Lightning refuses a rank with no batch, or lets it skip the loop and its hooks."""
+
+    def count(original: Callable[..., float], stage: object, length: float, limit: float) -> float:
+        return original(stage, max(exchange.gather(length)), limit)
+
+    patches.wrap(loop_module, "_parse_num_batches", count)
     patches.wrap(loop_module, "has_len_all_ranks", _has_len)
 
 

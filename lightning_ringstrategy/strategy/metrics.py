@@ -50,15 +50,35 @@ class NamedLogging:
         patches.wrap(connector, "epoch_end_reached", self._share_after)
         patches.wrap(internals.call, "_call_callback_hooks", self._call_callbacks)
         patches.wrap(epoch_loop, "_get_monitor_value", self._monitor_value)
+        patches.set(
+            type(connector), "callback_metrics", self._fresh(type(connector).callback_metrics)
+        )
 
     def share(self) -> None:
+        """Every rank calls this at the same points. Some may come by way of `_fresh` reads."""
+        while self._trainer._results is not None and not self._swap(arrived=True):
+            pass
+
+    def _fresh(self, read: Any) -> property:
+        """Between epochs, a read delivers what this rank has just logged, as it does under DDP."""
+
+        def get(connector: Any) -> Any:
+            ours = connector.trainer is self._trainer and connector._first_loop_iter is None
+            if ours and self._held.get(id(self._trainer._results)):
+                self._swap(arrived=False)
+            return read.fget(connector)
+
+        return property(get)
+
+    def _swap(self, *, arrived: bool) -> bool:
+        """True if every rank has arrived at a point that all pass."""
         results = self._trainer._results
-        if results is None:
-            return
+        assert results is not None
         held = [tuple(entry) for entry in self._held.pop(id(results), [])]
+        arrivals, everyones = zip(*self._exchange.gather((arrived, held)), strict=True)
         # A key logged twice in a step stays two values.
         merged: defaultdict[tuple[object, ...], list[_Entry]] = defaultdict(list)
-        for entries in self._exchange.gather(held):
+        for entries in everyones:
             seen: Counter[object] = Counter()
             for entry in map(_Entry._make, entries):
                 seen[entry[:3]] += 1
@@ -71,6 +91,7 @@ class NamedLogging:
         if self._trainer._logger_connector._first_loop_iter is None:
             # Metrics communicate when first read, and a progress bar reads them on rank 0 alone.
             results.metrics(on_step=False)
+        return all(arrivals)
 
     @torch.compiler.disable
     def _log(
@@ -84,6 +105,8 @@ class NamedLogging:
     ) -> None:
         is_metric = isinstance(value, Metric)
         if step_state.replaying and not is_metric:
+            if (earlier := results.get(f"{hook}.{name}")) is not None:
+                earlier._forward_cache = None  # or the logger would get it again
             return
         special = options["rank_zero_only"] or options["sync_dist_group"] or options["enable_graph"]
         if special or not (is_metric or options["sync_dist"]):

@@ -9,13 +9,21 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torchmetrics import Metric
 
+from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
+from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.lengths import allow_empty_ranks
+from lightning_ringstrategy.strategy.lengths import count_by_longest
+
+_REPLAY_NOTE = (
+    "This rank had run out of data, and was replaying its last batch with weight 0. In a replay it "
+    "adds no rows to all_gather, and on_train_batch_end gets empty outputs."
+)
 
 
 class _Supply(NamedTuple):
@@ -28,14 +36,23 @@ class _Supply(NamedTuple):
 class ReplayedTraining:
     """Stands in for the epoch loop's fetcher while the loop advances."""
 
-    def __init__(self, patches: internals.Patches, trainer: pl.Trainer, exchange: Exchange) -> None:
+    def __init__(
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        exchange: Exchange,
+        *,
+        broadcast_buffers: bool,
+    ) -> None:
         self._trainer = trainer
+        self._broadcast_buffers = broadcast_buffers
+        self._buffer_source: int | None = None  # a rank with data, while any replays
         self._exchange = exchange
         self._fetcher: Any = None
         self._spare: Any = None
         self._undo: Callable[[], None] = lambda: None
         self.done = False
-        allow_empty_ranks(patches, internals.fit_loop)
+        count_by_longest(patches, internals.fit_loop, exchange)
         patches.wrap(internals.fit_loop, "sized_len", self._longest)
         epoch_loop = trainer.fit_loop.epoch_loop
         patches.wrap(epoch_loop, "advance", self._advance)
@@ -53,6 +70,7 @@ class ReplayedTraining:
         working = [rank for rank, supply in enumerate(supplies) if supply.has_batch]
         if working and not all(supply.has_batch or supply.has_spare for supply in supplies):
             self._spare = self._exchange.broadcast(batch, working[0])
+        self._buffer_source = working[0] if 0 < len(working) < len(supplies) else None
 
         if batch is not None:
             # The step may change its batch in place.
@@ -68,11 +86,16 @@ class ReplayedTraining:
         return None if None in lengths else max(length or 0 for length in lengths)
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        if isinstance(fetcher, internals.IterFetcher):
-            return advance(fetcher)  # the step fetches for itself
         self._fetcher = fetcher
+        fetches_itself = isinstance(fetcher, internals.IterFetcher)
         try:
-            advance(self)
+            advance(fetcher if fetches_itself else self)
+        except Exception as error:
+            if fetches_itself and isinstance(error, RingError):
+                error.add_note("With `dataloader_iter`, every rank needs as many batches.")
+            if step_state.replaying:
+                error.add_note(_REPLAY_NOTE)
+            raise
         finally:
             self._undo()
             self._undo = lambda: None
@@ -81,28 +104,39 @@ class ReplayedTraining:
     def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
         outputs = run(*args)
         self._undo()  # already, as `on_train_batch_end` may save a checkpoint
-        return outputs
+        if self._buffer_source is not None and self._broadcast_buffers:
+            # A buffer may hold the replay or something global; either way that rank's is right.
+            module = self._trainer.lightning_module
+            restored = set(map(id, _batch_norm_statistics(module)))
+            buffers = Replicas(module, self._exchange).buffers().values()
+            self._exchange.copy_from(
+                self._buffer_source, [b for b in buffers if id(b) not in restored]
+            )
+        return {} if step_state.replaying else outputs
+
+
+def _batch_norm_statistics(module: nn.Module) -> list[Tensor]:
+    """Not the synchronised ones, which come from the ranks that do have data."""
+    return [
+        buffer
+        for layer in module.modules()
+        if isinstance(layer, _NormBase) and not isinstance(layer, nn.SyncBatchNorm)
+        for buffer in layer.buffers()
+    ]
 
 
 def _snapshot(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that puts buffers and torchmetrics back as they are now."""
-    layers = list(module.modules())
-    # Synchronised statistics come from the ranks that do have data.
-    buffers = [
-        (layer, name, buffer.clone())
-        for layer in layers
-        if not isinstance(layer, nn.SyncBatchNorm)
-        for name, buffer in layer.named_buffers(recurse=False)
-    ]
+    """Returns a function that puts batch-norm statistics and torchmetrics back as they are now."""
+    buffers = [(buffer, buffer.clone()) for buffer in _batch_norm_statistics(module)]
     metrics = [
         (layer, {"_update_count": layer.update_count, **layer._copy_state_dict()})
-        for layer in layers
+        for layer in module.modules()
         if isinstance(layer, Metric)
     ]
 
     def restore() -> None:
-        for layer, name, value in buffers:
-            getattr(layer, name).data = value.clone()
+        for buffer, value in buffers:
+            buffer.data.copy_(value)
         for metric, state in metrics:
             for name, part in deepcopy(state).items():
                 setattr(metric, name, part)

@@ -137,7 +137,7 @@ class RingStrategy(DDPStrategy):
         # Before the `setup` hooks, which may already ask for the number of batches.
         logging = NamedLogging(patches, trainer, exchange)
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
-        ReplayedTraining(patches, trainer, exchange)
+        ReplayedTraining(patches, trainer, exchange, broadcast_buffers=self._broadcast_buffers)
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:

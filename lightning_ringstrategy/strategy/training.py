@@ -8,11 +8,13 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from lightning_ringstrategy.gradients.aggregation import LossAggregation
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.gradients.aggregation import LossAggregation, Mean
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
 from lightning_ringstrategy.gradients.replicas import Replicas
@@ -53,6 +55,7 @@ class Training:
         self._output: Any = None
         self._window: Window | None = None
         self._closed: list[Window] = []  # since the last optimizer step
+        self._weighed_in_batch = False
         self._in_backward = False
         self._in_optimizer = False
         self._steps = 0
@@ -62,7 +65,7 @@ class Training:
         patches.callback(self._synchronizer.close)
         patches.callback(setattr, step_state, "results", None)
         patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", self._hide_stand_in)
-        patches.wrap(internals.call, "_call_callback_hooks", self._agree_first)
+        patches.wrap(internals.call, "_call_callback_hooks", self._agree_around)
         self._patches = patches
 
     def start(self) -> None:
@@ -71,6 +74,8 @@ class Training:
         for optimizer in self._trainer.optimizers:
             if self._synchronizer.local and isinstance(optimizer, LBFGS):
                 raise ValueError("LBFGS needs the same gradient on every rank; drop average_every")
+            if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+                continue  # a wrapper that skips Optimizer.__init__ takes no hooks
             # For an optimizer that the user steps directly, without Lightning's wrapper.
             self._patches.callback(optimizer.register_step_pre_hook(self._before_raw_step).remove)
             self._patches.callback(optimizer.register_step_post_hook(self._after_raw_step).remove)
@@ -86,9 +91,12 @@ class Training:
         if not self._synchronizer.local:
             self._share_buffers()
         self._batch, step_state.results = batch, []
+        self._weighed_in_batch = False
         if not self._module.automatic_optimization:
             with self._catching_plain_backward():
-                return run()
+                output = run()
+            self._synchronizer.meet("ends its training_step", None)
+            return output
         if self._trainer.fit_loop.epoch_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
             self._window = None  # Lightning is about to zero the gradients
         self._output = run()
@@ -106,7 +114,7 @@ class Training:
         # Under manual optimisation only the user knows the window, so each call is its own.
         last = not (automatic and self.accumulating)
         window = self._window or Window(self._aggregation, self._trainer.accumulate_grad_batches)
-        self._in_backward = True
+        self._in_backward = self._weighed_in_batch = True
         try:
             self._synchronizer.backward(own, window, last=last, reduce=not self.accumulating)
         finally:
@@ -140,13 +148,22 @@ class Training:
             self._synchronizer.average_parameters()
         self._share_buffers()
 
-    def _agree_first(
+    def _agree_around(
         self, call: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
     ) -> None:
-        """The strategy's own hooks of these names come after the user's."""
+        """Wraps the callbacks' hooks, as the strategy's own come after the user's."""
         if trainer is self._trainer and hook in ("on_validation_start", "on_train_end"):
             self.agree()
         call(trainer, hook, *args, **kwargs)
+        if trainer is self._trainer and hook in ("on_validation_epoch_start", "on_train_end"):
+            # A callback that averages weights over time has just swapped in this rank's own.
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            swaps = any(
+                isinstance(c, WeightAveraging | StochasticWeightAveraging) for c in callbacks
+            )
+            self._parameters_differ = swaps and self._synchronizer.local
+            self._buffers_differ = True
+            self.agree()
 
     def _share_buffers(self) -> None:
         if self._buffers_differ and self._broadcast_buffers:
@@ -157,7 +174,7 @@ class Training:
         """Runs an optimizer's closure, and returns the global loss in place of the rank's own."""
         start = len(self._closed)
         result = closure()
-        self._synchronizer.reduce_leftovers()
+        self._finish_gradients(optimizer)
         windows = self._closed[start:]
         if not first:
             del self._closed[start:]  # a line search's trials are not reported
@@ -172,12 +189,27 @@ class Training:
             return torch.tensor(loss, dtype=torch.float64)
         return loss if isinstance(result, float) else result
 
+    def _finish_gradients(self, optimizer: Optimizer) -> None:
+        """Manual optimisation may step on gradients that no backward pass has reduced."""
+        if self._module.automatic_optimization:
+            return
+        parameters = _parameters_of(optimizer)
+        own = self._synchronizer.set_by_hand(parameters), step_state.replaying
+        by_hand, replaying = zip(*self._synchronizer.meet("steps an optimizer", own), strict=True)
+        weighed = any(replaying) or not isinstance(self._aggregation, Mean)
+        if any(by_hand) and weighed and not self._weighed_in_batch:
+            raise RingError(
+                "gradients were set by hand, so they can only be averaged: that needs "
+                "loss_aggregation='mean' and the same number of batches on every rank.",
+                [rank for rank, found in enumerate(by_hand) if found],
+            )
+        self._synchronizer.reduce_leftovers(parameters if any(by_hand) else ())
+
     def _is_empty(self, optimizer: Optimizer) -> bool:
         if self._closed and not any(window.weight for window in self._closed):
             return True
         # A rank on its own may have skipped, and GradScaler asserts that there is a gradient.
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        return self._synchronizer.local and all(p.grad is None for p in parameters)
+        return self._synchronizer.local and all(p.grad is None for p in _parameters_of(optimizer))
 
     def _before_raw_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -186,7 +218,7 @@ class Training:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)  # args[0] is `self`
         if closure is None:
-            self._synchronizer.reduce_leftovers()
+            self._finish_gradients(optimizer)
             return None
         return args[:1], {**kwargs, "closure": partial(self._evaluate, closure, optimizer, [True])}
 
@@ -202,7 +234,11 @@ class Training:
             if self._steps % period == 0:
                 self.agree()
         if weight := sum(window.weight for window in closed):
-            loss = sum(window.loss for window in closed)
+            self._report(sum(window.loss for window in closed), weight)
+
+    def _report(self, loss: float, weight: float) -> None:
+        with Patches() as patches:
+            patches.set(step_state, "replaying", False)  # what these hooks log is no replay
             for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
                 if hook := getattr(callback, "on_loss_aggregated", None):
                     hook(self._trainer, self._module, loss, weight)
@@ -233,6 +269,10 @@ class Training:
         with Patches() as patches:
             patches.wrap(torch.autograd, "backward", catch)
             yield
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def scaled(loss: Tensor, factor: float) -> Tensor:

@@ -302,6 +302,15 @@ class StepWithoutSync(Case):
             optimizer.zero_grad()
 
 
+class GradientsSetByHand(Case):
+    def update(self, step):
+        parameters = list(step.model.parameters())
+        loss = step.loss(lambda batch: self.loss(step.model, batch))
+        for parameter, found in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = found
+        step.optimizers[0].step()
+
+
 class Lbfgs(Case):
     batches = (2, 2, 2)
 
@@ -424,6 +433,19 @@ class GlobalConstraintWithSkips(GlobalConstraint):
 
     def term(self, total, output, batch):
         return None if batch.rank == batch.index else super().term(total, output, batch)
+
+
+class GlobalBufferUneven(Samples):
+    batches = (1, 4, 3)
+
+    def build(self):
+        model = super().build()
+        model.register_buffer("total", torch.zeros(4))
+        return model
+
+    def loss(self, model, batch):
+        model.total += all_sum(batch.x.sum(0))
+        return super().loss(model, batch)
 
 
 class SyncBatchNorm(Samples):

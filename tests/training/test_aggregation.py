@@ -9,12 +9,14 @@ import pytest
 import ranks
 import torch
 from fitting import Regression, assert_same, flat, loader, make_trainer, noise, ring
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import LossAggregation, LossOnly, RingError, all_gather, all_sum
 from lightning_ringstrategy.gradients.aggregation import Samples
+from lightning_ringstrategy.gradients.exchange import Exchange
 
 
 def batches(rank, count=4, dtype=torch.float64):
@@ -114,7 +116,9 @@ def test_samples_reads_the_size_of_a_batch(batch):
     assert Samples().weight(None, batch) == 3
 
 
-@pytest.mark.parametrize("batch", [object(), [], (torch.zeros(3), torch.zeros(4))])
+@pytest.mark.parametrize(
+    "batch", [object(), [], (torch.zeros(3), torch.zeros(4)), ([torch.zeros(3, 2)] * 5, [1] * 5)]
+)
 def test_samples_points_to_weighted_where_it_cannot(batch):
     with pytest.raises(ValueError, match="loss_aggregation='weighted'"):
         Samples().weight(None, batch)
@@ -206,6 +210,79 @@ def test_loss_only_is_local_sgd(tmp_path):
         assert_same(final, averages[6])
         assert warned == (rank == 0)
     assert_same(flat(Regression.load_from_checkpoint(tmp_path / "local.ckpt")), averages[3])
+
+
+class Manual(Regression):
+    def __init__(self, mistake):
+        super().__init__()
+        self.automatic_optimization, self.mistake = False, mistake
+
+    def training_step(self, batch, index):
+        if self.mistake == "by hand":
+            self.net[0].bias.grad = torch.ones_like(self.net[0].bias)
+        elif self.global_rank == 1:
+            return
+        else:
+            self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+def fit_manually(rank, mistake):
+    fit(Manual(mistake), batches(rank), "sum")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("skips", "calls backward while rank 1 ends its training_step"), ("by hand", "set by hand")],
+)
+def test_manual_optimisation_that_cannot_be_exact_raises(mistake, message):
+    for result in ranks.outcomes(fit_manually, 2, mistake):
+        assert message in str(result.error), result.trace
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.param_groups, self.state, self.defaults = inner.param_groups, inner.state, {}
+        self.step, self.zero_grad = inner.step, inner.zero_grad
+
+
+class Averaged(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, nn.BatchNorm1d(8).double())
+        self.states = []
+
+    def validation_step(self, batch, index):
+        self.states.append(deepcopy(self.state_dict()))
+
+    def configure_optimizers(self):
+        return Lookahead(super().configure_optimizers())
+
+
+def fit_averaged(rank, aggregation):
+    module = Averaged()
+    trainer = make_trainer(2, ring(loss_aggregation=aggregation), callbacks=[WeightAveraging()])
+    trainer.fit(module, loader(16, 2), loader(2, 1))
+    return [*module.states, module.state_dict()]
+
+
+@pytest.mark.parametrize("aggregation", ["mean", "loss_only"])
+def test_weight_averaging_leaves_identical_replicas(aggregation):
+    first, second = ranks.run(fit_averaged, 2, aggregation)
+    assert len(first) == 2
+    assert_same(first, second, tolerance=0)
+
+
+def count_calls(rank, listen):
+    calls = []
+    gather = Exchange.gather
+    Exchange.gather = lambda *args: calls.append(1) or gather(*args)
+    fit(Regression(), batches(rank), "samples", callbacks=[Listener()] if listen else [])
+    return len(calls)
+
+
+def test_hearing_the_loss_costs_no_call():
+    assert ranks.run(count_calls, 2, True) == ranks.run(count_calls, 2, False)
 
 
 def penalty(total, joined):

@@ -1,5 +1,7 @@
 """Each sample counts once, in evaluation and in what training logs."""
 
+import csv
+
 import lightning.pytorch as pl
 import pytest
 import ranks
@@ -7,8 +9,9 @@ import torch
 from exact_runner import Stream
 from fitting import Regression, make_trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_ringstrategy import RingError, all_sum
@@ -82,20 +85,36 @@ def test_several_loaders_sized_and_not():
         assert found == [scores(2, "/dataloader_idx_0"), scores(4, "/dataloader_idx_1")]
 
 
+def evaluate_subset(rank):
+    torch.manual_seed(rank)
+    module = Counts()
+    make_trainer(3).validate(
+        module, numbers(20, sampler=SubsetRandomSampler(range(3, 14))), verbose=False
+    )
+    return module.seen
+
+
+def test_a_random_sampler_is_shared_out_without_overlap():
+    assert sorted(x for seen in ranks.run(evaluate_subset, 3) for x in seen) == list(range(3, 14))
+
+
 class Gathers(Counts):
     def validation_step(self, batch, index):
         self.seen += self.all_gather(batch).flatten().tolist()
 
 
-def gather_in_step(rank, padded):
+def gather_in_step(rank, padded, batch_size=1):
     module = Gathers()
     sampler = DistributedSampler(range(4), 3, rank, shuffle=False) if padded else None
-    make_trainer(3).validate(module, numbers(4, batch_size=1, sampler=sampler), verbose=False)
+    make_trainer(3).validate(
+        module, numbers(4, batch_size=batch_size, sampler=sampler), verbose=False
+    )
     return module.seen
 
 
-def test_a_collective_at_the_uneven_end_says_how_to_get_padding_back():
-    for result in ranks.outcomes(gather_in_step, 3, False):
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_collective_at_the_uneven_end_says_how_to_get_padding_back(batch_size):
+    for result in ranks.outcomes(gather_in_step, 3, False, batch_size):
         assert isinstance(result.error, RingError)
         assert "DistributedSampler of your own" in str(result.error)
 
@@ -184,3 +203,56 @@ def fit_to_plateau(rank, folder):
 def test_callbacks_and_schedulers_decide_alike(tmp_path):
     expected = 4, str(tmp_path / "epoch=1-score=6.5.ckpt"), pytest.approx(0.001)
     assert ranks.run(fit_to_plateau, 2, tmp_path) == [expected] * 2
+
+
+def fit_with_one_validation_sample(rank, folder):
+    callbacks = [
+        EarlyStopping("own_score"),
+        ModelCheckpoint(folder, "{epoch}", monitor="own_score"),
+    ]
+    trainer = make_trainer(2, max_epochs=3, callbacks=callbacks, enable_checkpointing=True)
+    trainer.fit(Plateau(), numbers(2), numbers(1))
+    return callbacks[1].best_model_path, callbacks[0].best_score.item()
+
+
+def test_a_rank_without_validation_data_decides_with_the_others(tmp_path):
+    expected = str(tmp_path / "epoch=2.ckpt"), 7
+    assert ranks.run(fit_with_one_validation_sample, 2, tmp_path) == [expected] * 2
+
+
+class Rereads(Plateau):
+    def __init__(self):
+        super().__init__()
+        self.read, self.outputs = [], []
+
+    def training_step(self, batch, index):
+        self.log("own", float(index))
+        return super().training_step(batch, index)
+
+    def on_loss_aggregated(self, loss, weight):
+        self.log("weight", weight)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.outputs.append(bool(outputs))
+
+    def on_train_epoch_end(self):
+        self.log("epoch_score", self.current_epoch + 10.0 * self.global_rank, sync_dist=True)
+        if self.global_rank == 0:
+            self.read.append(self.trainer.callback_metrics["epoch_score"].item())
+
+    configure_optimizers = Regression.configure_optimizers
+
+
+def fit_and_reread(rank, folder):
+    module = Rereads()
+    arguments = {"logger": CSVLogger(folder, "", ""), "log_every_n_steps": 1, "max_epochs": 2}
+    trainer = make_trainer(2, use_distributed_sampler=False, limit_train_batches=0.5, **arguments)
+    trainer.fit(module, numbers((1, 4)[rank], batch_size=1))
+    return module.read, module.outputs
+
+
+def test_reading_back_a_value_and_what_hooks_and_the_logger_get_in_a_replay(tmp_path):
+    assert ranks.run(fit_and_reread, 2, tmp_path) == [([5, 6], [True, False] * 2), ([], [True] * 4)]
+    rows = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
+    steps = [(row["own"], row["weight"]) for row in rows if row["weight"]]
+    assert steps == [("0.0", "2.0"), ("", "1.0")] * 2
