@@ -52,7 +52,7 @@ clean:
 
 # Editable, so only a change to the C++ needs a new build.
 .venv/core: .venv/tools pyproject.toml CMakeLists.txt $(CORE)
-	$(INSTALL) --editable '.[examples]'
+	$(INSTALL) --config-settings=cmake.define.RING_WERROR=OFF --editable '.[examples]'
 	touch $@
 
 .venv/finetune: .venv/core

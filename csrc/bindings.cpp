@@ -158,6 +158,7 @@ void bind_communicator(py::module_& module) {
              wait(self, *work, std::nullopt);
            })
       .def("wait", &wait, "work"_a, "seconds"_a = py::none())
+      .def("expect_alive", &Communicator::expect_alive, "members"_a)
       .def("close", &Communicator::close, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("inherited", &Communicator::inherited);
 }

@@ -30,7 +30,7 @@ std::string name_of(Reduction reduction) { return lookup(kReductions, reduction)
 std::string describe(const Call& call) {
   std::string text = lookup(kOperations, call.operation) + "(";
   if (call.operation == Operation::Barrier) return text + ")";
-  if (call.operation == Operation::Send || call.operation == Operation::Receive) {
+  if (call.is_message()) {
     text += "tag " + std::to_string(call.root) + ", ";
   } else if (call.root != kNoRank) {
     text += "root " + std::to_string(call.root) + ", ";

@@ -54,6 +54,9 @@ struct Call {
   Reduction reduction = Reduction::None;
   std::uint8_t reserved = 0;
 
+  bool is_message() const {
+    return operation == Operation::Send || operation == Operation::Receive;
+  }
   bool operator==(const Call&) const = default;
 };
 static_assert(std::has_unique_object_representations_v<Call>, "padding would reach the wire");

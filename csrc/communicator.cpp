@@ -59,7 +59,7 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background) {
   if (background && ranks_ > 1 && !progress_thread_.joinable()) {
     progress_thread_ = std::thread([this] { progress_loop(); });
   }
-  if (!work->request_.is_message()) work->header_.sequence = sequence_++;
+  if (!work->header_.is_message()) work->header_.sequence = sequence_++;
   submitted_.push_back(work);
   ++unfinished_;
   news_.store(true);
@@ -79,6 +79,10 @@ bool Communicator::wait(const Work& work, Clock::duration patience) {
     refuse_if_inherited();
     const auto until = Clock::now() + patience;
     Lock lock(mutex_);
+    if (work.header_.is_message() && work.awaited_at_.load() == Clock::time_point()) {
+      work.awaited_at_.store(Clock::now());
+      if (alarm_) alarm_->ring();
+    }
     if (!changed_.wait_until(lock, until, [&] { return work.done() || !driven_; })) return false;
     if (!work.done()) drive(lock, &work, until);
     if (!work.done()) return false;
@@ -92,6 +96,22 @@ void Communicator::abandon(const Work& work, const std::string& reason) {
   world_->fail(local_fault("left " + describe(work.header_) + " unfinished: " + reason));
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return work.done(); });
+}
+
+void Communicator::expect_alive(const std::vector<int>& members) {
+  Lock lock(mutex_);
+  const Member* gone = driven_ || fault_ ? nullptr : engine_->departed_neighbour();
+  if (gone && std::ranges::count(members, gone->rank) != 0) {
+    const Fault fault(
+        Fault::Kind::PeerLost, {gone->rank},
+        caller_.self.label() + " lost " + gone->label() +
+            " while making a group.\nThat rank has exited or failed; look at its output.");
+    lock.unlock();
+    world_->fail(fault);
+  } else {
+    lock.unlock();
+  }
+  world_->check();
 }
 
 void Communicator::close() {
@@ -170,8 +190,8 @@ void Communicator::run(const Work* awaited, Clock::time_point until) {
       if (fault_) return;
       news_.store(false);
       for (auto& work : submitted_) {
-        if (!work->request_.is_message()) collectives_.push_back(work);
-        if (work->request_.is_message() || collectives_.size() == 1) running_.push_back(work);
+        if (!work->header_.is_message()) collectives_.push_back(work);
+        if (work->header_.is_message() || collectives_.size() == 1) running_.push_back(work);
       }
       submitted_.clear();
     }
@@ -206,7 +226,7 @@ bool Communicator::sweep() {
       continue;
     }
     work.task_.reset();
-    if (!work.request_.is_message()) {
+    if (!work.header_.is_message()) {
       collectives_.pop_front();
       if (!collectives_.empty()) running_.push_back(collectives_.front());
     }
@@ -226,7 +246,9 @@ Clock::time_point Communicator::check_deadlines(Clock::time_point now) {
   auto next = Clock::time_point::max();
   for (const auto& work : running_) {
     const double seconds = work->request_.timeout.value_or(timeout_);
-    const auto deadline = work->last_progress_ + from_seconds(seconds);
+    const auto awaited_at = work->awaited_at_.load();
+    if (work->header_.is_message() && awaited_at == Clock::time_point()) continue;
+    const auto deadline = std::max(work->last_progress_, awaited_at) + from_seconds(seconds);
     next = std::min(next, deadline);
     if (now < deadline) continue;
     Waits own;

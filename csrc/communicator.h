@@ -35,6 +35,8 @@ class Work {
   Call header_;
   std::unique_ptr<Task> task_;
   Clock::time_point last_progress_;
+  // A posted message may rightly stand for ever, so its deadline starts with the first wait.
+  mutable std::atomic<Clock::time_point> awaited_at_{};
   std::optional<Fault> fault_;
   std::atomic<bool> done_ = false;
 };
@@ -52,6 +54,10 @@ class Communicator {
 
   // Fails the world because this rank gave up on `work`, and returns once that is done.
   void abandon(const Work& work, const std::string& reason);
+
+  // For waits outside the ring, as while `members` make a subgroup: throws if one is seen to be
+  // gone. That fails the world, which is how the ranks beyond this one find out.
+  void expect_alive(const std::vector<int>& members);
 
   // Fails unfinished calls and closes the links. The rest of the world goes on.
   void close();

@@ -78,6 +78,9 @@ Engine::Engine(const Caller& caller, const GroupConfig& config, Listeners listen
     greet(*lane.out);
   }
   if (lanes_.empty()) throw std::invalid_argument("a group needs a lane");
+  if (rank_ == 0 && switchboard_.all_share_memory()) {
+    switchboard_.hand_out_common_memory(lanes_.size() * cell_bytes_a_lane());
+  }
 }
 
 std::unique_ptr<Task> Engine::start(Request& request, const Call& header) {
@@ -96,13 +99,29 @@ std::unique_ptr<Task> Engine::start(Request& request, const Call& header) {
   }
 }
 
+const Member* Engine::departed_neighbour() {
+  Sender* const out = lanes_.front().out.get();
+  if (!out) return nullptr;
+  out->disarm();  // reads the socket
+  return out->closed().empty() ? nullptr : &out->peer();
+}
+
 Plan Engine::plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const {
   return {.operation = operation,
           .root = header.root,
           .bounds = std::move(bounds),
           .lanes = lanes_.size(),
           .piece = geometry_.piece_bytes / size_of(header.dtype),
-          .burst = geometry_.slots / 2};
+          .burst = burst()};
+}
+
+void Engine::map_cells() {
+  if (cells_) return;
+  cells_.emplace(switchboard_.common_memory(), lanes_.size() * cell_bytes_a_lane());
+  for (std::size_t index = 0; index < lanes_.size(); ++index) {
+    lanes_[index].cells = cells_->data() + index * cell_bytes_a_lane();
+    lanes_[index].cell_bytes = geometry_.piece_bytes;
+  }
 }
 
 std::unique_ptr<Task> Engine::execute(RingCall call) {
@@ -133,6 +152,8 @@ std::unique_ptr<Task> Engine::on_ring(const Request& request, const Call& header
   if (header.reduction != Reduction::None) {
     call.reducer.emplace(header.dtype, header.reduction, ranks_);
   }
+  call.in_cells = operation == AllReduce && header.sequence > 0 && switchboard_.all_share_memory();
+  if (call.in_cells) map_cells();
   return execute(std::move(call));
 }
 

@@ -29,8 +29,14 @@ class Engine {
   // Collectives must run one after another. A receive sets `request.root` to its source.
   std::unique_ptr<Task> start(Request& request, const Call& header);
 
+  // The first lane's next rank, if it has closed its link.
+  const Member* departed_neighbour();
+
  private:
   Plan plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const;
+  std::size_t burst() const { return geometry_.slots / 2; }
+  std::size_t cell_bytes_a_lane() const { return ranks_ * burst() * geometry_.piece_bytes; }
+  void map_cells();
   std::unique_ptr<Task> execute(RingCall call);
   std::unique_ptr<Task> on_ring(const Request& request, const Call& header);
   std::unique_ptr<Task> small_all_reduce(const Request& request, const Call& header);
@@ -41,6 +47,7 @@ class Engine {
   const std::size_t ranks_;
   const Geometry geometry_;
   Switchboard switchboard_;
+  std::optional<Mapping> cells_;
   std::vector<Lane> lanes_;
   Mailbox mailbox_;
   std::vector<std::byte> scratch_;

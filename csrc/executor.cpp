@@ -6,7 +6,8 @@ Executor::Executor(const Caller& caller, int rank, std::span<Lane> lanes, RingCa
     : caller_(caller), call_(std::move(call)), element_(size_of(call_.header.dtype)) {
   runs_.reserve(call_.plan.lanes);
   for (std::size_t index = 0; index < call_.plan.lanes; ++index) {
-    Schedule schedule(call_.plan, index, lanes[index].order, rank);
+    Schedule schedule(call_.plan, index, lanes[index].order, rank, lanes[index].bursts);
+    if (call_.in_cells) lanes[index].bursts += schedule.bursts();
     const auto first = schedule.next();
     runs_.push_back({lanes[index], schedule, first});
   }
@@ -30,9 +31,9 @@ Progress Executor::advance(Run& run, Waits& waits) {
     return !out || out->settle(out->committed()) ? Progress::Done : wait_for(*out, waits);
   }
   const Step& step = *run.step;
-  const std::size_t bytes = step.count * element_;
+  const std::size_t bytes = call_.in_cells ? 0 : step.count * element_;
   const bool flushed = !out || out->flush();
-  const Span place = resting_place(step);
+  const Span place = call_.in_cells ? Span() : resting_place(step);
 
   std::optional<Piece> piece;
   if (step.receive) {
@@ -52,7 +53,12 @@ Progress Executor::advance(Run& run, Waits& waits) {
   }
 
   const bool borrowed = step.send && !place.empty() && out->borrows(bytes);
-  compute(step, piece ? piece->data : nullptr, borrowed ? nullptr : slot);
+  if (call_.in_cells) {
+    std::byte* const cell = run.lane.cells + step.cell * run.lane.cell_bytes;
+    compute(step, cell, step.send ? cell : nullptr);
+  } else {
+    compute(step, piece ? piece->data : nullptr, borrowed ? nullptr : slot);
+  }
   if (borrowed) {
     out->commit_borrowed(call_.header, place.data(), bytes);
   } else if (step.send) {
@@ -100,8 +106,9 @@ void Executor::compute(const Step& step, const std::byte* received, std::byte* o
                           step.terms);
     } else {
       const std::byte* value = step.load ? local : received + done;
-      if (sent) best_kernels().copy(sent, value, length);
-      if (stored && stored != value) best_kernels().copy(stored, value, length);
+      const auto copy = call_.in_cells && !step.send ? best_kernels().take : best_kernels().copy;
+      if (sent && sent != value) copy(sent, value, length);
+      if (stored && stored != value) copy(stored, value, length);
     }
   }
 }

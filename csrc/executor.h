@@ -18,6 +18,9 @@ struct Lane {
   std::vector<int> order;
   std::unique_ptr<Receiver> in;
   std::unique_ptr<Sender> out;
+  std::byte* cells = nullptr;  // memory that all ranks share, if they do; see Schedule
+  std::size_t cell_bytes = 0;
+  std::size_t bursts = 0;  // that have gone through the cells
 };
 
 // The part of a collective's elements that this rank has memory for.
@@ -34,6 +37,7 @@ struct RingCall {
   Buffer input{};
   Buffer output{};
   std::optional<Reducer> reducer{};
+  bool in_cells = false;  // then the links carry only empty pieces, to say whose turn it is
 };
 
 class Executor final : public Task {

@@ -6,12 +6,8 @@
 namespace ring {
 namespace {
 
-bool is_message(const Call& call) {
-  return call.operation == Operation::Send || call.operation == Operation::Receive;
-}
-
 std::string which(const Call& call, const std::string& group) {
-  const auto name = is_message(call) ? "a message" : "collective " + std::to_string(call.sequence);
+  const auto name = call.is_message() ? "a message" : "collective " + std::to_string(call.sequence);
   return name + " of " + group;
 }
 
@@ -20,14 +16,14 @@ std::string which(const Call& call, const std::string& group) {
 Fault Caller::mismatch(const Call& mine, const Member& peer, const Call& theirs) const {
   std::string rows[] = {self.label() + "  " + describe(mine),
                         peer.label() + "  " + describe(theirs)};
-  if (!is_message(mine) && mine.sequence != theirs.sequence) {
+  if (!mine.is_message() && mine.sequence != theirs.sequence) {
     rows[1] += ", its collective " + std::to_string(theirs.sequence);
   } else if (describe(mine) == describe(theirs)) {
     rows[1] += ", split into tensors of other sizes";
   }
   if (peer.rank < self.rank) std::swap(rows[0], rows[1]);
-  const auto advice = is_message(mine) ? "A recv must have the dtype and size of its send."
-                                       : "Every rank must make the same calls in the same order.";
+  const auto advice = mine.is_message() ? "A recv must have the dtype and size of its send."
+                                        : "Every rank must make the same calls in the same order.";
   return {Fault::Kind::Mismatch,
           {std::min(self.rank, peer.rank), std::max(self.rank, peer.rank)},
           "ranks disagree on " + which(mine, group) + "\n  " + rows[0] + "\n  " + rows[1] + "\n" +

@@ -29,10 +29,6 @@ struct Request {
   std::vector<Span> output{};
   std::vector<std::size_t> blocks{};  // bytes a rank, where the operation has blocks
   std::optional<double> timeout{};    // seconds, in place of the group's
-
-  bool is_message() const {
-    return operation == Operation::Send || operation == Operation::Receive;
-  }
 };
 
 // Throws std::invalid_argument for a request that cannot be run. The header's sequence is left 0.

@@ -38,12 +38,14 @@ std::vector<std::size_t> root_bounds(std::size_t count, std::size_t ranks, int r
   return bounds;
 }
 
-Schedule::Schedule(const Plan& plan, std::size_t lane, std::span<const int> order, int rank)
+Schedule::Schedule(const Plan& plan, std::size_t lane, std::span<const int> order, int rank,
+                   std::size_t bursts_before)
     : plan_(plan),
       lane_(lane),
       order_(order),
       position_(position_of(order, rank)),
-      root_position_(position_of(order, plan.root)) {
+      root_position_(position_of(order, plan.root)),
+      bursts_before_(bursts_before) {
   const std::size_t n = order.size();
   const bool to_owner = reduces(plan.operation) || plan.operation == Operation::Scatter;
   const bool from_owner = spreads(plan.operation) || plan.operation == Operation::Gather;
@@ -88,13 +90,16 @@ std::optional<Step> Schedule::current() const {
 
   const bool first = time_ == times.begin;
   const bool last = time_ + 1 == times.end;
+  // A journey of 2n - 2 hops ends two positions before its start.
+  const std::size_t cells = (owner_position + 2 * (bursts_before_ + piece_ / plan_.burst)) % n;
   return Step{.offset = offset,
               .count = std::min(plan_.piece, elements.end - offset),
               .receive = !first,
               .load = first || (reduces(plan_.operation) && time_ < n),
               .store = last || (spreads(plan_.operation) && time_ >= n - 1),
               .send = !last,
-              .terms = std::min(time_ + 1, n)};
+              .terms = std::min(time_ + 1, n),
+              .cell = cells * plan_.burst + piece_ % plan_.burst};
 }
 
 std::optional<Step> Schedule::next() {

@@ -36,15 +36,22 @@ struct Step {
   bool store = false;
   bool send = false;
   std::size_t terms = 1;  // ranks whose data the value holds, when it is a reduction
+  std::size_t cell = 0;   // see Schedule's `bursts_before`
 };
 
 // One rank's steps on one lane, made on demand so that memory does not grow with the message.
 // It refers to `plan` and `order`, which must outlive it.
 class Schedule {
  public:
-  Schedule(const Plan& plan, std::size_t lane, std::span<const int> order, int rank);
+  // Ranks that share memory need not copy a piece of an all-reduce from link to link. It can stay
+  // in one of n * burst cells for its whole journey. The rank where it ends starts its next piece
+  // in that cell, which is then free and in its cache. So the cells rotate with every burst, and
+  // `bursts_before` counts those of earlier calls.
+  Schedule(const Plan& plan, std::size_t lane, std::span<const int> order, int rank,
+           std::size_t bursts_before = 0);
 
   std::optional<Step> next();
+  std::size_t bursts() const { return (pieces_ + plan_.burst - 1) / plan_.burst; }
 
  private:
   struct Range {
@@ -60,6 +67,7 @@ class Schedule {
   std::span<const int> order_;
   std::size_t position_;
   std::size_t root_position_;
+  std::size_t bursts_before_;
   Range times_;
   std::size_t pieces_ = 0;     // in the longest stripe
   std::size_t roll_call_ = 0;  // empty steps still to make

@@ -93,6 +93,8 @@ class Communicator:
         """Submits and waits in one step."""
     def wait(self, work: Work, seconds: float | None = None) -> bool:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
+    def expect_alive(self, members: Sequence[int]) -> None:
+        """Raises if the world has failed, or one of these ranks is seen to be gone."""
     def close(self) -> None: ...
     @property
     def inherited(self) -> bool:

@@ -28,6 +28,8 @@ struct KernelSet {
   const char* name;
   Kernel (*find)(DType, Reduction);  // null where the pair has no meaning
   void (*copy)(std::byte* to, const std::byte* from, std::size_t bytes);
+  // A copy from memory that this core will write to next, and so claims as it reads.
+  void (*take)(std::byte* to, const std::byte* from, std::size_t bytes);
   std::uint32_t (*checksum)(const std::byte* data, std::size_t bytes, std::uint32_t seed);
 };
 

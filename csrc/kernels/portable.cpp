@@ -103,6 +103,6 @@ struct Crc {
 
 }  // namespace
 
-const KernelSet kPortableKernels{"portable", &Table<Loops>::find, &copy, &checksum<Crc>};
+const KernelSet kPortableKernels{"portable", &Table<Loops>::find, &copy, &copy, &checksum<Crc>};
 
 }  // namespace ring

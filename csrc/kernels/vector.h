@@ -67,9 +67,10 @@ struct VectorLoops {
   [[gnu::flatten]] static void run(const Operands& given) {
     const Operands operands = given;  // a local copy cannot alias the output
     const auto fetch = [&](std::size_t at) {
-      __builtin_prefetch(operands.partial + at);
-      __builtin_prefetch(operands.local + at);
       __builtin_prefetch((operands.copy ? operands.copy : operands.out) + at, 1);
+      // Asking for the same line again, to read, made the call a third slower.
+      if (operands.partial != operands.copy) __builtin_prefetch(operands.partial + at);
+      __builtin_prefetch(operands.local + at);
     };
     sweep(operands.bytes, fetch, [&](std::size_t at, std::size_t bytes) {
       Bits a{}, b{};
@@ -81,9 +82,10 @@ struct VectorLoops {
     });
   }
 
+  template <bool kClaimSource>
   [[gnu::flatten]] static void copy(std::byte* to, const std::byte* from, std::size_t length) {
     const auto fetch = [=](std::size_t at) {
-      __builtin_prefetch(from + at);
+      __builtin_prefetch(from + at, kClaimSource);
       __builtin_prefetch(to + at, 1);
     };
     sweep(length, fetch, [=](std::size_t at, std::size_t bytes) {
@@ -96,7 +98,8 @@ struct VectorLoops {
 
 template <class Isa>
 constexpr KernelSet vector_kernels(const char* name) {
-  return {name, &Table<VectorLoops<Isa>>::find, &VectorLoops<Isa>::copy, &checksum<Isa>};
+  return {name, &Table<VectorLoops<Isa>>::find, &VectorLoops<Isa>::template copy<false>,
+          &VectorLoops<Isa>::template copy<true>, &checksum<Isa>};
 }
 
 }  // namespace

@@ -1,5 +1,8 @@
 #include "transport/switchboard.h"
 
+#include <algorithm>
+#include <stdexcept>
+
 #include "transport/shm.h"
 #include "transport/tcp.h"
 
@@ -52,7 +55,9 @@ Switchboard::Switchboard(Listeners listeners, std::vector<Route> routes, int ran
       routes_(std::move(routes)),
       rank_(rank),
       token_(token),
-      geometry_(geometry) {}
+      geometry_(geometry) {
+  if (all_share_memory()) listeners_.tcp = Socket();
+}
 
 std::unique_ptr<Sender> Switchboard::dial(int peer, std::uint32_t channel) const {
   const Route& route = routes_.at(static_cast<std::size_t>(peer));
@@ -71,6 +76,25 @@ std::unique_ptr<Sender> Switchboard::dial(int peer, std::uint32_t channel) const
 
 std::unique_ptr<Receiver> Switchboard::expect(int peer, std::uint32_t channel) {
   return std::make_unique<Expected>(*this, peer, channel);
+}
+
+bool Switchboard::all_share_memory() const {
+  const auto is_shm = [](const Route& route) { return route.transport == Transport::Shm; };
+  return routes_.size() > 1 && std::ranges::all_of(routes_, is_shm);
+}
+
+void Switchboard::hand_out_common_memory(std::size_t bytes) {
+  common_memory_ = make_shared_memory(bytes);
+  for (std::size_t peer = 1; peer < routes_.size(); ++peer) {
+    const Greeting greeting{token_, kProtocolVersion, rank_, static_cast<int>(peer), kCommonMemory};
+    Socket::connect_local(routes_[peer].address).write(&greeting, sizeof greeting, &common_memory_);
+  }
+}
+
+const Descriptor& Switchboard::common_memory() {
+  if (!common_memory_) answer();
+  if (!common_memory_) throw std::runtime_error("the group's shared memory did not arrive");
+  return common_memory_;
 }
 
 void Switchboard::answer() {
@@ -94,6 +118,10 @@ void Switchboard::admit(Arrival& arrival) {
   const auto from = static_cast<std::size_t>(greeting.from);
   if (greeting.token != token_ || greeting.version != kProtocolVersion || greeting.to != rank_ ||
       from >= routes_.size()) {
+    return;
+  }
+  if (greeting.channel == kCommonMemory) {
+    common_memory_ = std::move(arrival.memory);
     return;
   }
   auto& link = admitted_[{greeting.from, greeting.channel}];

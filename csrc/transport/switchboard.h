@@ -45,8 +45,16 @@ class Switchboard {
   std::unique_ptr<Sender> dial(int peer, std::uint32_t channel) const;
   std::unique_ptr<Receiver> expect(int peer, std::uint32_t channel);
 
+  // Memory for a whole group on one host. Rank 0 hands it out as it starts, so the others may ask
+  // for it once they have finished a collective.
+  bool all_share_memory() const;
+  void hand_out_common_memory(std::size_t bytes);
+  const Descriptor& common_memory();
+
  private:
   class Expected;
+
+  static constexpr std::uint32_t kCommonMemory = 0xfffffffe;  // in place of a channel
 
   struct Greeting {
     Token token;
@@ -72,6 +80,7 @@ class Switchboard {
   int rank_;
   Token token_;
   Geometry geometry_;
+  Descriptor common_memory_;
   std::list<Arrival> arrivals_;  // connected, and yet to finish their greeting
   std::map<std::pair<int, std::uint32_t>, std::unique_ptr<Receiver>> admitted_;
 };

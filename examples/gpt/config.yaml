@@ -25,6 +25,7 @@ trainer:
   accelerator: cpu
   devices: 2
   max_steps: 1000
+  max_epochs: 1 # without it, the progress bar counts batches against max_steps
   accumulate_grad_batches: 1
   precision: 32-true
   gradient_clip_val: 1.0

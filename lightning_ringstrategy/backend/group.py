@@ -43,7 +43,7 @@ class RingGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.world = world
         self.settings = settings
-        self._communicator = communicator
+        self.communicator = communicator
         self._works = Works(communicator)
         self._rank = rank
         self._size = size
@@ -76,11 +76,15 @@ class RingGroup(dist.ProcessGroup):
 
     def disconnect(self) -> None:
         """Fails the calls in flight. Unlike `abort`, it does not wait for their callbacks."""
-        self._communicator.close()
+        self.communicator.close()
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:  # type: ignore[override]
         # The commonest call skips the general path, which costs more than a small reduction.
-        if not is_dynamo_compiling() and opts is not None and not opts.asyncOp:
+        if (
+            not is_dynamo_compiling()
+            and opts is not None
+            and not (opts.asyncOp or self._works.collectives)
+        ):
             tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
             codes = DIRECT_CODES.get((tensor.dtype, hash(opts.reduceOp)))
             if (
@@ -95,9 +99,7 @@ class RingGroup(dist.ProcessGroup):
                     or address > 8 * tensor.storage_offset()
                 )
             ):
-                self._communicator.all_reduce(address, tensor.nbytes, *codes)
-                if self._works.collectives:
-                    self._works.sweep()
+                self.communicator.all_reduce(address, tensor.nbytes, *codes)
                 return FINISHED
         return self.allreduce_coalesced([_only(tensors)], opts)  # type: ignore[no-any-return]
 
@@ -226,8 +228,10 @@ class RingGroup(dist.ProcessGroup):
         background = opts is None or opts.asyncOp
         # torch marks an unset timeout with a negative one.
         seconds = 0 if opts is None else opts.timeout.total_seconds()
+        self._works.make_way_for(staging)
+        staging.load()
         try:
-            native = self._communicator.submit(
+            native = self.communicator.submit(
                 staging.operation,
                 staging.dtype,
                 staging.reduction,
@@ -241,7 +245,7 @@ class RingGroup(dist.ProcessGroup):
             )
             if background:
                 return self._works.add(native, staging)
-            self._communicator.wait(native)
+            self.communicator.wait(native)
         except (TypeError, ValueError, RingError):
             raise  # refused or failed: the core holds nothing of this call
         except BaseException:

@@ -55,13 +55,15 @@ def _make_group(request: Any, options: object, name: str) -> RingGroup:
     world = parent.world if parent else _core.World()
     world.check()
     rank, size = request.group_rank, request.group_size
+    members = request.global_ranks_in_group or list(range(size))
     communicator = connect(
         request.store,
         settings,
         world=world,
         name=name,
         rank=rank,
-        members=request.global_ranks_in_group or range(size),
+        members=members,
+        watch=lambda: parent.communicator.expect_alive(members) if parent else None,
     )
     group = RingGroup(communicator, rank=rank, size=size, world=world, settings=settings)
     _groups.add(group)

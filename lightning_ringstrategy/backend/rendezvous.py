@@ -29,14 +29,15 @@ def meet(
     members: Sequence[int],
     timeout: timedelta,
     check: Callable[[list[Card]], None],
+    watch: Callable[[], None],
 ) -> tuple[bytes, list[Card]]:
     """Returns the group's secret token and the cards by rank. `members` are the global ranks.
 
-    `check` raises if the cards do not make a group.
+    `check` raises if the cards do not make a group, and `watch` if there is no point in waiting.
     """
     card = {**card, "mark": secrets.token_hex(16)}
     try:
-        cards = (_attend if rank else _host)(store, card, rank, members, timeout)
+        cards = (_attend if rank else _host)(store, card, rank, members, timeout, watch)
     except DistError as error:
         raise PeerLostError(
             f"rank {members[rank]} lost the store during set-up: {error}\n"
@@ -62,7 +63,12 @@ def _leave_together(store: Store, cards: list[Card], rank: int) -> None:
 
 
 def _host(
-    store: Store, card: Card, rank: int, members: Sequence[int], timeout: timedelta
+    store: Store,
+    card: Card,
+    rank: int,
+    members: Sequence[int],
+    timeout: timedelta,
+    watch: Callable[[], None],
 ) -> list[Card]:
     meeting = secrets.token_hex(8)
     keys = [f"{meeting}/card/{index}" for index in range(len(members))]
@@ -73,11 +79,17 @@ def _host(
             cards = [json.loads(text) for text in store.multi_get(keys)]
             store.set(f"{meeting}/roster", json.dumps(cards))
             return cards
+        watch()
     raise _absent(store, meeting, rank, members, timeout)
 
 
 def _attend(
-    store: Store, card: Card, rank: int, members: Sequence[int], timeout: timedelta
+    store: Store,
+    card: Card,
+    rank: int,
+    members: Sequence[int],
+    timeout: timedelta,
+    watch: Callable[[], None],
 ) -> list[Card]:
     meeting = stale = None
     for _ in _attempts(timeout):
@@ -89,6 +101,7 @@ def _attend(
         if store.check(["meeting"]) and (latest := store.get("meeting").decode()) != meeting:
             meeting = latest
             store.set(f"{meeting}/card/{rank}", json.dumps(card))
+        watch()
     raise _absent(store, None if meeting == stale else meeting, rank, members, timeout)
 
 

@@ -38,7 +38,7 @@ DIRECT_CODES = {
 
 
 class Staging:
-    """One call and its memory. It keeps that memory alive, and `finish` delivers the copies."""
+    """One call and its memory. `load` fills the copies, and `finish` delivers them."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Staging:
         in_place: bool = False,
     ) -> None:
         """With `in_place`, the outputs' spans start with the tensors' values."""
-        tensors = (*outputs, *inputs)
+        self._tensors = tensors = (*outputs, *inputs)
         for tensor in tensors:
             _check(tensor)
         dtypes = {tensor.dtype for tensor in tensors}
@@ -65,6 +65,7 @@ class Staging:
         self.dtype = _wire_dtype(torch.int64 if self._widen else dtype, op, self.reduction)
         self._held: list[Tensor] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
+        self._loads: list[tuple[Tensor, Tensor]] = []
         self.results = list(outputs or inputs)
         self.output = [self._output(tensor, in_place) for tensor in outputs]
         written = sorted(span for span in self.output if span[1]) if inputs else []
@@ -73,6 +74,18 @@ class Staging:
 
     def bytes_of(self, tensor: Tensor) -> int:
         return tensor.numel() * 8 if self._widen else tensor.nbytes
+
+    def must_follow(self, earlier: "Staging") -> bool:
+        """The core keeps calls in order, but copies are made before it and delivered after it."""
+        if not (self._loads or earlier._copies):
+            return False
+        storages = {tensor.untyped_storage().data_ptr() for tensor in earlier.results}
+        return any(tensor.untyped_storage().data_ptr() in storages for tensor in self._tensors)
+
+    def load(self) -> None:
+        for copy, source in self._loads:
+            copy.copy_(source)
+        self._loads.clear()
 
     def finish(self) -> None:
         if self._copies:
@@ -102,7 +115,9 @@ class Staging:
     def _copy(self, tensor: Tensor, read: bool) -> Tensor:
         dtype = torch.int64 if self._widen else tensor.dtype
         copy = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-        return copy.copy_(tensor.detach()) if read else copy
+        if read:
+            self._loads.append((copy, tensor.detach()))
+        return copy
 
     def _hold(self, tensor: Tensor) -> Span:
         # An alias, because `tensor.data = ...` would free the memory of the tensor itself.

@@ -3,7 +3,7 @@
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch.distributed import PrefixStore, Store, TCPStore
@@ -32,6 +32,7 @@ def connect(
     name: str,
     rank: int,
     members: Sequence[int],
+    watch: Callable[[], None],
 ) -> _core.Communicator:
     """`members` are the group's global ranks, and `rank` is this one's index in them."""
     alone = len(members) == 1
@@ -54,7 +55,13 @@ def connect(
         token, cards = bytes(16), [card]
     else:
         token, cards = meet(
-            store, card, rank=rank, members=members, timeout=settings.timeout, check=_check_cards
+            store,
+            card,
+            rank=rank,
+            members=members,
+            timeout=settings.timeout,
+            check=_check_cards,
+            watch=watch,
         )
     uses_tcp = any(_needs_tcp(card, other) for other in cards)
     return _core.Communicator(

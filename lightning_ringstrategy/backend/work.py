@@ -55,6 +55,9 @@ class RingWork(dist.Work):
         self._owner.retire(self)
         return True
 
+    def blocks(self, later: Staging) -> bool:
+        return self._staging is not None and later.must_follow(self._staging)
+
     def deliver(self) -> None:
         """For a call that is done, with the owner's lock: hands over its results, once."""
         if self._staging is None:
@@ -123,6 +126,12 @@ class Works:
                 self.collectives.append(work)
             self.sweep()
         return work
+
+    def make_way_for(self, staging: Staging) -> None:
+        with self._lock:
+            blockers = [work for work in self.collectives if work.blocks(staging)]
+        if blockers:
+            blockers[-1].wait()
 
     def sweep(self) -> None:
         """Delivers and forgets the calls that are done, since their callers may never wait."""

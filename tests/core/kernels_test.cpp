@@ -294,8 +294,10 @@ TEST("every set copies exactly the bytes asked for") {
       Shifted from(data, 1 + random() % 64);
       Memory to(bytes + 130, std::byte{0x5a}), expected = to;
       std::ranges::copy(data, expected.begin() + 65);
+      Memory taken = to;
       set->copy(&to[65], from.data(), bytes);
-      CHECK(to == expected);
+      set->take(&taken[65], from.data(), bytes);
+      CHECK(to == expected && taken == expected);
     }
   }
 }

@@ -242,5 +242,47 @@ TEST("even blocks differ by one element at most") {
   CHECK(even_bounds(2, 3) == std::vector<std::size_t>{0, 1, 2, 2});
 }
 
+// Ranks take random turns through several calls, with no pause between them.
+TEST("a cell is never overwritten while a rank has yet to read it") {
+  Sampler draw(7);
+  for (int trial = 0; trial < 500; ++trial) {
+    const std::size_t n = draw.between(2, 7), burst = draw.between(1, 3);
+    std::vector<int> order(n);
+    std::iota(order.begin(), order.end(), 0);
+    std::vector<Plan> plans;
+    for (int call = 0; call < 4; ++call) {
+      plans.push_back({AllReduce, kNoRank, even_bounds(draw.between(0, 60), n), 1, 2, burst});
+    }
+    std::vector<std::deque<Step>> steps(n);
+    for (std::size_t rank = 0; rank < n; ++rank) {
+      std::size_t bursts = 0;
+      for (const Plan& plan : plans) {
+        Schedule schedule(plan, 0, order, order[rank], bursts);
+        bursts += schedule.bursts();
+        while (const auto step = schedule.next()) steps[rank].push_back(*step);
+      }
+    }
+    std::vector<std::deque<std::size_t>> inboxes(n);
+    std::vector<bool> in_use(n * burst);
+    while (!std::ranges::all_of(steps, &std::deque<Step>::empty)) {
+      const std::size_t rank = draw.between(0, n - 1);
+      for (auto turns = draw.between(1, 40); turns > 0 && !steps[rank].empty(); --turns) {
+        const Step step = steps[rank].front();
+        if (step.receive) {
+          if (inboxes[rank].empty()) break;
+          CHECK(inboxes[rank].front() == step.cell);
+          inboxes[rank].pop_front();
+        }
+        if (step.count > 0) {
+          CHECK(in_use.at(step.cell) == step.receive);
+          in_use[step.cell] = step.send;
+        }
+        if (step.send) inboxes[(rank + 1) % n].push_back(step.cell);
+        steps[rank].pop_front();
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ring::test::schedule
