@@ -19,7 +19,7 @@ finetune: .venv/finetune
 	python examples/finetune/train.py $(ARGS)
 
 test: lint
-	python -m pytest
+	python -m pytest --numprocesses 2 --dist loadfile --durations 10
 
 test-long: .venv/dev
 	python -m pytest -m long
