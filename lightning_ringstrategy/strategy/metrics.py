@@ -21,6 +21,7 @@ from lightning_ringstrategy.gradients.functional import step_state
 from lightning_ringstrategy.strategy import internals
 
 _BATCH_ENDS = ("on_train_batch_end", "on_validation_batch_end", "on_test_batch_end")
+_KEPT = ("prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
 class _Entry(NamedTuple):
@@ -124,19 +125,11 @@ class NamedLogging:
             and reduction == "mean"
         ):
             size = extract_batch_size(results.batch)
-        kept = (
-            "prog_bar",
-            "logger",
-            "on_step",
-            "on_epoch",
-            "add_dataloader_idx",
-            "metric_attribute",
-        )
         entry = _Entry(
             hook=hook,
             name=name,
             loader=results.dataloader_idx,
-            options={key: options[key] for key in kept},
+            options={key: options[key] for key in _KEPT},
             reduction=reduction,
             value=None if is_metric else float(value.detach()),
             double=not is_metric and value.dtype == torch.float64,

@@ -58,6 +58,7 @@ class Training:
         self._weighed_in_batch = False
         self._in_backward = False
         self._in_optimizer = False
+        self._evaluated = False  # the current optimizer step has run its closure
         self._steps = 0
         self._buffers_differ = False
         self._parameters_differ = False
@@ -133,7 +134,7 @@ class Training:
     ) -> Any:
         self._in_optimizer = True
         try:
-            result = run(partial(self._evaluate, closure, optimizer, [True]))
+            result = run(partial(self._evaluate, closure, optimizer))
         except _NothingToApply:
             result = None
         finally:
@@ -170,15 +171,15 @@ class Training:
             self._replicas.share_buffers()
         self._buffers_differ = False
 
-    def _evaluate(self, closure: Callable[[], Any], optimizer: Optimizer, first: list[bool]) -> Any:
+    def _evaluate(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
         """Runs an optimizer's closure, and returns the global loss in place of the rank's own."""
         start = len(self._closed)
         result = closure()
         self._finish_gradients(optimizer)
         windows = self._closed[start:]
-        if not first:
+        if self._evaluated:
             del self._closed[start:]  # a line search's trials are not reported
-        first.clear()
+        self._evaluated = True
         if self._in_optimizer and self._is_empty(optimizer):
             raise _NothingToApply
         if not windows or result is None:
@@ -220,7 +221,7 @@ class Training:
         if closure is None:
             self._finish_gradients(optimizer)
             return None
-        return args[:1], {**kwargs, "closure": partial(self._evaluate, closure, optimizer, [True])}
+        return args[:1], {**kwargs, "closure": partial(self._evaluate, closure, optimizer)}
 
     def _after_raw_step(self, *_: object) -> None:
         if not self._in_optimizer:
@@ -228,6 +229,7 @@ class Training:
 
     def _after_step(self) -> None:
         closed, self._closed = self._closed, []
+        self._evaluated = False
         self._steps += 1
         if (period := self._aggregation.average_every) is not None:
             self._parameters_differ = True

@@ -1,7 +1,9 @@
 """Each sample counts once, in evaluation and in what training logs."""
 
 import csv
+from datetime import timedelta
 
+import fitting
 import lightning.pytorch as pl
 import pytest
 import ranks
@@ -10,6 +12,7 @@ from exact_runner import Stream
 from fitting import Regression, make_trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchmetrics import MeanMetric, SumMetric
@@ -256,3 +259,34 @@ def test_reading_back_a_value_and_what_hooks_and_the_logger_get_in_a_replay(tmp_
     rows = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
     steps = [(row["own"], row["weight"]) for row in rows if row["weight"]]
     assert steps == [("0.0", "2.0"), ("", "1.0")] * 2
+
+
+class Keys(Counts):
+    def __init__(self, keys):
+        super().__init__()
+        self.keys = keys
+
+    def validation_step(self, batch, index):
+        for key in self.keys:
+            self.log(key, float(ord(key)), sync_dist=True)
+
+
+def log_keys(rank, keys):
+    return make_trainer(2).validate(Keys(keys[rank]), numbers(2), verbose=False)[0]
+
+
+def under_ddp(rank, function, *args):
+    fitting.ring = lambda: DDPStrategy(timeout=timedelta(seconds=8))
+    return function(rank, *args)
+
+
+@pytest.mark.long
+def test_what_stock_ddp_does(tmp_path):
+    """The evaluation and logging rows of the table in docs/exactness.md."""
+    seen = [x for stages in ranks.run(under_ddp, 3, evaluate, 7) for x in stages[0][0]]
+    assert len(seen) == 9
+    assert ranks.run(under_ddp, 2, log_keys, ["ac", "ca"])[0] == {"a": 98, "c": 98}
+    assert ranks.outcomes(under_ddp, 2, log_keys, ["ac", "a"])[0].error is not None
+    first, second = ranks.run(under_ddp, 2, fit_to_plateau, tmp_path)
+    assert first[:2] == second[:2]
+    assert first[2] != second[2]  # the learning rates

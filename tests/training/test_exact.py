@@ -40,6 +40,8 @@ def stock_ddp(case):
         traces = " ".join(result.trace for result in results)
         return "hangs until the timeout" if "Timed out" in traces else "fails"
     states = [result.value[0] for result in results]
+    if any(tensor.isnan().any() for tensor in states[0].values()):
+        return "NaN"
     for verdict, expected in ("replicas drift", states[0]), ("wrong", in_one_process(case())[0]):
         try:
             assert_same(states, [expected] * RANKS)
