@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Modules are compiled as they are imported, which is minutes less than compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 
 CORE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CORE_TESTS := $(wildcard tests/core/*.cpp tests/core/*.h)
-PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
 .PHONY: train heat finetune test test-long bench lint format install clean
@@ -51,7 +53,9 @@ clean:
 	touch $@
 
 # Editable, so only a change to the C++ needs a new build.
-.venv/core: .venv/tools pyproject.toml CMakeLists.txt $(CORE)
+.venv/core .venv/dev: .venv/tools pyproject.toml CMakeLists.txt $(CORE)
+
+.venv/core:
 	$(INSTALL) --config-settings=cmake.define.RING_WERROR=OFF --editable '.[examples]'
 	touch $@
 
@@ -59,6 +63,6 @@ clean:
 	$(INSTALL) --editable '.[finetune]'
 	touch $@
 
-.venv/dev: .venv/core
+.venv/dev:
 	$(INSTALL) --config-settings=cmake.define.RING_WERROR=ON --editable '.[dev]'
-	touch $@
+	touch .venv/core $@

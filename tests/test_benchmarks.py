@@ -48,6 +48,7 @@ def test_all_reduce_beside_both_mpis(tmp_path, binding):
     assert "target 1.2" in rows(text, "the faster MPI, ours on shm")[0][1]
 
 
+@pytest.mark.long
 def test_step_time_reports_both_strategies(tmp_path):
     text = benchmark("step_time", tmp_path, "--rounds", "1", "--steps", "3", "model.width=16")
     assert len(rows(text, "ring")) == 1

@@ -53,6 +53,7 @@ def test_core_under_sanitizers(name):
     assert output.endswith(" 0 failed\n")
 
 
+@pytest.mark.long
 def test_core_optimised():
     output = run(build("release", CMAKE_BUILD_TYPE="Release"))
     assert output.endswith(" 0 failed\n")
