@@ -47,9 +47,10 @@ install: .venv/core
 clean:
 	rm -rf .venv build
 
+# Hydra's parser comes as source, and the setuptools of a new venv is too old to build it.
 .venv/tools: constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) scikit-build-core pybind11 cmake ninja
+	$(PIP) scikit-build-core pybind11 cmake ninja 'setuptools>=70.1'
 	touch $@
 
 # Editable, so only a change to the C++ needs a new build.
