@@ -1,8 +1,10 @@
 """Validated options, and where their values come from."""
 
+import ipaddress
 import math
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from difflib import get_close_matches
@@ -11,7 +13,7 @@ from numbers import Real
 from typing import Any
 
 TRANSPORTS = ("auto", "shm", "tcp")
-TOPOLOGIES = ("auto", "ring", "bidirectional")
+TOPOLOGIES = ("auto", "ring", "bidirectional", "hierarchical")
 
 
 def choice(name: str, value: object, valid: Iterable[str]) -> str:
@@ -47,6 +49,43 @@ def duration(name: str, value: Any) -> timedelta:
     return timedelta(seconds=seconds)
 
 
+def interface_list(name: str, value: object) -> tuple[str, ...]:
+    """Names and subnets, from a list or from text with commas."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not (isinstance(items, Sequence) and items and all(_is_word(item) for item in items)):
+        raise ValueError(
+            f"{name} must list interface names or subnets, as in ['eth0', '10.0.1.0/24']; "
+            f"got {value!r}"
+        )
+    entries = [item.strip() for item in items]
+    try:
+        entries = [str(ipaddress.ip_network(e, strict=False)) if "/" in e else e for e in entries]
+    except ValueError as error:
+        raise ValueError(f"{name} has a bad subnet: {error}") from None
+    return tuple(dict.fromkeys(entries))
+
+
+def port_span(name: str, value: object) -> str:
+    """As "first-last". A single port stands for a range of one."""
+    if found := re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", str(value)):
+        first, last = int(found[1]), int(found[2] or found[1])
+        if 0 < first <= last < 2**16:
+            return f"{first}-{last}"
+    raise ValueError(f"{name} must be like '29600-29700', within 1 to 65535; got {value!r}")
+
+
+def host_name(name: str, value: object) -> str:
+    if _is_word(value):
+        host = str(value).strip().removeprefix("[").removesuffix("]")
+        if host.count(":") != 1 and "/" not in host:
+            return host
+    raise ValueError(f"{name} must be a host name or an address, with no port; got {value!r}")
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and len(value.split()) == 1
+
+
 def unknown_option(owner: str, name: str, valid: Iterable[str]) -> TypeError:
     names = sorted(valid)
     hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, n=1))
@@ -57,7 +96,11 @@ def unknown_option(owner: str, name: str, valid: Iterable[str]) -> TypeError:
 _RULES: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "transport": (partial(choice, valid=TRANSPORTS), "auto"),
     "topology": (partial(choice, valid=TOPOLOGIES), "auto"),
+    "interfaces": (interface_list, None),
+    "port_range": (port_span, None),
+    "advertise": (host_name, None),
     "timeout": (duration, timedelta(minutes=30)),
+    "peer_timeout": (duration, timedelta(seconds=30)),
 }
 
 
@@ -67,7 +110,17 @@ class Settings:
 
     transport: str
     topology: str
+    interfaces: tuple[str, ...] | None
+    port_range: str | None
+    advertise: str | None
     timeout: timedelta
+    peer_timeout: timedelta
+
+    @property
+    def ports(self) -> range:
+        """Those that a rank may listen on. Port 0 stands for any."""
+        first, last = map(int, (self.port_range or "0-0").split("-"))
+        return range(first, last + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,13 +131,21 @@ class RingOptions:
 
     Args:
         transport: "auto" (shared memory within a host, TCP between hosts), "shm" or "tcp".
-        topology: "auto", "ring" or "bidirectional".
+        topology: "auto", "ring", "bidirectional" or "hierarchical".
+        interfaces: Names or subnets of the cables to use together. Else the fastest that works.
+        port_range: The ports to listen on, as in "29600-29700".
+        advertise: The name or address that peers dial, for a host behind NAT.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank. 30 minutes.
+        peer_timeout: The same, for a rank that is silent or cannot be reached. 30 seconds.
     """
 
     transport: str | None = None
     topology: str | None = None
+    interfaces: Sequence[str] | None = None
+    port_range: str | None = None
+    advertise: str | None = None
     timeout: float | timedelta | None = None
+    peer_timeout: float | timedelta | None = None
 
     def __new__(cls, **options: Any) -> "RingOptions":
         for name in options.keys() - _RULES.keys():

@@ -3,7 +3,7 @@
 import copy
 import math
 import pickle
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, fields, replace
 from datetime import timedelta
 
 import pytest
@@ -11,18 +11,27 @@ import pytest
 from lightning_ringstrategy import RingOptions, errors
 from lightning_ringstrategy.options import Settings, flag, given, non_negative, resolve
 
+DEFAULTS = Settings(
+    transport="auto",
+    topology="auto",
+    interfaces=None,
+    port_range=None,
+    advertise=None,
+    timeout=timedelta(minutes=30),
+    peer_timeout=timedelta(seconds=30),
+)
+
 
 @pytest.fixture(autouse=True)
 def _no_variables(monkeypatch):
-    for name in ("TRANSPORT", "TOPOLOGY", "TIMEOUT"):
-        monkeypatch.delenv(f"LIGHTNING_RING_{name}", raising=False)
+    for field in fields(RingOptions):
+        monkeypatch.delenv(f"LIGHTNING_RING_{field.name.upper()}", raising=False)
 
 
 def test_defaults():
     assert given(RingOptions()) == {}
-    assert resolve(RingOptions()) == Settings(
-        transport="auto", topology="auto", timeout=timedelta(minutes=30)
-    )
+    assert resolve(RingOptions()) == DEFAULTS
+    assert list(DEFAULTS.ports) == [0]
 
 
 def test_a_misspelt_name_gets_a_suggestion_and_the_list():
@@ -54,6 +63,43 @@ def test_forms_of_a_timeout(value):
     assert RingOptions(timeout=value).timeout == timedelta(seconds=90)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "clean"),
+    [
+        ("interfaces", "eth0, 10.0.1.7/24,eth0", ("eth0", "10.0.1.0/24")),
+        ("interfaces", ["enP1", "FD00::/64"], ("enP1", "fd00::/64")),
+        ("port_range", " 29600 - 29700", "29600-29700"),
+        ("port_range", 29600, "29600-29600"),
+        ("advertise", " node-b.example\r\n", "node-b.example"),
+        ("advertise", "[fd00::1]", "fd00::1"),
+        ("peer_timeout", "2.5", timedelta(seconds=2.5)),
+    ],
+)
+def test_forms_of_the_network_options(name, value, clean, monkeypatch):
+    assert given(replace(RingOptions(**{name: value}))) == {name: clean}
+    if isinstance(value, str):
+        monkeypatch.setenv(f"LIGHTNING_RING_{name.upper()}", value)
+        assert getattr(resolve(RingOptions()), name) == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("interfaces", ["", [], "eth0,", "eth0 eth1", [1], 7, "10.0.0.0/33"]),
+        ("port_range", ["", "0-5", "9-8", "1-65536", "1-2-3", "low", True]),
+        ("advertise", ["", "a b", "host:80", "10.0.0.0/8", 7]),
+    ],
+)
+def test_bad_network_options(name, values):
+    for value in values:
+        with pytest.raises(ValueError, match=f"^{name} "):
+            RingOptions(**{name: value})
+
+
+def test_a_port_range_includes_both_ends():
+    assert list(resolve(RingOptions(port_range="7-9")).ports) == [7, 8, 9]
+
+
 def test_letter_case_does_not_matter():
     options = RingOptions(transport="TCP", topology=" BiDirectional")
     assert given(options) == {"transport": "tcp", "topology": "bidirectional"}
@@ -64,7 +110,7 @@ def test_argument_then_parent_then_variable_then_default(monkeypatch):
     monkeypatch.setenv("LIGHTNING_RING_TOPOLOGY", "")
     monkeypatch.setenv("LIGHTNING_RING_TIMEOUT", "1.5")
     timeout = timedelta(seconds=1.5)
-    assert resolve(RingOptions()) == Settings(transport="tcp", topology="auto", timeout=timeout)
+    assert resolve(RingOptions()) == replace(DEFAULTS, transport="tcp", timeout=timeout)
     parent = resolve(RingOptions(transport="auto"))
     assert parent.transport == "auto"
     assert resolve(RingOptions(), parent) == parent
