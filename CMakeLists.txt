@@ -21,22 +21,9 @@ if(RING_SANITIZE)
   add_link_options(-fsanitize=${RING_SANITIZE})
 endif()
 
-add_library(ring_core STATIC
-  csrc/call.cpp
-  csrc/communicator.cpp
-  csrc/engine.cpp
-  csrc/executor.cpp
-  csrc/fault.cpp
-  csrc/mailbox.cpp
-  csrc/request.cpp
-  csrc/schedule.cpp
-  csrc/world.cpp
-  csrc/kernels/kernels.cpp
-  csrc/kernels/portable.cpp
-  csrc/transport/shm.cpp
-  csrc/transport/switchboard.cpp
-  csrc/transport/system.cpp
-  csrc/transport/tcp.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(bindings|avx2|avx512|neon)\\.cpp$|/python/[^/]*$")
+add_library(ring_core STATIC ${core_sources})
 target_include_directories(ring_core PUBLIC csrc)
 find_package(Threads REQUIRED)
 target_link_libraries(ring_core PUBLIC Threads::Threads)

@@ -68,6 +68,15 @@ struct UnlessInherited {
 };
 using CommunicatorHolder = std::unique_ptr<Communicator, UnlessInherited>;
 
+template <class Enum>
+py::dict codes_up_to(Enum last) {
+  py::dict codes;
+  for (int code = 0; code <= static_cast<int>(last); ++code) {
+    codes[py::str(name_of(static_cast<Enum>(code)))] = code;
+  }
+  return codes;
+}
+
 void bind_enums(py::module_& module) {
   py::enum_<Operation>(module, "Operation")
       .value("ALL_REDUCE", Operation::AllReduce)
@@ -86,15 +95,9 @@ void bind_enums(py::module_& module) {
       .value("TCP", Transport::Tcp);
 
   // Plain numbers by name: they are arguments of every call, and cheaper to pass than enums.
-  py::dict dtypes, reductions;
-  for (int code = 0; code <= static_cast<int>(DType::Bytes); ++code) {
-    dtypes[py::str(name_of(static_cast<DType>(code)))] = code;
-  }
-  for (int code = 0; code <= static_cast<int>(Reduction::Xor); ++code) {
-    reductions[py::str(name_of(static_cast<Reduction>(code)))] = code;
-  }
-  module.attr("DTYPES") = dtypes;
-  module.attr("REDUCTIONS") = reductions;
+  module.attr("DTYPES") = codes_up_to(DType::Bytes);
+  module.attr("REDUCTIONS") = codes_up_to(Reduction::Xor);
+  module.attr("COMPRESSIONS") = codes_up_to(Compression::Int8);
 }
 
 void bind_set_up(py::module_& module) {
@@ -122,20 +125,27 @@ void bind_set_up(py::module_& module) {
 void bind_communicator(py::module_& module) {
   py::class_<Work, std::shared_ptr<Work>>(module, "Work")
       .def_property_readonly("done", &Work::done)
-      .def_property_readonly("source", &Work::source);
+      .def_property_readonly("source", &Work::source)
+      .def_property_readonly("findings", [](const Work& self) {
+        std::vector<std::pair<int, std::size_t>> pairs;
+        for (const auto& [rank, byte] : self.findings()) pairs.emplace_back(rank, byte);
+        return pairs;
+      });
 
   py::class_<Communicator, CommunicatorHolder>(module, "Communicator")
       .def(py::init([](std::shared_ptr<World> world, Listeners& listeners, std::string name,
                        int rank, std::vector<Route> routes, std::vector<std::vector<int>> lanes,
-                       Token token, Geometry geometry, double timeout) {
-             const GroupConfig config{std::move(name),  rank,  std::move(routes),
-                                      std::move(lanes), token, geometry,
+                       Hosts hosts, Token token, Geometry geometry, double timeout) {
+             const GroupConfig config{std::move(name),
+                                      std::move(routes),
+                                      {rank, std::move(lanes), std::move(hosts), geometry},
+                                      token,
                                       timeout};
              return CommunicatorHolder(
                  new Communicator(std::move(world), config, std::move(listeners)));
            }),
            py::kw_only(), "world"_a, "listeners"_a, "name"_a, "rank"_a, "routes"_a, "lanes"_a,
-           "token"_a, "geometry"_a, "timeout"_a)
+           "hosts"_a, "token"_a, "geometry"_a, "timeout"_a)
       .def(
           "submit",
           [](Communicator& self, Operation operation, std::uint8_t dtype, std::uint8_t reduction,
@@ -157,6 +167,19 @@ void bind_communicator(py::module_& module) {
                                            false);
              wait(self, *work, std::nullopt);
            })
+      .def(
+          "average",
+          [](Communicator& self, const Spans& spans, std::uint8_t dtype, std::uint8_t compression,
+             std::pair<std::uintptr_t, std::size_t> residual) {
+            return self.submit({.operation = Operation::AllReduce,
+                                .dtype = DType{dtype},
+                                .reduction = Reduction::Avg,
+                                .output = to_spans(spans),
+                                .gradient = Gradient{Compression{compression},
+                                                     to_span(residual.first, residual.second)}},
+                               true);
+          },
+          "spans"_a, "dtype"_a, "compression"_a, "residual"_a)
       .def("wait", &wait, "work"_a, "seconds"_a = py::none())
       .def("expect_alive", &Communicator::expect_alive, "members"_a)
       .def("close", &Communicator::close, py::call_guard<py::gil_scoped_release>())

@@ -10,6 +10,7 @@ constexpr std::array kOperations{
     "scatter",    "all_to_all", "barrier",        "send",       "recv"};
 constexpr std::array kReductions{"none", "sum",  "avg", "product", "min",
                                  "max",  "band", "bor", "bxor"};
+constexpr std::array kCompressions{"none", "bf16", "fp16", "int8"};
 constexpr std::array kDTypes{"float32", "float64", "bfloat16", "float16", "int8",
                              "int16",   "int32",   "int64",    "uint8",   "uint16",
                              "uint32",  "uint64",  "bool",     "bytes"};
@@ -26,6 +27,7 @@ std::string lookup(const Names& names, Enum value) {
 std::size_t size_of(DType dtype) { return kSizes.at(static_cast<std::size_t>(dtype)); }
 std::string name_of(DType dtype) { return lookup(kDTypes, dtype); }
 std::string name_of(Reduction reduction) { return lookup(kReductions, reduction); }
+std::string name_of(Compression compression) { return lookup(kCompressions, compression); }
 
 std::string describe(const Call& call) {
   std::string text = lookup(kOperations, call.operation) + "(";

@@ -42,6 +42,9 @@ enum class DType : std::uint8_t {
 
 enum class Reduction : std::uint8_t { None, Sum, Avg, Product, Min, Max, And, Or, Xor };
 
+// How a gradient's elements are written on a TCP link.
+enum class Compression : std::uint8_t { None, BFloat16, Float16, Int8 };
+
 inline constexpr int kNoRank = -1;
 
 struct Call {
@@ -64,6 +67,7 @@ static_assert(std::has_unique_object_representations_v<Call>, "padding would rea
 std::size_t size_of(DType dtype);
 std::string name_of(DType dtype);
 std::string name_of(Reduction reduction);
+std::string name_of(Compression compression);
 
 // As in "all_reduce(sum, float32 x 1000)". Safe on a header that came from a peer.
 std::string describe(const Call& call);

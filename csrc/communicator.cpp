@@ -26,11 +26,13 @@ bool same_watch(const pollfd& a, const pollfd& b) { return a.fd == b.fd && a.eve
 Communicator::Communicator(std::shared_ptr<World> world, const GroupConfig& config,
                            Listeners listeners)
     : world_(std::move(world)),
-      caller_{config.routes.at(static_cast<std::size_t>(config.rank)).member, config.name},
-      rank_(config.rank),
+      caller_{config.routes.at(static_cast<std::size_t>(config.layout.rank)).member, config.name},
+      rank_(config.layout.rank),
       ranks_(static_cast<int>(config.routes.size())),
       timeout_(config.timeout),
-      engine_(std::make_unique<Engine>(caller_, config, std::move(listeners))) {
+      switchboard_(std::make_unique<Switchboard>(std::move(listeners), config.routes, rank_,
+                                                 config.token, config.layout.geometry)),
+      engine_(std::make_unique<Engine>(caller_, config.layout, *switchboard_)) {
   if (ranks_ > 1) alarm_.emplace();
   world_->join(*this);
 }
@@ -100,7 +102,7 @@ void Communicator::abandon(const Work& work, const std::string& reason) {
 
 void Communicator::expect_alive(const std::vector<int>& members) {
   Lock lock(mutex_);
-  const Member* gone = driven_ || fault_ ? nullptr : engine_->departed_neighbour();
+  const Member* gone = driven_ || fault_ ? nullptr : switchboard_->departed_neighbour();
   if (gone && std::ranges::count(members, gone->rank) != 0) {
     const Fault fault(
         Fault::Kind::PeerLost, {gone->rank},
@@ -142,6 +144,7 @@ void Communicator::tear_down() {
   submitted_.insert(submitted_.end(), running_.begin(), running_.end());
   for (const auto& work : submitted_) work->task_.reset();
   engine_.reset();
+  switchboard_.reset();
   alarm_.reset();
   for (const auto& work : submitted_) {
     if (work->done()) continue;

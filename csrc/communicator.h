@@ -20,6 +20,14 @@ namespace ring {
 
 using Clock = std::chrono::steady_clock;
 
+struct GroupConfig {
+  std::string name;
+  std::vector<Route> routes;  // by rank in the group; this rank's gives its name
+  Layout layout;
+  Token token{};
+  double timeout = 0;  // seconds that a call may go without progress
+};
+
 class Work {
  public:
   // From then on the request's memory is no longer touched.
@@ -27,6 +35,9 @@ class Work {
 
   // The sender, once a receive is done.
   int source() const { return request_.root; }
+
+  // Once an average of gradients is done.
+  const std::vector<Finding>& findings() const { return request_.gradient.value().findings; }
 
  private:
   friend class Communicator;
@@ -101,6 +112,7 @@ class Communicator {
   std::atomic<bool> news_ = false;  // a submission or a fault that the driver has not seen
   std::thread progress_thread_;
 
+  std::unique_ptr<Switchboard> switchboard_;
   std::unique_ptr<Engine> engine_;
   std::deque<std::shared_ptr<Work>> collectives_;  // only the first is running
   std::vector<std::shared_ptr<Work>> running_;     // that one, and every message

@@ -38,33 +38,21 @@ class Then final : public Task {
   Tasks rest_;
 };
 
-// Until a link has greeted, its receiver cannot tell whose it is, and would not see this rank exit.
-// A connection that takes longer than this greets with its first piece.
-void greet(Sender& out) {
-  constexpr int kMilliseconds = 1000;
-  if (out.flush()) return;
-  std::vector<pollfd> descriptors;
-  out.arm(descriptors);
-  poll(descriptors.data(), descriptors.size(), kMilliseconds);
-  out.disarm();
-  out.flush();
-}
-
 }  // namespace
 
-Engine::Engine(const Caller& caller, const GroupConfig& config, Listeners listeners)
+Engine::Engine(const Caller& caller, const Layout& layout, Switchboard& switchboard)
     : caller_(caller),
-      rank_(config.rank),
-      ranks_(config.routes.size()),
-      geometry_(config.geometry),
-      switchboard_(std::move(listeners), config.routes, rank_, config.token, geometry_),
+      rank_(layout.rank),
+      ranks_(switchboard.ranks()),
+      geometry_(layout.geometry),
+      switchboard_(switchboard),
       mailbox_(caller, switchboard_, rank_, static_cast<int>(ranks_), geometry_.piece_bytes),
       every_rank_(ranks_) {
   std::iota(every_rank_.begin(), every_rank_.end(), 0);
   if (geometry_.slots < 2 || geometry_.piece_bytes < 8) {
     throw std::invalid_argument("a link needs two slots or more, of 8 bytes or more");
   }
-  for (const auto& order : config.lanes) {
+  for (const auto& order : layout.lanes) {
     if (!std::ranges::is_permutation(order, every_rank_)) {
       throw std::invalid_argument("a lane must visit every rank once");
     }
@@ -75,7 +63,6 @@ Engine::Engine(const Caller& caller, const GroupConfig& config, Listeners listen
     const auto position = static_cast<std::size_t>(std::ranges::find(order, rank_) - order.begin());
     lane.in = switchboard_.expect(order[(position + ranks_ - 1) % ranks_], channel);
     lane.out = switchboard_.dial(order[(position + 1) % ranks_], channel);
-    greet(*lane.out);
   }
   if (lanes_.empty()) throw std::invalid_argument("a group needs a lane");
   if (rank_ == 0 && switchboard_.all_share_memory()) {
@@ -97,13 +84,6 @@ std::unique_ptr<Task> Engine::start(Request& request, const Call& header) {
       [[fallthrough]];
     default: return on_ring(request, header);
   }
-}
-
-const Member* Engine::departed_neighbour() {
-  Sender* const out = lanes_.front().out.get();
-  if (!out) return nullptr;
-  out->disarm();  // reads the socket
-  return out->closed().empty() ? nullptr : &out->peer();
 }
 
 Plan Engine::plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const {

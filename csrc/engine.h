@@ -12,25 +12,24 @@
 
 namespace ring {
 
-struct GroupConfig {
-  std::string name;
+// For a hierarchical all-reduce: each host's ranks, its leader first, and the hosts in ring order.
+// Empty for a flat group.
+using Hosts = std::vector<std::vector<int>>;
+
+// How a group's ranks are arranged. The same on every rank, apart from `rank`.
+struct Layout {
   int rank = 0;
-  std::vector<Route> routes;            // by rank in the group; this rank's gives its name
   std::vector<std::vector<int>> lanes;  // a rank order each
-  Token token{};
+  Hosts hosts{};
   Geometry geometry{};
-  double timeout = 0;  // seconds that a call may go without progress
 };
 
 class Engine {
  public:
-  Engine(const Caller& caller, const GroupConfig& config, Listeners listeners);
+  Engine(const Caller& caller, const Layout& layout, Switchboard& switchboard);
 
   // Collectives must run one after another. A receive sets `request.root` to its source.
   std::unique_ptr<Task> start(Request& request, const Call& header);
-
-  // The first lane's next rank, if it has closed its link.
-  const Member* departed_neighbour();
 
  private:
   Plan plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const;
@@ -46,7 +45,7 @@ class Engine {
   const int rank_;
   const std::size_t ranks_;
   const Geometry geometry_;
-  Switchboard switchboard_;
+  Switchboard& switchboard_;
   std::optional<Mapping> cells_;
   std::vector<Lane> lanes_;
   Mailbox mailbox_;

@@ -9,6 +9,19 @@
 
 namespace ring {
 
+// Where the reduction of a gradient met Inf or NaN.
+struct Finding {
+  int rank;          // in the group, whose own data it was; kNoRank if that is not known here
+  std::size_t byte;  // somewhere in the same span, counted through all of them
+};
+
+// The extras of an all-reduce that averages gradients.
+struct Gradient {
+  Compression compression = Compression::None;
+  Span residual{};  // for Int8, a float an element: the error that this rank carries forward
+  std::vector<Finding> findings{};  // filled by the call: the first of each rank
+};
+
 // Whole elements in every span. Outputs overlap neither each other nor the inputs, except that an
 // output may be the very memory of the input that it replaces (in an AllToAll, only this rank's).
 //
@@ -29,6 +42,7 @@ struct Request {
   std::vector<Span> output{};
   std::vector<std::size_t> blocks{};  // bytes a rank, where the operation has blocks
   std::optional<double> timeout{};    // seconds, in place of the group's
+  std::optional<Gradient> gradient{};
 };
 
 // Throws std::invalid_argument for a request that cannot be run. The header's sequence is left 0.

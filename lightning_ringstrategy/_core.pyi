@@ -7,6 +7,7 @@ PROTOCOL_VERSION: int
 KERNELS: str  # the instruction set in use
 DTYPES: dict[str, int]
 REDUCTIONS: dict[str, int]
+COMPRESSIONS: dict[str, int]
 
 @final
 class Operation:
@@ -58,6 +59,9 @@ class Work:
     def done(self) -> bool: ...
     @property
     def source(self) -> int: ...
+    @property
+    def findings(self) -> list[tuple[int, int]]:
+        """Where `average` met Inf or NaN: (the rank whose data it was or -1, a byte offset)."""
 
 @final
 class Communicator:
@@ -70,6 +74,7 @@ class Communicator:
         rank: int,
         routes: Sequence[Route],
         lanes: Sequence[Sequence[int]],
+        hosts: Sequence[Sequence[int]],
         token: Sequence[int],
         geometry: Geometry,
         timeout: float,
@@ -91,6 +96,14 @@ class Communicator:
         """Queues a call on (address, bytes) spans, which must stay valid until it is done."""
     def all_reduce(self, address: int, bytes: int, dtype: int, reduction: int, /) -> None:
         """Submits and waits in one step."""
+    def average(
+        self,
+        spans: Sequence[tuple[int, int]],
+        dtype: int,
+        compression: int,
+        residual: tuple[int, int],
+    ) -> Work:
+        """Queues the mean of gradients, in the background. `residual` is a span, or (0, 0)."""
     def wait(self, work: Work, seconds: float | None = None) -> bool:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
     def expect_alive(self, members: Sequence[int]) -> None:

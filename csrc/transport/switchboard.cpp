@@ -59,7 +59,32 @@ Switchboard::Switchboard(Listeners listeners, std::vector<Route> routes, int ran
   if (all_share_memory()) listeners_.tcp = Socket();
 }
 
-std::unique_ptr<Sender> Switchboard::dial(int peer, std::uint32_t channel) const {
+// Until a link has greeted, its receiver cannot tell whose it is, and would not see this rank exit.
+// A connection that takes longer than this greets with its first piece.
+static void greet(Sender& out) {
+  constexpr int kMilliseconds = 1000;
+  if (out.flush()) return;
+  std::vector<pollfd> descriptors;
+  out.arm(descriptors);
+  poll(descriptors.data(), descriptors.size(), kMilliseconds);
+  out.disarm();
+  out.flush();
+}
+
+std::unique_ptr<Sender> Switchboard::dial(int peer, std::uint32_t channel) {
+  auto out = connect(peer, channel);
+  greet(*out);
+  if (channel == 0) next_ = out.get();
+  return out;
+}
+
+const Member* Switchboard::departed_neighbour() {
+  if (!next_) return nullptr;
+  next_->disarm();  // reads the socket
+  return next_->closed().empty() ? nullptr : &next_->peer();
+}
+
+std::unique_ptr<Sender> Switchboard::connect(int peer, std::uint32_t channel) const {
   const Route& route = routes_.at(static_cast<std::size_t>(peer));
   const Greeting greeting{token_, kProtocolVersion, rank_, peer, channel};
   if (route.transport == Transport::Tcp) {

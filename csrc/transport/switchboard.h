@@ -41,8 +41,16 @@ class Switchboard {
   Switchboard(Listeners listeners, std::vector<Route> routes, int rank, Token token,
               Geometry geometry);
 
+  std::size_t ranks() const { return routes_.size(); }
+
+  // Between this rank and another. Both see the same.
+  Transport transport(int peer) const { return routes_[static_cast<std::size_t>(peer)].transport; }
+
+  // The first lane's next rank, if it has closed its link.
+  const Member* departed_neighbour();
+
   // A pair of ranks has one link a channel in each direction.
-  std::unique_ptr<Sender> dial(int peer, std::uint32_t channel) const;
+  std::unique_ptr<Sender> dial(int peer, std::uint32_t channel);
   std::unique_ptr<Receiver> expect(int peer, std::uint32_t channel);
 
   // Memory for a whole group on one host. Rank 0 hands it out as it starts, so the others may ask
@@ -72,6 +80,7 @@ class Switchboard {
     std::size_t filled = 0;
   };
 
+  std::unique_ptr<Sender> connect(int peer, std::uint32_t channel) const;
   void answer();
   void admit(Arrival& arrival);
 
@@ -80,6 +89,7 @@ class Switchboard {
   int rank_;
   Token token_;
   Geometry geometry_;
+  Sender* next_ = nullptr;
   Descriptor common_memory_;
   std::list<Arrival> arrivals_;  // connected, and yet to finish their greeting
   std::map<std::pair<int, std::uint32_t>, std::unique_ptr<Receiver>> admitted_;

@@ -1,7 +1,9 @@
 """The ProcessGroup: torch's calls, restated as the core's."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ _NO_RANK = -1
 _BEYOND_ANY_OFFSET = 2**44
 _STRIDED = torch.strided
 _SUM = ReduceOp(ReduceOp.SUM)
+_AVG = ReduceOp(ReduceOp.AVG)
 
 # Dynamo would otherwise trace these methods when compiled code calls them.
 _untraced = torch.compiler.disable
@@ -107,6 +110,36 @@ class RingGroup(dist.ProcessGroup):
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         staging = Staging(Operation.ALL_REDUCE, outputs=tensors, op=_op(opts), in_place=True)
         return self._run(staging, opts)
+
+    @_untraced
+    def start_average(
+        self, gradients: Tensors, compression: str | None = None, residual: Tensor | None = None
+    ) -> Callable[[], list[tuple[int, int]]]:
+        """Starts averaging gradients of one dtype in place. Call the result to wait for it.
+
+        `residual` is int8's error: float32, on the CPU, one for each element of the gradients.
+        The wait returns where this rank met Inf or NaN, as (the rank whose gradient it was, or -1
+        if that is not known here; the index of the gradient).
+        """
+        staging = Staging(Operation.ALL_REDUCE, outputs=gradients, op=_AVG, in_place=True)
+        self._works.make_way_for(staging)
+        staging.load()
+        native = self.communicator.average(
+            staging.output,
+            staging.dtype,
+            _core.COMPRESSIONS[compression or "none"],
+            (0, 0) if residual is None else (residual.data_ptr(), residual.nbytes),
+        )
+        staging.held.append(residual)
+        work = self._works.add(native, staging)
+
+        def wait() -> list[tuple[int, int]]:
+            work.wait()
+            ends = accumulate(length for _, length in staging.output)
+            bounds = list(ends) if native.findings else []
+            return [(rank, bisect_right(bounds, byte)) for rank, byte in native.findings]
+
+        return wait
 
     @_untraced
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:

@@ -63,7 +63,7 @@ class Staging:
         self.reduction = _NONE if op is None else _reduction(op)
         self._widen = self.reduction == _AVG and dtype in _NARROW_INTEGERS
         self.dtype = _wire_dtype(torch.int64 if self._widen else dtype, op, self.reduction)
-        self._held: list[Tensor] = []
+        self.held: list[Tensor | None] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._loads: list[tuple[Tensor, Tensor]] = []
         self.results = list(outputs or inputs)
@@ -121,7 +121,7 @@ class Staging:
 
     def _hold(self, tensor: Tensor) -> Span:
         # An alias, because `tensor.data = ...` would free the memory of the tensor itself.
-        self._held.append(tensor.detach())
+        self.held.append(tensor.detach())
         return tensor.data_ptr(), tensor.nbytes
 
 

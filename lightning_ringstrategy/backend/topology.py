@@ -71,6 +71,7 @@ def connect(
         rank=rank,
         routes=[_route(card, other) for other in cards],
         lanes=lanes(settings.topology, len(members)),
+        hosts=[],
         token=list(token),
         geometry=GEOMETRY["tcp" if uses_tcp else "shm"],
         timeout=settings.timeout.total_seconds(),

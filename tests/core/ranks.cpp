@@ -92,21 +92,29 @@ void each_shape(std::initializer_list<std::size_t> ranks, std::initializer_list<
 }
 
 Group::Group(const Shape& shape, const Group* sibling) {
-  const bool tcp = shape.transport == Transport::Tcp;
-  GroupConfig config{"the test group", 0, {}, {}, Token{1}, shape.geometry, shape.timeout};
+  GroupConfig config{
+      "the test group", {}, {0, {}, shape.hosts, shape.geometry}, Token{1}, shape.timeout};
   std::vector<Listeners> listeners;
+  std::vector<std::string> names;
+  std::vector<int> ports;
   for (std::size_t rank = 0; rank < shape.ranks; ++rank) {
-    const std::string address = tcp ? kLoopback : unique_name();
-    listeners.emplace_back(tcp ? "" : address, tcp ? address : "");
-    const int port = tcp ? listeners.back().tcp.port() : 0;
-    config.routes.push_back({{static_cast<int>(rank), "here"}, shape.transport, address, port});
+    listeners.emplace_back(names.emplace_back(unique_name()), kLoopback);
+    ports.push_back(listeners.back().tcp.port());
     worlds_.push_back(sibling ? sibling->worlds_[rank] : std::make_shared<World>());
   }
   std::vector<int> order(shape.ranks);
   std::iota(order.begin(), order.end(), 0);
-  config.lanes.push_back(order);
-  if (shape.lanes == 2) config.lanes.emplace_back(order.rbegin(), order.rend());
-  for (std::size_t rank = 0; rank < shape.ranks; ++rank, ++config.rank) {
+  config.layout.lanes.push_back(order);
+  if (shape.lanes == 2) config.layout.lanes.emplace_back(order.rbegin(), order.rend());
+  for (std::size_t rank = 0; rank < shape.ranks; ++rank, ++config.layout.rank) {
+    config.routes.clear();
+    for (std::size_t peer = 0; peer < shape.ranks; ++peer) {
+      const bool tcp = shape.between(rank, peer) == Transport::Tcp;
+      config.routes.push_back({{static_cast<int>(peer), "here"},
+                               shape.between(rank, peer),
+                               tcp ? kLoopback : names[peer],
+                               ports[peer]});
+    }
     ranks_.push_back(
         std::make_unique<Communicator>(worlds_[rank], config, std::move(listeners[rank])));
   }

@@ -49,6 +49,12 @@ struct Shape {
   // Tiny, so that small inputs cross every boundary.
   Geometry geometry{.piece_bytes = 64, .slots = 2, .small_bytes = 96};
   double timeout = kPatienceSeconds;
+  Hosts hosts{};
+  std::vector<int> machines{};  // by rank; if given, ranks of one machine share memory
+
+  Transport between(std::size_t a, std::size_t b) const {
+    return !machines.empty() && machines[a] == machines[b] ? Transport::Shm : transport;
+  }
 };
 
 // Every transport with each of these numbers of ranks and lanes.
