@@ -41,7 +41,9 @@ std::string describe(const Call& call) {
   text += name_of(call.dtype);
   // The parts of an all-to-all differ by pair, so its opening header has no count.
   if (call.operation == Operation::AllToAll && call.count == 0) return text + ")";
-  return text + " x " + std::to_string(call.count) + ")";
+  text += " x " + std::to_string(call.count);
+  if (call.compression() != Compression::None) text += ", as " + name_of(call.compression());
+  return text + ")";
 }
 
 }  // namespace ring

@@ -55,8 +55,11 @@ struct Call {
   Operation operation = Operation::Barrier;
   DType dtype = DType::Bytes;
   Reduction reduction = Reduction::None;
-  std::uint8_t reserved = 0;
+  std::uint8_t reserved = 0;  // an all-reduce's Compression; the kind of a piece of mail
 
+  Compression compression() const {
+    return operation == Operation::AllReduce ? Compression{reserved} : Compression::None;
+  }
   bool is_message() const {
     return operation == Operation::Send || operation == Operation::Receive;
   }

@@ -6,21 +6,18 @@
 #include <vector>
 
 #include "executor.h"
+#include "hierarchy.h"
 #include "mailbox.h"
 #include "request.h"
 #include "transport/switchboard.h"
 
 namespace ring {
 
-// For a hierarchical all-reduce: each host's ranks, its leader first, and the hosts in ring order.
-// Empty for a flat group.
-using Hosts = std::vector<std::vector<int>>;
-
 // How a group's ranks are arranged. The same on every rank, apart from `rank`.
 struct Layout {
   int rank = 0;
   std::vector<std::vector<int>> lanes;  // a rank order each
-  Hosts hosts{};
+  Hosts hosts{};                        // for a hierarchical all-reduce; empty for a flat group
   Geometry geometry{};
 };
 
@@ -37,8 +34,11 @@ class Engine {
   std::size_t cell_bytes_a_lane() const { return ranks_ * burst() * geometry_.piece_bytes; }
   void map_cells();
   std::unique_ptr<Task> execute(RingCall call);
-  std::unique_ptr<Task> on_ring(const Request& request, const Call& header);
-  std::unique_ptr<Task> small_all_reduce(const Request& request, const Call& header);
+  std::unique_ptr<Task> on_ring(Request& request, const Call& header);
+  std::unique_ptr<Task> all_reduce(Request& request, const Call& header);
+  std::unique_ptr<Task> small_all_reduce(Request& request, const Call& header);
+  std::unique_ptr<Task> compressed_all_reduce(Request& request, const Call& header);
+  std::unique_ptr<Task> after_census(Request& request, const Call& header);
   std::unique_ptr<Task> all_to_all(const Request& request, const Call& header);
 
   const Caller& caller_;
@@ -48,6 +48,8 @@ class Engine {
   Switchboard& switchboard_;
   std::optional<Mapping> cells_;
   std::vector<Lane> lanes_;
+  std::optional<Hierarchy> hierarchy_;
+  std::optional<bool> every_hop_is_tcp_;  // on the lanes; see after_census
   Mailbox mailbox_;
   std::vector<std::byte> scratch_;
   std::vector<int> every_rank_;

@@ -31,9 +31,15 @@ Progress Executor::advance(Run& run, Waits& waits) {
     return !out || out->settle(out->committed()) ? Progress::Done : wait_for(*out, waits);
   }
   const Step& step = *run.step;
-  const std::size_t bytes = call_.in_cells ? 0 : step.count * element_;
+  const Lane& lane = run.lane;
   const bool flushed = !out || out->flush();
-  const Span place = call_.in_cells ? Span() : resting_place(step);
+  if (!input_ready(step)) return flushed ? Progress::Blocked : wait_for(*out, waits);
+
+  const auto& compressor = call_.compressor;
+  const std::size_t plain = call_.in_cells ? 0 : step.count * element_;
+  const std::size_t arriving = compressor ? compressor->bytes_in(step, lane.hops) : plain;
+  const std::size_t bytes = compressor ? compressor->bytes_out(step, lane.hops) : plain;
+  const Span place = call_.in_cells || compressor ? Span() : resting_place(step);
 
   std::optional<Piece> piece;
   if (step.receive) {
@@ -42,7 +48,7 @@ Progress Executor::advance(Run& run, Waits& waits) {
       if (!flushed) wait_for(*out, waits);
       return wait_for(*in, waits);
     }
-    if (piece->call != call_.header || piece->bytes != bytes) {
+    if (piece->call != call_.header || piece->bytes != arriving) {
       throw caller_.mismatch(call_.header, in->peer(), piece->call);
     }
   }
@@ -53,11 +59,14 @@ Progress Executor::advance(Run& run, Waits& waits) {
   }
 
   const bool borrowed = step.send && !place.empty() && out->borrows(bytes);
-  if (call_.in_cells) {
-    std::byte* const cell = run.lane.cells + step.cell * run.lane.cell_bytes;
-    compute(step, cell, step.send ? cell : nullptr);
+  const std::byte* const received = piece ? piece->data : nullptr;
+  if (compressor) {
+    compressor->compute(step, lane.hops, lane.origins.local, call_.output.spans, received, slot);
+  } else if (call_.in_cells) {
+    std::byte* const cell = lane.cells + step.cell * lane.cell_bytes;
+    compute(step, lane, cell, step.send ? cell : nullptr);
   } else {
-    compute(step, piece ? piece->data : nullptr, borrowed ? nullptr : slot);
+    compute(step, lane, received, borrowed ? nullptr : slot);
   }
   if (borrowed) {
     out->commit_borrowed(call_.header, place.data(), bytes);
@@ -75,6 +84,12 @@ Progress Executor::wait_for(LinkEnd& link, Waits& waits) const {
   return Progress::Blocked;
 }
 
+bool Executor::input_ready(const Step& step) const {
+  if (!call_.after || !step.load) return true;
+  const auto& upstream = call_.after->runs_.front().step;
+  return !upstream || step.offset + step.count <= upstream->finished;
+}
+
 // Where the step's value lies, in one run, in the caller's memory; or nothing. It stays there long
 // enough to be borrowed: an output is final, and an input is overwritten only by a result that
 // the peer made after receiving it.
@@ -85,7 +100,8 @@ Span Executor::resting_place(const Step& step) const {
   return place.size() == bytes ? place : Span();
 }
 
-void Executor::compute(const Step& step, const std::byte* received, std::byte* outgoing) const {
+void Executor::compute(const Step& step, const Lane& lane, const std::byte* received,
+                       std::byte* outgoing) const {
   const std::size_t begin = step.offset * element_, bytes = step.count * element_;
   for (std::size_t done = 0, length; done < bytes; done += length) {
     length = bytes - done;
@@ -98,12 +114,19 @@ void Executor::compute(const Step& step, const std::byte* received, std::byte* o
     std::byte* stored = step.store ? narrow_to(call_.output) : nullptr;
     std::byte* sent = outgoing ? outgoing + done : nullptr;
     if (step.load && step.receive) {
+      Flaws flaws;
       call_.reducer->fold({.out = stored ? stored : sent,
                            .copy = stored ? sent : nullptr,
                            .partial = received + done,
                            .local = local,
-                           .bytes = length},
+                           .bytes = length,
+                           .flaws = call_.findings ? &flaws : nullptr},
                           step.terms);
+      if (call_.findings) {
+        // What a rank sends first it never folds, so the next rank answers for it.
+        const int sender = step.terms == 2 ? lane.origins.partial : kNoRank;
+        record(*call_.findings, flaws, {sender, lane.origins.local}, begin + done);
+      }
     } else {
       const std::byte* value = step.load ? local : received + done;
       const auto copy = call_.in_cells && !step.send ? best_kernels().take : best_kernels().copy;

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "compressor.h"
+#include "findings.h"
 #include "kernels/kernels.h"
 #include "schedule.h"
 #include "spans.h"
@@ -21,6 +23,8 @@ struct Lane {
   std::byte* cells = nullptr;  // memory that all ranks share, if they do; see Schedule
   std::size_t cell_bytes = 0;
   std::size_t bursts = 0;  // that have gone through the cells
+  Origins origins{};       // of what the previous rank and this one bring
+  Compressor::Hops hops{};
 };
 
 // The part of a collective's elements that this rank has memory for.
@@ -31,6 +35,8 @@ struct Buffer {
   Span at(std::size_t byte, std::size_t limit) const { return spans.at(byte - first_byte, limit); }
 };
 
+class Executor;
+
 struct RingCall {
   Call header;
   Plan plan;
@@ -38,6 +44,9 @@ struct RingCall {
   Buffer output{};
   std::optional<Reducer> reducer{};
   bool in_cells = false;  // then the links carry only empty pieces, to say whose turn it is
+  std::optional<Compressor> compressor{};    // computes in place of the reducer
+  std::vector<Finding>* findings = nullptr;  // wanted from the reducer
+  const Executor* after = nullptr;           // makes the input, on one lane; see Step::finished
 };
 
 class Executor final : public Task {
@@ -56,8 +65,10 @@ class Executor final : public Task {
 
   Progress advance(Run& run, Waits& waits);
   Progress wait_for(LinkEnd& link, Waits& waits) const;
+  bool input_ready(const Step& step) const;
   Span resting_place(const Step& step) const;
-  void compute(const Step& step, const std::byte* received, std::byte* outgoing) const;
+  void compute(const Step& step, const Lane& lane, const std::byte* received,
+               std::byte* outgoing) const;
 
   const Caller& caller_;
   const RingCall call_;

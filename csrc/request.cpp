@@ -33,6 +33,19 @@ std::uint64_t digest(std::uint64_t so_far, std::size_t size) {
   return (so_far ^ size) * 0x9e3779b97f4a7c15 + (so_far >> 32) + 1;
 }
 
+void check_gradient(const Request& request, std::size_t count) {
+  const Gradient& gradient = *request.gradient;
+  require(request.operation == Operation::AllReduce && request.dtype <= DType::Float16 &&
+              (request.reduction == Reduction::Sum || request.reduction == Reduction::Avg),
+          "gradients must be floating-point, and summed or averaged by an all-reduce");
+  require(gradient.compression <= Compression::Int8, "there is no such compression");
+  require(gradient.residual.empty() || gradient.residual.size() == count * sizeof(float),
+          "the residual must hold one float32 for each element of the gradients");
+  const auto shares = [&](Span span) { return overlap({span, gradient.residual}); };
+  require(gradient.residual.empty() || std::ranges::none_of(request.output, shares),
+          "the residual must not share memory with the gradients");
+}
+
 }  // namespace
 
 Call check_request(const Request& request, int rank, int ranks) {
@@ -59,6 +72,10 @@ Call check_request(const Request& request, int rank, int ranks) {
             .operation = operation,
             .dtype = request.dtype,
             .reduction = request.reduction};
+  if (request.gradient) {
+    check_gradient(request, output / element);
+    call.reserved = static_cast<std::uint8_t>(request.gradient->compression);
+  }
   const bool is_root = request.root == rank;
   std::size_t bytes = 0;
   switch (operation) {

@@ -1,6 +1,7 @@
 #include "schedule.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ring {
 namespace {
@@ -36,6 +37,16 @@ std::vector<std::size_t> root_bounds(std::size_t count, std::size_t ranks, int r
   std::vector<std::size_t> bounds(ranks + 1);
   std::fill(bounds.begin() + root + 1, bounds.end(), count);
   return bounds;
+}
+
+void fill_bursts(Plan& plan) {
+  const auto parts = [](std::size_t count, std::size_t size) { return (count + size - 1) / size; };
+  const std::size_t stripe = parts(plan.bounds[1], plan.lanes);  // the first is the longest
+  if (stripe == 0) return;
+  const std::size_t pieces = parts(parts(stripe, plan.piece), plan.burst) * plan.burst;
+  constexpr std::size_t kRound = 128;  // whole cache lines, and whole blocks of a codec
+  const std::size_t piece = parts(parts(stripe, pieces), kRound) * kRound;
+  if (piece > plan.piece / 4) plan.piece = std::min(plan.piece, piece);
 }
 
 Schedule::Schedule(const Plan& plan, std::size_t lane, std::span<const int> order, int rank,
@@ -80,26 +91,38 @@ Schedule::Range Schedule::journey(std::size_t owner_position) const {
   return times_;
 }
 
-std::optional<Step> Schedule::current() const {
-  const std::size_t n = order_.size();
-  const std::size_t owner_position = (position_ + 2 * n - 1 - time_) % n;
-  const Range elements = stripe(static_cast<std::size_t>(order_[owner_position]));
-  const Range times = journey(owner_position);
-  const std::size_t offset = elements.begin + piece_ * plan_.piece;
-  if (offset >= elements.end || time_ < times.begin || time_ >= times.end) return std::nullopt;
+Schedule::Range Schedule::piece_of(std::size_t owner, std::size_t piece) const {
+  if (!plan_.woven) {
+    const auto [begin, end] = stripe(owner);
+    return {begin + piece * plan_.piece, std::min(end, begin + (piece + 1) * plan_.piece)};
+  }
+  const std::size_t n = order_.size(), total = plan_.bounds.back();
+  const std::size_t begin = std::min(total, piece * plan_.piece * n);
+  const std::size_t count = std::min(total - begin, plan_.piece * n);
+  return {begin + cut(count, n, owner), begin + cut(count, n, owner + 1)};
+}
 
-  const bool first = time_ == times.begin;
-  const bool last = time_ + 1 == times.end;
+std::optional<Step> Schedule::step_at(std::size_t time, std::size_t piece) const {
+  const std::size_t n = order_.size();
+  const std::size_t owner_position = (position_ + 2 * n - 1 - time) % n;
+  const Range elements = piece_of(static_cast<std::size_t>(order_[owner_position]), piece);
+  const Range times = journey(owner_position);
+  if (elements.begin >= elements.end || time < times.begin || time >= times.end)
+    return std::nullopt;
+
+  const bool first = time == times.begin;
+  const bool last = time + 1 == times.end;
   // A journey of 2n - 2 hops ends two positions before its start.
-  const std::size_t cells = (owner_position + 2 * (bursts_before_ + piece_ / plan_.burst)) % n;
-  return Step{.offset = offset,
-              .count = std::min(plan_.piece, elements.end - offset),
+  const std::size_t cells = (owner_position + 2 * (bursts_before_ + piece / plan_.burst)) % n;
+  return Step{.offset = elements.begin,
+              .count = elements.end - elements.begin,
               .receive = !first,
-              .load = first || (reduces(plan_.operation) && time_ < n),
-              .store = last || (spreads(plan_.operation) && time_ >= n - 1),
+              .load = first || (reduces(plan_.operation) && time < n),
+              .store = last || (spreads(plan_.operation) && time >= n - 1),
               .send = !last,
-              .terms = std::min(time_ + 1, n),
-              .cell = cells * plan_.burst + piece_ % plan_.burst};
+              .terms = std::min(time + 1, n),
+              .cell = cells * plan_.burst + piece % plan_.burst,
+              .finished = ended_ * plan_.piece * (plan_.woven ? n : 1)};
 }
 
 std::optional<Step> Schedule::next() {
@@ -107,12 +130,21 @@ std::optional<Step> Schedule::next() {
     --roll_call_;
     return Step{.receive = roll_call_ + 1 < order_.size(), .send = roll_call_ > 0};
   }
-  // A burst makes its whole journey before the next starts, so its elements stay in the cache.
+  // Only a burst of pieces is under way at a time, so their elements stay in the cache. One of the
+  // next burst sets out as soon as one of this has arrived, so the link does not wait for the rest.
+  const bool travels = order_.size() > 1;
   while (burst_start_ < pieces_) {
-    const auto step = current();
+    if (std::exchange(replacement_due_, false)) {
+      if (const auto step = step_at(times_.begin, ended_ - 1 + plan_.burst)) return step;
+    }
+    const auto step = step_at(time_, piece_);
+    if (time_ + 1 == times_.end) {
+      ++ended_;
+      replacement_due_ = travels;
+    }
     if (++piece_ == std::min(pieces_, burst_start_ + plan_.burst)) {
       if (++time_ == times_.end) {
-        time_ = times_.begin;
+        time_ = times_.begin + (travels ? 1 : 0);
         burst_start_ = piece_;
       }
       piece_ = burst_start_;

@@ -21,7 +21,14 @@ struct Plan {
   std::size_t lanes = 1;
   std::size_t piece = 1;  // most elements in a step
   std::size_t burst = 1;  // pieces sent before the first must be received; below a link's slots
+  // Deals the elements out a piece to each owner in turn, so that a one-lane all-reduce works from
+  // the first element to the last. Of `bounds` only the total counts.
+  bool woven = false;
 };
+
+// Shortens the pieces of an all-reduce, within reason, until they make whole bursts. A piece with
+// no other behind it leaves its link idle at every hop.
+void fill_bursts(Plan& plan);
 
 // `count` elements in `ranks` nearly equal blocks, or all in the root's block.
 std::vector<std::size_t> even_bounds(std::size_t count, std::size_t ranks);
@@ -37,6 +44,9 @@ struct Step {
   bool send = false;
   std::size_t terms = 1;  // ranks whose data the value holds, when it is a reduction
   std::size_t cell = 0;   // see Schedule's `bursts_before`
+  // On one lane, woven or with all elements in one block: no step from this one on touches an
+  // element before this.
+  std::size_t finished = 0;
 };
 
 // One rank's steps on one lane, made on demand so that memory does not grow with the message.
@@ -60,7 +70,8 @@ class Schedule {
 
   Range stripe(std::size_t owner) const;
   Range journey(std::size_t owner_position) const;
-  std::optional<Step> current() const;
+  Range piece_of(std::size_t owner, std::size_t piece) const;
+  std::optional<Step> step_at(std::size_t time, std::size_t piece) const;
 
   const Plan& plan_;
   std::size_t lane_;
@@ -74,6 +85,8 @@ class Schedule {
   std::size_t burst_start_ = 0;
   std::size_t time_;
   std::size_t piece_ = 0;
+  std::size_t ended_ = 0;         // pieces whose journey is over
+  bool replacement_due_ = false;  // for the last of them
 };
 
 }  // namespace ring

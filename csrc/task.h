@@ -19,4 +19,16 @@ class Task {
   virtual Progress advance(Waits& waits) = 0;
 };
 
+// Advances each of several tasks once, and drops those that are done.
+template <class Pointer>
+Progress advance_all(std::vector<Pointer>& tasks, Waits& waits) {
+  bool moved = false;
+  std::erase_if(tasks, [&](const Pointer& task) {
+    const Progress progress = task->advance(waits);
+    moved = moved || progress != Progress::Blocked;
+    return progress == Progress::Done;
+  });
+  return tasks.empty() ? Progress::Done : moved ? Progress::Moved : Progress::Blocked;
+}
+
 }  // namespace ring

@@ -17,7 +17,7 @@ SEARCH_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]
 SANITIZED = {
     "address": ("address,undefined", ()),
     # The other topics start no threads.
-    "thread": ("thread", ("links", "calls", "faults")),
+    "thread": ("thread", ("links", "calls", "gradients", "faults")),
 }
 
 

@@ -29,8 +29,27 @@ const KernelSet& best_kernels() {
   return best;
 }
 
-Reducer::Reducer(DType dtype, Reduction reduction, std::size_t ranks)
-    : kernel_(best_kernels().find(dtype, reduction)), ranks_(ranks) {
+std::size_t encoded_bytes(Compression format, std::size_t count) {
+  const std::size_t scales = (count + kCodecBlock - 1) / kCodecBlock * sizeof(float);
+  switch (format) {
+    case Compression::BFloat16: return 2 * count;
+    case Compression::Float16: return 2 * count + scales;
+    case Compression::Int8: return count + scales;
+    case Compression::None: break;
+  }
+  return sizeof(float) * count;
+}
+
+std::size_t encoded_capacity(Compression format, std::size_t bytes) {
+  const std::size_t blocks = bytes / encoded_bytes(format, kCodecBlock);
+  if (blocks > 0) return blocks * kCodecBlock;
+  std::size_t count = 0;
+  while (encoded_bytes(format, count + 1) <= bytes) ++count;
+  return count;
+}
+
+Reducer::Reducer(DType dtype, Reduction reduction, std::size_t ranks, std::size_t contributors)
+    : kernel_(best_kernels().find(dtype, reduction)), ranks_(ranks), contributors_(contributors) {
   if (kernel_ == nullptr) {
     throw std::invalid_argument("the ring backend has no " + name_of(reduction) + " of " +
                                 name_of(dtype));
@@ -43,7 +62,7 @@ Reducer::Reducer(DType dtype, Reduction reduction, std::size_t ranks)
 
 void Reducer::fold(Operands operands, std::size_t terms) const {
   if (sum_ != nullptr && terms < ranks_) return sum_(operands);
-  operands.divisor = static_cast<int>(terms);
+  operands.divisor = static_cast<int>(sum_ != nullptr ? contributors_ : terms);
   operands.weight = sum_ != nullptr ? 1 : operands.divisor - 1;
   kernel_(operands);
 }

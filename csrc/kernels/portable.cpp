@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/checksum.h"
+#include "kernels/codecs.h"
 #include "kernels/table.h"
 
 namespace ring {
@@ -64,14 +65,40 @@ struct Loops {
     using Codec = Element<T>;
     const Operands operands = given;  // a local copy cannot alias the output
     typename Codec::Stored a, b;
+    Flaws flaws;
     for (std::size_t at = 0; at < operands.bytes; at += sizeof a) {
       std::memcpy(&a, operands.partial + at, sizeof a);
       std::memcpy(&b, operands.local + at, sizeof b);
       using Scalar = decltype(Codec::widen(a));
-      a = Codec::narrow(combine<kOp, Scalar>(Codec::widen(a), Codec::widen(b), operands));
+      const Scalar partial = Codec::widen(a), local = Codec::widen(b);
+      a = Codec::narrow(combine<kOp, Scalar>(partial, local, operands));
       std::memcpy(operands.out + at, &a, sizeof a);
+      if constexpr (kFindsFlaws<T, kOp>) {
+        if (operands.flaws && !std::isfinite(Codec::widen(a))) {
+          flaws = {flaws.partial || !std::isfinite(partial), flaws.local || !std::isfinite(local),
+                   true};
+        }
+      }
     }
+    if (operands.flaws) *operands.flaws = flaws;
     if (operands.copy) std::memcpy(operands.copy, operands.out, operands.bytes);
+  }
+};
+
+struct ScalarHalves {
+  static void widen(const std::byte* from, float* to, std::size_t count) {
+    for (std::size_t at = 0; at < count; ++at) {
+      std::uint16_t half;
+      std::memcpy(&half, from + 2 * at, 2);
+      to[at] = Element<Float16>::widen(half);
+    }
+  }
+
+  static void narrow(const float* from, std::byte* to, std::size_t count) {
+    for (std::size_t at = 0; at < count; ++at) {
+      const std::uint16_t half = Element<Float16>::narrow(from[at]);
+      std::memcpy(to + 2 * at, &half, 2);
+    }
   }
 };
 
@@ -103,6 +130,8 @@ struct Crc {
 
 }  // namespace
 
-const KernelSet kPortableKernels{"portable", &Table<Loops>::find, &copy, &copy, &checksum<Crc>};
+const KernelSet kPortableKernels{"portable",     &Table<Loops>::find,
+                                 &copy,          &copy,
+                                 &checksum<Crc>, CodecLoops<ScalarHalves>::kCodecs};
 
 }  // namespace ring

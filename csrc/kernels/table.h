@@ -14,6 +14,17 @@ namespace {
 struct BFloat16 {};
 struct Float16 {};
 
+// The exponent fields of the floats in a word. All ones there is Inf or NaN.
+template <class T>
+constexpr std::uint64_t kExponents = std::is_same_v<T, double>     ? 0x7ff0'0000'0000'0000
+                                     : std::is_same_v<T, float>    ? 0x7f80'0000'7f80'0000
+                                     : std::is_same_v<T, BFloat16> ? 0x7f80'7f80'7f80'7f80
+                                     : std::is_same_v<T, Float16>  ? 0x7c00'7c00'7c00'7c00
+                                                                   : 0;
+
+template <class T, Reduction kOp>
+constexpr bool kFindsFlaws = kExponents<T> != 0 && (kOp == Reduction::Sum || kOp == Reduction::Avg);
+
 template <Reduction kOp, class Scalar, class Value>
 Value combine(Value partial, Value local, const Operands& operands) {
   // Narrow scalars promote to int, whose product can overflow.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/checksum.h"
+#include "kernels/codecs.h"
 #include "kernels/table.h"
 
 namespace ring {
@@ -63,8 +64,37 @@ struct VectorLoops {
     if (at < bytes) step(at, bytes % kWidth);
   }
 
+  // The largest exponent in each lane. Every float has its own within its top 16 bits.
+  template <class T>
+  struct Watch {
+    using Tops = Vector<std::int16_t>;
+    Tops largest{};
+
+    static Tops fields() { return (Tops)(Vector<std::uint64_t>{} + kExponents<T>); }
+    void see(Bits values) {
+      const Tops exponents = (Tops)values & fields(), so_far = largest;
+      largest = exponents > so_far ? exponents : so_far;
+    }
+    bool flawed() const {
+      const auto hits = (Vector<std::uint64_t>)((largest == fields()) & fields());
+      std::uint64_t any = 0;
+      for (std::size_t word = 0; word < kWidth / 8; ++word) any |= hits[word];
+      return any != 0;
+    }
+  };
+
   template <class T, Reduction kOp>
-  [[gnu::flatten]] static void run(const Operands& given) {
+  static void run(const Operands& operands) {
+    if constexpr (kFindsFlaws<T, kOp>) {
+      if (operands.flaws) return fold<T, kOp, true>(operands);
+    }
+    fold<T, kOp, false>(operands);
+  }
+
+  // The operands are watched too, as the result may replace either.
+  template <class T, Reduction kOp, bool kWatch>
+  [[gnu::flatten]] static void fold(const Operands& given) {
+    [[maybe_unused]] Watch<T> partials, locals, results;
     const Operands operands = given;  // a local copy cannot alias the output
     const auto fetch = [&](std::size_t at) {
       __builtin_prefetch((operands.copy ? operands.copy : operands.out) + at, 1);
@@ -79,6 +109,42 @@ struct VectorLoops {
       const Bits result = apply<T, kOp>(a, b, operands);
       __builtin_memcpy(operands.out + at, &result, bytes);
       if (operands.copy) __builtin_memcpy(operands.copy + at, &result, bytes);
+      if constexpr (kWatch) {
+        partials.see(a);
+        locals.see(b);
+        results.see(result);
+      }
+    });
+    if constexpr (kWatch) *operands.flaws = {partials.flawed(), locals.flawed(), results.flawed()};
+  }
+
+  // Calls step(at, elements, those in its lower half) for each vector of float16.
+  template <class Step>
+  [[gnu::always_inline]] static void each_halves(std::size_t count, Step step) {
+    constexpr std::size_t kHalves = kWidth / 2;
+    std::size_t at = 0;
+    for (; at + kHalves <= count; at += kHalves) step(at, kHalves, kHalves / 2);
+    const std::size_t rest = count % kHalves;
+    if (rest > 0) step(at, rest, rest < kHalves / 2 ? rest : kHalves / 2);
+  }
+
+  [[gnu::flatten]] static void widen(const std::byte* from, float* to, std::size_t count) {
+    each_halves(count, [=](std::size_t at, std::size_t length, std::size_t lower) {
+      typename Isa::Halves halves{};
+      __builtin_memcpy(&halves, from + 2 * at, 2 * length);
+      const Floats first = Isa::low(halves), second = Isa::high(halves);
+      __builtin_memcpy(to + at, &first, 4 * lower);
+      __builtin_memcpy(to + at + lower, &second, 4 * (length - lower));
+    });
+  }
+
+  [[gnu::flatten]] static void narrow(const float* from, std::byte* to, std::size_t count) {
+    each_halves(count, [=](std::size_t at, std::size_t length, std::size_t lower) {
+      Floats first{}, second{};
+      __builtin_memcpy(&first, from + at, 4 * lower);
+      __builtin_memcpy(&second, from + at + lower, 4 * (length - lower));
+      const auto halves = Isa::narrow(first, second);
+      __builtin_memcpy(to + 2 * at, &halves, 2 * length);
     });
   }
 
@@ -98,8 +164,12 @@ struct VectorLoops {
 
 template <class Isa>
 constexpr KernelSet vector_kernels(const char* name) {
-  return {name, &Table<VectorLoops<Isa>>::find, &VectorLoops<Isa>::template copy<false>,
-          &VectorLoops<Isa>::template copy<true>, &checksum<Isa>};
+  return {name,
+          &Table<VectorLoops<Isa>>::find,
+          &VectorLoops<Isa>::template copy<false>,
+          &VectorLoops<Isa>::template copy<true>,
+          &checksum<Isa>,
+          CodecLoops<VectorLoops<Isa>>::kCodecs};
 }
 
 }  // namespace

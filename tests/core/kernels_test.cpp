@@ -184,6 +184,118 @@ TEST("every set reduces as the portable one does") {
   });
 }
 
+TEST("every set finds Inf and NaN in each operand, wherever they are") {
+  for (const Format& format : kFormats) {
+    const std::size_t size = size_of(format.dtype), count = 1611 / size;
+    const auto filled = [&](std::uint64_t bits, std::size_t index) {
+      Memory data(count * size);
+      // All ones in the fraction, where another format's exponent would be.
+      const std::uint64_t rest = format.power_of_two(0) - 1;
+      for (std::size_t at = 0; at < count; ++at) {
+        std::memcpy(&data[at * size], at == index ? &bits : &rest, size);
+      }
+      return data;
+    };
+    const std::uint64_t inf = format.infinity(), nan = 2 * format.sign() - 1, largest = inf - 1;
+    const std::pair<std::uint64_t, std::uint64_t> pairs[] = {
+        {largest, 0}, {inf, 0}, {0, nan}, {nan, inf}, {largest, largest}};
+    for (const KernelSet* set : usable_kernels()) {
+      scenario(set->name + (" " + name_of(format.dtype)));
+      for (const std::size_t index : {std::size_t{0}, count / 2 + 1, count - 1}) {
+        for (const auto& [a, b] : pairs) {
+          Memory partial = filled(a, index), local = filled(b, index);
+          Flaws flaws;
+          set->find(format.dtype, Sum)(
+              {local.data(), nullptr, partial.data(), local.data(), local.size(), 1, 1, &flaws});
+          CHECK(flaws.partial == (a >= inf) && flaws.local == (b >= inf));
+          CHECK(flaws.result == (a >= inf || b != 0));
+        }
+      }
+    }
+  }
+}
+
+// Blocks of any bits; of like magnitudes, from subnormal to the largest; and of zeros.
+std::vector<float> codec_sample(std::size_t count, std::mt19937_64& random) {
+  std::vector<float> values(count);
+  std::ranges::copy(sample(Float32, 4 * count, random), raw(values.data()));
+  constexpr float kPeaks[] = {0, 1e-42f, 1e-36f, 1e-9f, 1, 7e4f, 0x1.fffffep127f};
+  for (std::size_t block = 0; block < count; block += kCodecBlock) {
+    if (random() % 4 == 0) continue;
+    const float peak = kPeaks[random() % std::size(kPeaks)];
+    for (std::size_t at = block; at < std::min(count, block + kCodecBlock); ++at) {
+      values[at] = at == block ? -peak : peak * (static_cast<float>(random() % 2001) / 1000 - 1);
+    }
+  }
+  return values;
+}
+
+void check_decoded(Compression format, std::span<const float> block, const float* decoded) {
+  double peak = 0, levels = 127;
+  for (const double value : block) {
+    if (std::isfinite(value)) peak = std::max(peak, std::abs(value));
+    if (!std::isfinite(value)) levels = 126;
+  }
+  for (const double value : block) {
+    const double got = *decoded++, size = std::abs(value);
+    const double bounds[] = {0, size * 0x1p-8, std::max(size * 0x1p-11, peak * 0x1p-39),
+                             peak / (2 * levels) * 1.0001};
+    if (std::isfinite(value)) {
+      CHECK(std::abs(got - value) <= std::max(bounds[static_cast<int>(format)], 0x1p-127));
+    } else {
+      CHECK(got == value || (std::isnan(got) && std::isnan(value)));
+    }
+  }
+}
+
+TEST("every set encodes to the same bytes, which decode to within the format's bound") {
+  std::mt19937_64 random(5);
+  for (const auto format : {Compression::BFloat16, Compression::Float16, Compression::Int8}) {
+    for (const std::size_t count : kLengths) {
+      const std::vector<float> values = codec_sample(count, random);
+      Memory wire(encoded_bytes(format, count));
+      std::vector<float> decoded(count), again(count);
+      kPortableKernels.codecs.encode(format, values.data(), wire.data(), count);
+      kPortableKernels.codecs.decode(format, wire.data(), decoded.data(), count);
+      scenario(name_of(format) + field("count", count));
+      for (std::size_t at = 0; at < count; at += kCodecBlock) {
+        check_decoded(format, {&values[at], std::min(kCodecBlock, count - at)}, &decoded[at]);
+      }
+      CHECK(encoded_bytes(format, encoded_capacity(format, count)) <= count);
+      for (const KernelSet* set : usable_kernels()) {
+        scenario(set->name + (" " + name_of(format)) + field("count", count));
+        Shifted own(Memory(wire.size()), 1 + random() % 64);
+        set->codecs.encode(format, values.data(), own.data(), count);
+        CHECK(same(Bytes, own.data(), wire));
+        set->codecs.decode(format, own.data(), again.data(), count);
+        CHECK(count == 0 || std::memcmp(again.data(), decoded.data(), 4 * count) == 0);
+      }
+    }
+  }
+}
+
+TEST("every set widens 16-bit floats exactly, and narrows to the nearest") {
+  std::mt19937_64 random(6);
+  for (const DType dtype : {BFloat16, Float16}) {
+    const Format& format = *format_of(dtype);
+    const std::size_t count = 203;
+    std::vector<float> values(count), wide(count);
+    for (float& value : values) {
+      value = std::ldexp(static_cast<float>(random() % 8192), static_cast<int>(random() % 40) - 33);
+    }
+    for (const KernelSet* set : usable_kernels()) {
+      scenario(set->name + (" " + name_of(dtype)));
+      std::vector<std::uint16_t> narrow(count);
+      set->codecs.narrow(dtype, values.data(), raw(narrow.data()), count);
+      set->codecs.widen(dtype, raw(narrow.data()), wide.data(), count);
+      for (std::size_t at = 0; at < count; ++at) {
+        CHECK(narrow[at] == format.encode(values[at]));
+        CHECK(wide[at] == (narrow[at] == format.infinity() ? INFINITY : format.decode(narrow[at])));
+      }
+    }
+  }
+}
+
 TEST("all 16-bit floats survive a multiplication by one") {
   std::vector<std::uint16_t> all(1 << 16), out(all.size());
   for (std::size_t bits = 0; bits < all.size(); ++bits)

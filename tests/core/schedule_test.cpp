@@ -237,6 +237,59 @@ TEST("two-way all-gather sends every half of each block") {
   }
 }
 
+TEST("a woven all-reduce finishes its elements from first to last") {
+  Sampler draw(8);
+  for (int trial = 0; trial < 200; ++trial) {
+    const std::size_t n = draw.between(2, 5), count = draw.between(1, 150);
+    const Plan plan{AllReduce,          kNoRank, even_bounds(count, n), 1, draw.between(1, 7),
+                    draw.between(1, 3), true};
+    scenario(field("ranks", n) + field("count", count) + field("piece", plan.piece));
+    std::vector<int> order(n);
+    std::iota(order.begin(), order.end(), 0);
+    std::vector<Trace> traces(n);
+    run_lane(plan, 0, order, plan.burst + 1, traces);
+    for (std::size_t rank = 0; rank < n; ++rank) {
+      check_tiling(traces[rank].stores, 0, count);
+      for (const Value& value : traces[rank].stores) CHECK(value.terms == only(n) - 1);
+      Schedule schedule(plan, 0, order, order[rank]);
+      std::size_t finished = 0;
+      while (const auto step = schedule.next()) {
+        finished = std::max(finished, step->finished);
+        CHECK(step->offset >= finished);
+        CHECK(step->offset + step->count <= finished + plan.burst * n * plan.piece);
+      }
+    }
+  }
+}
+
+TEST("a link is never more than one piece short of a burst, until the last pieces") {
+  for (const std::size_t n : {2u, 4u, 16u}) {
+    const Plan plan{AllReduce, kNoRank, even_bounds(12 * n, n), 1, 1, 3};
+    std::vector<int> order(n);
+    std::iota(order.begin(), order.end(), 0);
+    Schedule schedule(plan, 0, order, 1);
+    std::size_t sent = 0, received = 0;
+    while (const auto step = schedule.next()) {
+      sent += step->send;
+      received += step->receive;
+      CHECK(sent - received <= 3);
+      CHECK(sent - received >= 2 || received == 0 || sent == 12 * (2 * n - 2));
+    }
+  }
+}
+
+TEST("pieces shrink to make whole bursts, but not far") {
+  const auto piece_for = [](std::size_t block) {
+    Plan plan{AllReduce, kNoRank, even_bounds(4 * block, 4), 1, 4096, 2};
+    fill_bursts(plan);
+    return plan.piece;
+  };
+  CHECK(piece_for(4 * 4096) == 4096);
+  CHECK(piece_for(3 * 4096) == 3072);
+  CHECK(piece_for(4096) == 2048);
+  CHECK(piece_for(1000) == 4096 && piece_for(0) == 4096);
+}
+
 TEST("even blocks differ by one element at most") {
   CHECK(even_bounds(11, 4) == std::vector<std::size_t>{0, 3, 6, 9, 11});
   CHECK(even_bounds(2, 3) == std::vector<std::size_t>{0, 1, 2, 2});
