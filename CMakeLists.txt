@@ -21,7 +21,12 @@ if(RING_SANITIZE)
   add_link_options(-fsanitize=${RING_SANITIZE})
 endif()
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*/*.cpp)
+# A folder's time changes when a file comes or goes. Unlike a glob's CONFIGURE_DEPENDS, watching it
+# lets a dry run tell that the build is up to date.
+file(GLOB folders csrc/*)
+list(FILTER folders EXCLUDE REGEX "\\.[a-z]+$")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc ${folders})
+file(GLOB core_sources csrc/*.cpp csrc/*/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(bindings|avx2|avx512|neon)\\.cpp$|/python/[^/]*$")
 add_library(ring_core STATIC ${core_sources})
 target_include_directories(ring_core PUBLIC csrc)
