@@ -10,7 +10,7 @@ from hydra.utils import instantiate
 from lightning.pytorch.strategies import DDPStrategy
 from programs import ROOT, train_user_app
 
-from lightning_ringstrategy import RingStrategy
+from lightning_ringstrategy import RingOptions, RingStrategy
 from lightning_ringstrategy.options import TOPOLOGIES, TRANSPORTS
 
 DEFAULTS = {
@@ -18,8 +18,14 @@ DEFAULTS = {
     "bucket_cap_mb": 25,
     "transport": None,
     "topology": None,
+    "interfaces": None,
+    "port_range": None,
+    "advertise": None,
+    "compression": None,
     "loss_aggregation": "mean",
     "timeout": None,
+    "peer_timeout": None,
+    "verify_every": 100,
     "broadcast_buffers": True,
 }
 
@@ -30,6 +36,8 @@ CHOICES = [
     ("bucket", "large", "bucket_cap_mb", 100),
     *(("transport", name, "transport", name) for name in TRANSPORTS),
     *(("topology", name, "topology", name) for name in TOPOLOGIES),
+    ("interfaces", "two_cables", "interfaces", ["eth0", "eth1"]),
+    *(("compression", name, "compression", name) for name in ("bf16", "fp16", "int8")),
     ("aggregation", "mean", "loss_aggregation", "mean"),
 ]
 
@@ -68,6 +76,14 @@ def test_both_forms_of_override_set_one_option(app, group, choice, option, value
         config = composed(app, override).trainer.strategy
         assert config == DEFAULTS | {option: value}
         assert isinstance(instantiate(config), RingStrategy)
+
+
+def test_the_network_options_reach_the_strategy(app):
+    overrides = "interfaces=[en1,10.0.2.0/24]", "port_range=29600-29700", "peer_timeout=5"
+    config = composed(app, *(f"strategy.{override}" for override in overrides))
+    assert instantiate(config.trainer.strategy)._options == RingOptions(
+        interfaces=["en1", "10.0.2.0/24"], port_range="29600-29700", peer_timeout=5
+    )
 
 
 def test_a_value_wins_over_a_group(app):

@@ -3,17 +3,27 @@ defaults:
   - bucket: default
   - transport: default
   - topology: default
+  - interfaces: default
+  - compression: none
   - aggregation: mean
   - mount@_global_.strategy: once
 
 _target_: lightning_ringstrategy.RingStrategy
 
-# The groups write to the top-level `strategy`, which normally replaces these four lines. When this
+# The groups write to the top-level `strategy`, which normally replaces these six lines. When this
 # file is mounted elsewhere, as by `strategy@trainer.strategy`, they fetch the groups' values.
 bucket_cap_mb: ${strategy.bucket_cap_mb}
 transport: ${strategy.transport}
 topology: ${strategy.topology}
+interfaces: ${strategy.interfaces}
+compression: ${strategy.compression}
 loss_aggregation: ${strategy.loss_aggregation}
 
-timeout: null # seconds; null takes LIGHTNING_RING_TIMEOUT, else 30 minutes
+# For these four, null takes LIGHTNING_RING_<NAME>, else the default.
+port_range: null # such as 29600-29700, for a firewall; any port by default
+advertise: null # the name or address that peers dial, for a host behind NAT
+timeout: null # seconds to wait for set-up and for a late rank; 30 minutes by default
+peer_timeout: null # seconds to wait for a silent rank; 30 by default
+
+verify_every: 100 # steps between comparisons of the replicas; 0 for never
 broadcast_buffers: true

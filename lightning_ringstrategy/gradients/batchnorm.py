@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lightning_ringstrategy.gradients.exchange import float64_device
 from lightning_ringstrategy.gradients.functional import all_sum
 
 
@@ -19,12 +20,13 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         channel = [1, -1] + [1] * (input.dim() - 2)
 
         # The count travels with the sums, in float64 so that it stays exact.
-        own_count = torch.tensor([input.numel() // input.size(1)], device=input.device)
-        totals = all_sum(torch.cat([values.sum(dims).double(), own_count]), self.process_group)
+        sums = values.sum(dims).to(float64_device(input.device)).double()
+        own_count = sums.new_tensor([input.numel() // input.size(1)])
+        totals = all_sum(torch.cat([sums, own_count]), self.process_group)
         count = int(totals[-1].detach())
         if count == 1:
             raise ValueError("batch norm needs more than 1 value per channel over all ranks")
-        mean = (totals[:-1] / max(count, 1)).to(values.dtype)
+        mean = (totals[:-1] / max(count, 1)).to(values.dtype).to(values.device)
         centred = values - mean.view(channel)
         variance = all_sum(centred.square().sum(dims), self.process_group) / max(count, 1)
         if self.track_running_stats and count > 0:

@@ -19,11 +19,11 @@ _LENGTH_BYTES = 8
 
 
 class Exchange:
-    """Calls on one group of all ranks. `device` is where its backend wants tensors."""
+    """Calls on one group of all ranks. `device` is where a foreign backend wants tensors."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group = group
-        self.device = device
+        self.device = torch.device("cpu") if isinstance(group, RingGroup) else device
         self.rank = group.rank()
         self.size = group.size()
 
@@ -88,6 +88,11 @@ class Exchange:
         dist.all_gather_single(gathered, own, self.group)
         on_host.copy_(gathered)
         return [rows[start : start + width] for start in range(0, len(rows), width)]
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """MPS has no float64. Only the ring carries its tensors, and that takes the CPU's too."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:

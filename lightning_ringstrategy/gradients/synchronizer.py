@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_ringstrategy.errors import MismatchError, RingError
-from lightning_ringstrategy.gradients.aggregation import LossAggregation
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
 from lightning_ringstrategy.gradients.plan import plan_buckets
 from lightning_ringstrategy.gradients.reducer import Reducer, exclusive
 from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.gradients.window import Window
 
 T = TypeVar("T")
@@ -33,18 +33,11 @@ class Contribution:
 
 
 class Synchronizer:
-    def __init__(
-        self,
-        replicas: Replicas,
-        exchange: Exchange,
-        *,
-        aggregation: LossAggregation,
-        bucket_cap_mb: float,
-    ) -> None:
+    def __init__(self, replicas: Replicas, exchange: Exchange, settings: TrainingSettings) -> None:
         self._replicas = replicas
         self._exchange = exchange
-        self._aggregation = aggregation
-        self._cap = bucket_cap_mb * 2**20
+        self._aggregation = settings.aggregation
+        self._cap = settings.bucket_cap_mb * 2**20
         self._reducer = Reducer(replicas.module, exchange, cap=self._cap)
         # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
         self._diverged: set[int] = set()

@@ -24,11 +24,6 @@ _gradient_groups = WeakKeyDictionary()
 def open_default_group(
     environment: ClusterEnvironment, backend: str, options: RingOptions, device: torch.device
 ) -> None:
-    if backend == NAME and device.type != "cpu":
-        raise ValueError(
-            f"the ring backend carries CPU tensors, but this run is on {device}. Pass "
-            "accelerator='cpu' to the Trainer, or process_group_backend='nccl' to RingStrategy."
-        )
     if dist.is_initialized() and dist.get_backend() != backend:
         raise ValueError(
             f"torch.distributed is already running on {dist.get_backend()!r}, but this strategy "

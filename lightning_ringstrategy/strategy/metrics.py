@@ -155,7 +155,9 @@ class NamedLogging:
             else:
                 # Lightning refuses any other reduction, just below.
                 value = {"min": values.min, "max": values.max}.get(first.reduction, values.sum)()
-            value = value.to(self._exchange.device, None if first.double else torch.float32)
+            value = (value if first.double else value.float()).to(
+                self._trainer.strategy.root_device
+            )
         internals.ResultCollection.log(
             results,
             first.hook,

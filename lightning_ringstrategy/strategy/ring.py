@@ -1,6 +1,6 @@
 """The strategy. It wires collaborators into Lightning, and does little itself."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -22,16 +22,10 @@ from torch.optim import Optimizer
 from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.gradients.aggregation import LossAggregation, resolve_aggregation
 from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
-from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.exchange import Exchange, float64_device
 from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.options import (
-    RingOptions,
-    choice,
-    flag,
-    given,
-    non_negative,
-    unknown_option,
-)
+from lightning_ringstrategy.gradients.settings import TrainingSettings
+from lightning_ringstrategy.options import RingOptions, choice, given, unknown_option
 from lightning_ringstrategy.strategy import connection
 from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
 from lightning_ringstrategy.strategy.internals import Patches
@@ -41,7 +35,7 @@ from lightning_ringstrategy.strategy.training import Training, scaled
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
 _NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
-_NO_HOOKS = "the ring has no DDP communication hooks. To send fewer bytes, use loss_only"
+_NO_HOOKS = "the ring has no DDP hooks. To send fewer bytes, use compression or loss_only"
 _REFUSED = {
     "ddp_comm_state": _NO_HOOKS,
     "ddp_comm_hook": _NO_HOOKS,
@@ -56,14 +50,20 @@ class RingStrategy(DDPStrategy):
     Args:
         bucket_cap_mb: A bucket closes before the tensor that would take it over this many MiB.
         transport: "auto", "shm" or "tcp".
-        topology: "auto", "ring" or "bidirectional".
+        topology: "auto", "ring", "bidirectional" or "hierarchical".
+        interfaces: Names or subnets of the cables to use together. Else the fastest that works.
+        port_range: The ports to listen on, as in "29600-29700".
+        advertise: The name or address that peers dial, for a host behind NAT.
+        compression: None, "bf16", "fp16" or "int8", for gradients on TCP links.
         loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
+        peer_timeout: The same, for a rank that is silent or cannot be reached.
+        verify_every: Optimizer steps between comparisons of the replicas; 0 for never.
         broadcast_buffers: Whether buffers follow rank 0's during training.
         process_group_backend: Another torch.distributed backend to carry the bytes.
 
-    `transport`, `topology` and `timeout` default to `LIGHTNING_RING_<NAME>`. The other arguments
-    are DDPStrategy's.
+    Those that RingOptions also takes default to `LIGHTNING_RING_<NAME>`. The other arguments are
+    DDPStrategy's.
     """
 
     strategy_name = "ring"
@@ -79,24 +79,38 @@ class RingStrategy(DDPStrategy):
         bucket_cap_mb: float = 25,
         transport: str | None = None,
         topology: str | None = None,
+        interfaces: Sequence[str] | None = None,
+        port_range: str | None = None,
+        advertise: str | None = None,
+        compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
         timeout: float | timedelta | None = None,
+        peer_timeout: float | timedelta | None = None,
+        verify_every: int = 100,
         broadcast_buffers: bool = True,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         **ddp_arguments: Any,
     ) -> None:
         _check_ddp_arguments(ddp_arguments)
-        self._bucket_cap_mb = non_negative("bucket_cap_mb", bucket_cap_mb)
-        self._options = RingOptions(transport=transport, topology=topology, timeout=timeout)
+        self._options = RingOptions(
+            transport=transport,
+            topology=topology,
+            interfaces=interfaces,
+            port_range=port_range,
+            advertise=advertise,
+            timeout=timeout,
+            peer_timeout=peer_timeout,
+        )
         self._aggregation = resolve_aggregation(loss_aggregation)
-        self._broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)
-        backends = [name for name in dist.Backend.backend_list if name != "undefined"]
-        backend = choice("process_group_backend", process_group_backend or NAME, backends)
-        for name in given(self._options).keys() - {"timeout"} if backend != NAME else ():
-            raise ValueError(
-                f"{name} applies to the ring, not to process_group_backend={backend!r}"
-            )
+        self._settings = TrainingSettings(
+            bucket_cap_mb=bucket_cap_mb,
+            compression=compression,
+            aggregation=self._aggregation,
+            verify_every=verify_every,
+            broadcast_buffers=broadcast_buffers,
+        )
+        backend = _check_backend(process_group_backend or NAME, self._options, compression)
         methods = ("popen", "spawn", "fork", "forkserver")
         super().__init__(
             accelerator,
@@ -137,7 +151,8 @@ class RingStrategy(DDPStrategy):
         # Before the `setup` hooks, which may already ask for the number of batches.
         logging = NamedLogging(patches, trainer, exchange)
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
-        ReplayedTraining(patches, trainer, exchange, broadcast_buffers=self._broadcast_buffers)
+        buffers = self._settings.broadcast_buffers
+        ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
@@ -159,15 +174,7 @@ class RingStrategy(DDPStrategy):
         replicas = Replicas(module, exchange, self._optimized_parameters)
         replicas.start()
         self._patches.enter_context(portable_sync_batchnorm(module))
-        self._training = Training(
-            self._patches,
-            module.trainer,
-            replicas,
-            exchange,
-            aggregation=self._aggregation,
-            bucket_cap_mb=self._bucket_cap_mb,
-            broadcast_buffers=self._broadcast_buffers,
-        )
+        self._training = Training(self._patches, module.trainer, replicas, exchange, self._settings)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
@@ -219,10 +226,12 @@ class RingStrategy(DDPStrategy):
         if reduce_op != dist.ReduceOp.AVG:
             dist.all_reduce(tensor, dist.ReduceOp.SUM if reduce_op is None else reduce_op, group)
             return tensor
-        exact = tensor.is_floating_point() or tensor.is_complex()
-        total = tensor if exact else tensor.double()
+        if tensor.is_floating_point() or tensor.is_complex():
+            dist.all_reduce(tensor, dist.ReduceOp.AVG, group)
+            return tensor
+        total = tensor.to(float64_device(tensor.device)).double()
         dist.all_reduce(total, dist.ReduceOp.AVG, group)
-        return total if exact else total.to(torch.get_default_dtype())
+        return total.to(torch.get_default_dtype()).to(tensor.device)
 
     def on_train_start(self) -> None:
         assert self._training is not None
@@ -253,6 +262,17 @@ class RingStrategy(DDPStrategy):
     def _optimized_parameters(self) -> Iterator[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return (parameter for group in groups for parameter in group["params"])
+
+
+def _check_backend(name: str, options: RingOptions, compression: str | None) -> str:
+    backends = [known for known in dist.Backend.backend_list if known != "undefined"]
+    backend = choice("process_group_backend", name, backends)
+    for option, value in (given(options) | {"compression": compression}).items():
+        if backend != NAME and value is not None and option != "timeout":
+            raise ValueError(
+                f"{option} applies to the ring, not to process_group_backend={backend!r}"
+            )
+    return backend
 
 
 def _check_ddp_arguments(arguments: dict[str, Any]) -> None:

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.gradients.aggregation import LossAggregation, Mean
+from lightning_ringstrategy.gradients.aggregation import Mean
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
 from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.gradients.synchronizer import Contribution, Synchronizer
 from lightning_ringstrategy.gradients.window import Window
 from lightning_ringstrategy.strategy import internals
@@ -37,19 +38,14 @@ class Training:
         trainer: pl.Trainer,
         replicas: Replicas,
         exchange: Exchange,
-        *,
-        aggregation: LossAggregation,
-        bucket_cap_mb: float,
-        broadcast_buffers: bool,
+        settings: TrainingSettings,
     ) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._replicas = replicas
-        self._aggregation = aggregation
-        self._broadcast_buffers = broadcast_buffers
-        self._synchronizer = Synchronizer(
-            replicas, exchange, aggregation=aggregation, bucket_cap_mb=bucket_cap_mb
-        )
+        self._aggregation = settings.aggregation
+        self._broadcast_buffers = settings.broadcast_buffers
+        self._synchronizer = Synchronizer(replicas, exchange, settings)
         self.accumulating = False  # gradients are not to be reduced yet
         self._batch: Any = None
         self._output: Any = None
