@@ -1,12 +1,19 @@
 """Runs a program as a user would, and ends the ranks that it started if it hangs."""
 
+import csv
+import importlib.util
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+import ranks
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -43,8 +50,69 @@ def succeed(*command, **options):
     return output
 
 
-def train_user_app(python, folder, *overrides):
-    """Each rank's report from a copy of user_app/ in `folder`."""
+def forked(script, *arguments, cwd, size=2):
+    """Runs a script on ranks that have torch loaded already, and returns what they printed.
+
+    To the script, an outside launcher started them. That saves ten seconds or more over `succeed`.
+    """
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as log:
+        try:
+            ranks.run(_run_script, size, cwd / script, arguments, cwd, log.name, deadline=600)
+        except AssertionError as failure:
+            failure.add_note(log.read())
+            raise
+        return log.read()
+
+
+def _run_script(rank, script, arguments, cwd, log):
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.chdir(cwd)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    sys.path.insert(0, str(script.parent))
+    sys.argv[1:] = arguments
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    finally:
+        sys.stdout.flush()
+
+
+def train_user_app(folder, *overrides, python=None):
+    """Each rank's report from a copy of user_app/ in `folder`, forked unless `python` is given."""
     shutil.copytree(ROOT / "tests/user_app", folder, dirs_exist_ok=True)
-    succeed(python, "app.py", *overrides, cwd=folder, env={"PYTHONPATH": ""})
+    if python:
+        succeed(python, "app.py", *overrides, cwd=folder, env={"PYTHONPATH": ""})
+    else:
+        forked("app.py", *overrides, cwd=folder)
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+class Recipe:
+    """One of examples/. Both ways to train return the output folder, and what was printed."""
+
+    def __init__(self, name):
+        self.name = name
+        self.folder = ROOT / "examples" / name
+        self.script = self.folder / "train.py"
+
+    def load(self):
+        spec = importlib.util.spec_from_file_location(f"{self.name}_recipe", self.script)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    def train(self, folder, *overrides):
+        printed = succeed(sys.executable, self.script, *overrides, cwd=folder)
+        (output,) = folder.glob(f"outputs/{self.name}/*")
+        return output, printed
+
+    def train_forked(self, folder, *overrides):
+        # Each rank would name the folder by its own clock.
+        return folder / "run", forked(self.script, *overrides, "hydra.run.dir=run", cwd=folder)
+
+
+def curve(output, name, logs="logs"):
+    """A recipe's logged values of one metric."""
+    rows = csv.DictReader((output / logs / "metrics.csv").read_text().splitlines())
+    return [float(row[name]) for row in rows if row[name]]

@@ -1,7 +1,6 @@
 """The shipped config groups, as the recipe and a user's own app compose them."""
 
 import inspect
-import sys
 
 import pytest
 from hydra import compose, initialize_config_dir
@@ -145,5 +144,5 @@ def test_a_second_mount_is_refused(tmp_path, first):
 
 def test_a_users_app_trains_on_stock_ddp(tmp_path):
     """test_install.py trains the same app on the ring, with both forms of override."""
-    reports = train_user_app(sys.executable, tmp_path, "strategy=ddp")
+    reports = train_user_app(tmp_path, "strategy=ddp")
     assert [(report["backend"], report["weight"]) for report in reports] == [("gloo", 4)] * 2

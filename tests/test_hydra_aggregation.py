@@ -1,7 +1,5 @@
 """Every way to choose a loss aggregation from Hydra."""
 
-import sys
-
 import pytest
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
@@ -72,6 +70,6 @@ def test_a_subclass_in_a_users_group_file_trains(tmp_path):
         "# @package strategy\nloss_aggregation: {_target_: mine.Damped, factor: 2}\n"
     )
     overrides = ["strategy/aggregation=damped", "strategy.loss_aggregation.factor=4"]
-    reports = train_user_app(sys.executable, tmp_path, *overrides)
+    reports = train_user_app(tmp_path, *overrides)
     # The mean would take the weight to 4.
     assert [report["weight"] for report in reports] == [1, 1]

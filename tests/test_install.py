@@ -30,20 +30,20 @@ def repository(tmp_path_factory):
 
 
 def wheel(repository, folder):
-    """`build` makes an sdist, and the wheel from that."""
+    """`build` makes an sdist, and the wheel from that: unoptimised and in few units, for speed."""
+    quick = ["-Ccmake.build-type=None", "-Ccmake.define.CMAKE_UNITY_BUILD=ON"]
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository]
-    succeed(*command, cwd=folder, env=TOOLS)
+    succeed(*command, *quick, cwd=folder, env=TOOLS)
     assert len(list(folder.glob("*.tar.gz"))) == 1
     (built,) = folder.glob("*.whl")
-    return [built]
+    return built
 
 
 def git_url(repository, folder):
-    """Unoptimised, which compiles faster. The wheel has the release build."""
-    return ["--config-settings=cmake.build-type=None", f"git+{repository.as_uri()}"]
+    return f"git+{repository.as_uri()}"
 
 
-@pytest.fixture(scope="module", params=[wheel, git_url])
+@pytest.fixture(scope="module", params=[wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def installed(request, repository, tmp_path_factory):
     """A new environment's interpreter, and the package's folder in it."""
     folder = tmp_path_factory.mktemp(request.param.__name__)
@@ -56,7 +56,7 @@ def installed(request, repository, tmp_path_factory):
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
     source = request.param(repository, folder)
     pip = [python, "-m", "pip", "--disable-pip-version-check"]
-    succeed(*pip, "install", *offline, "--ignore-installed", *source, cwd=folder, env=TOOLS)
+    succeed(*pip, "install", *offline, "--ignore-installed", source, cwd=folder, env=TOOLS)
     return python, packages / "lightning_ringstrategy"
 
 
@@ -76,7 +76,7 @@ def test_it_ships_types_and_configs(installed, repository):
 def test_it_trains_a_users_hydra_app(installed, tmp_path):
     python, package = installed
     overrides = ["strategy/transport=tcp", "strategy.topology=bidirectional"]
-    for report in train_user_app(python, tmp_path, *overrides):
+    for report in train_user_app(tmp_path, *overrides, python=python):
         assert report["weight"] == 4
         assert report["backend"] == "ring"
         assert report["links"] == ["tcp", "bidirectional"]

@@ -1,18 +1,16 @@
 """The fine-tuning recipe, on the real distilgpt2."""
 
-import csv
-import importlib.util
 import shutil
 import sys
 
 import pytest
 import torch
 from matplotlib.image import imread
-from programs import ROOT, succeed
+from programs import Recipe, curve
 from test_hydra import composed
 from torch.utils.data import DistributedSampler
 
-FINETUNE = ROOT / "examples/finetune/train.py"
+FINETUNE = Recipe("finetune")
 STEPS = 3
 BRIEF = [
     f"trainer.max_steps={STEPS}",
@@ -25,44 +23,26 @@ BRIEF = [
 TEXTS = ["Größe, naïve café — 環.", "The ring\ngoes round.", "Yes"]
 
 
-def import_recipe():
-    spec = importlib.util.spec_from_file_location("finetune_recipe", FINETUNE)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 @pytest.fixture(scope="module")
 def finetune():
-    return import_recipe()
+    return FINETUNE.load()
 
 
 @pytest.fixture(scope="module")
 def tokenizer(finetune):
-    return finetune.transformers.AutoTokenizer.from_pretrained(composed(FINETUNE.parent).model.name)
+    return finetune.transformers.AutoTokenizer.from_pretrained(composed(FINETUNE.folder).model.name)
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    output, printed = train(tmp_path_factory.mktemp("finetune"), *BRIEF)
+    output, printed = FINETUNE.train_forked(tmp_path_factory.mktemp("finetune"), *BRIEF)
     yield output, printed
     shutil.rmtree(output / "model")  # 300 MiB, and pytest keeps the folders of several runs
 
 
-def train(folder, *overrides):
-    printed = succeed(sys.executable, FINETUNE, *overrides, cwd=folder)
-    (output,) = folder.glob("outputs/finetune/*")
-    return output, printed
-
-
-def curve(output, name):
-    rows = csv.DictReader((output / "logs/metrics.csv").read_text().splitlines())
-    return [float(row[name]) for row in rows if row[name]]
-
-
 def batches(finetune, tokenizer):
     """Each step's texts, and the validation texts, as the brief run has them."""
-    config = composed(FINETUNE.parent, *BRIEF)
+    config = composed(FINETUNE.folder, *BRIEF)
     torch.manual_seed(config.seed)
     loaders = finetune.loaders(finetune.read_texts(None), tokenizer, config.data, STEPS * 4)
     training, validation = (loader.dataset for loader in loaders)
@@ -77,7 +57,7 @@ def own_loss(network, texts):
 
 
 def test_two_ranks_with_accumulation_have_the_curve_of_one_process(finetune, tokenizer, run):
-    config = composed(FINETUNE.parent)
+    config = composed(FINETUNE.folder)
     assert (config.trainer.devices, config.trainer.accumulate_grad_batches) == (2, 2)
     steps, validation = batches(finetune, tokenizer)
     # With equal lengths, an unweighted mean would pass too.
@@ -117,7 +97,7 @@ def test_it_runs_on_the_ring_with_no_warning(run):
 
 
 def test_another_aggregation_can_be_chosen():
-    config = composed(FINETUNE.parent, "strategy/aggregation=mean")
+    config = composed(FINETUNE.folder, "strategy/aggregation=mean")
     assert config.trainer.strategy.loss_aggregation == "mean"
 
 
@@ -154,7 +134,7 @@ def test_cutting_a_text_loses_no_target(finetune, tokenizer, max_length):
 
 
 def test_two_texts_are_enough_and_stay_apart(finetune, tokenizer):
-    loaders = finetune.loaders(TEXTS[:2], tokenizer, composed(FINETUNE.parent).data, batches=5)
+    loaders = finetune.loaders(TEXTS[:2], tokenizer, composed(FINETUNE.folder).data, batches=5)
     training, validation = ({tuple(t.tolist()) for t in loader.dataset} for loader in loaders)
     assert len(loaders[0]) == 5
     assert len(training) == len(validation) == 1
@@ -169,10 +149,10 @@ def test_a_folder_without_a_model_is_refused_by_name(finetune, tmp_path):
 def test_without_transformers_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(SystemExit, match=r"pip install 'lightning-ringstrategy\[finetune\]'"):
-        import_recipe()
+        FINETUNE.load()
 
 
 @pytest.mark.long
 def test_the_default_run_learns(tmp_path):
-    before, *_, after = curve(train(tmp_path)[0], "val_loss")
+    before, *_, after = curve(FINETUNE.train(tmp_path)[0], "val_loss")
     assert after < before - 0.5

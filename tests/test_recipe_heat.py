@@ -1,18 +1,15 @@
 """The heat recipe: its solver, its physics term, and a few steps of both runs."""
 
-import csv
-import importlib.util
 import math
-import sys
 
 import pytest
 import torch
 from matplotlib.image import imread
-from programs import ROOT, succeed
+from programs import Recipe, curve
 from test_hydra import composed
 from torch.utils.data import DataLoader, DistributedSampler
 
-HEAT = ROOT / "examples/heat/train.py"
+HEAT = Recipe("heat")
 STEPS = 40
 SMALL = [
     f"trainer.max_steps={STEPS}",
@@ -28,26 +25,12 @@ SMALL = [
 
 @pytest.fixture(scope="module")
 def heat():
-    spec = importlib.util.spec_from_file_location("heat_recipe", HEAT)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return HEAT.load()
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("heat"), *SMALL)
-
-
-def train(folder, *overrides):
-    printed = succeed(sys.executable, HEAT, *overrides, cwd=folder)
-    (output,) = folder.glob("outputs/heat/*")
-    return output, printed
-
-
-def curve(logs, name):
-    rows = csv.DictReader((logs / "metrics.csv").read_text().splitlines())
-    return [float(row[name]) for row in rows if row[name]]
+    return HEAT.train_forked(tmp_path_factory.mktemp("heat"), *SMALL)
 
 
 def test_a_cosine_decays_as_the_heat_equation_says(heat):
@@ -72,7 +55,7 @@ def test_the_physics_term_is_not_a_mean_of_parts(heat):
 
 
 def test_mean_has_the_curve_of_one_process(heat, run):
-    config = composed(HEAT.parent, *SMALL)
+    config = composed(HEAT.folder, *SMALL)
     torch.manual_seed(config.seed)
     model = heat.HeatTransformer(config.data.grid, **config.model)
     plates = heat.plates(STEPS * 8, config.data.grid)
@@ -88,17 +71,17 @@ def test_mean_has_the_curve_of_one_process(heat, run):
         optimizer.param_groups[0]["lr"] = config.model.learning_rate * min((step + 1) / 2, 1)
         optimizer.step()
         losses.append(loss.item())
-    assert curve(run[0] / "logs", "train_loss")[:8] == pytest.approx(losses, rel=1e-3)
+    assert curve(run[0], "train_loss")[:8] == pytest.approx(losses, rel=1e-3)
 
 
 def test_both_runs_start_alike_then_part_and_learn(run):
-    folders = [run[0] / "logs", run[0] / "logs_compared"]
-    mean, local = (curve(logs, "train_loss") for logs in folders)
+    folders = ["logs", "logs_compared"]
+    mean, local = (curve(run[0], "train_loss", logs) for logs in folders)
     assert len(mean) == len(local) == STEPS
     assert mean[0] == local[0]
     assert mean[5] != pytest.approx(local[5], rel=1e-3)
     for logs in folders:
-        first, last = curve(logs, "val_loss")
+        first, last = curve(run[0], "val_loss", logs)
         assert last < first
 
 
@@ -106,7 +89,7 @@ def test_the_table_and_the_plots_show_both_runs(heat, run):
     output, printed = run
     table = {line.split()[0]: line.split()[1] for line in printed.splitlines() if line[-1:] == "%"}
     for name, logs in [("mean", "logs"), ("LossOnly(average_every=8)", "logs_compared")]:
-        assert table[name] == f"{curve(output / logs, 'val_loss')[-1]:.2e}"
+        assert table[name] == f"{curve(output, 'val_loss', logs)[-1]:.2e}"
         assert str(output / logs / "heat.ckpt") in printed
         model = heat.HeatTransformer.load_from_checkpoint(output / logs / "heat.ckpt")
         assert model.head.weight.any()
@@ -122,18 +105,18 @@ def test_the_only_warning_is_about_loss_only(run):
 
 def test_stock_ddp_cannot_be_compared_with_loss_only(heat):
     with pytest.raises(SystemExit, match="compare_with=null"):
-        heat.main(composed(HEAT.parent, "strategy=ddp"))
+        heat.main(composed(HEAT.folder, "strategy=ddp"))
 
 
 @pytest.mark.long
 def test_stock_ddp_has_the_curve_of_mean(run, tmp_path):
-    output, _ = train(tmp_path, *SMALL, "strategy=ddp", "compare_with=null")
-    expected = curve(run[0] / "logs", "train_loss")
-    assert curve(output / "logs", "train_loss") == pytest.approx(expected, rel=1e-3)
+    output, _ = HEAT.train(tmp_path, *SMALL, "strategy=ddp", "compare_with=null")
+    expected = curve(run[0], "train_loss")
+    assert curve(output, "train_loss") == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.long
 def test_both_runs_reach_their_known_loss(tmp_path):
-    output, _ = train(tmp_path)
+    output, _ = HEAT.train(tmp_path)
     for logs in ["logs", "logs_compared"]:
-        assert curve(output / logs, "val_loss")[-1] < 5e-4
+        assert curve(output, "val_loss", logs)[-1] < 5e-4

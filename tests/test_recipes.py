@@ -1,16 +1,14 @@
 """The recipes, run for a few steps from outside the checkout."""
 
-import csv
-import importlib.util
 import math
 import sys
 
 import pytest
 import torch
 from matplotlib.image import imread
-from programs import ROOT, attempt, succeed
+from programs import Recipe, attempt, curve
 
-GPT = ROOT / "examples/gpt/train.py"
+GPT = Recipe("gpt")
 STEPS = 20
 BRIEF = [f"trainer.max_steps={STEPS}", "trainer.val_check_interval=0.5", "sample.length=20"]
 SMALL = [*BRIEF, "model.width=32", "model.layers=2", "+trainer.limit_val_batches=2"]
@@ -19,27 +17,21 @@ TEXT = "Größe, naïve café — 環.\nThe ring goes round.\n" * 20
 
 @pytest.fixture(scope="module")
 def gpt():
-    spec = importlib.util.spec_from_file_location("gpt_recipe", GPT)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return GPT.load()
 
 
 @pytest.fixture(scope="module")
 def ring_run(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("ring"), *SMALL)
+    return GPT.train_forked(tmp_path_factory.mktemp("ring"), *SMALL)
 
 
-def train(folder, *overrides):
-    """The run's output folder, and what it printed."""
-    printed = succeed(sys.executable, GPT, *overrides, cwd=folder)
-    (output,) = folder.glob("outputs/gpt/*")
-    return output, printed
-
-
-def curve(output, name):
-    rows = csv.DictReader((output / "logs/metrics.csv").read_text().splitlines())
-    return [float(row[name]) for row in rows if row[name]]
+@pytest.fixture(scope="module")
+def launched_run(tmp_path_factory):
+    """From the command line, on the user's own text."""
+    folder = tmp_path_factory.mktemp("launched")
+    (folder / "my book.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    overrides = ["strategy/transport=tcp", "strategy.bucket_cap_mb=0.01", "hydra.job.chdir=true"]
+    return GPT.train(folder, *SMALL, "data.path=my book.txt", *overrides)
 
 
 def test_gpt_learns(ring_run):
@@ -61,26 +53,24 @@ def test_gpt_leaves_its_results_and_says_where(gpt, ring_run):
     assert model.loss(known[None]) < math.log(len(alphabet)) - 0.5
 
 
-def test_gpt_shows_progress_on_the_ring_and_no_warning(ring_run):
-    _, printed = ring_run
-    assert "distributed_backend=ring" in printed
-    assert f"{STEPS}/{STEPS}" in printed
-    # Lightning prints its warnings as "path.py:line: message".
-    assert ".py:" not in printed
+def test_gpt_shows_progress_on_the_ring_and_no_warning(ring_run, launched_run):
+    for _, printed in ring_run, launched_run:
+        assert "distributed_backend=ring" in printed
+        assert f"{STEPS}/{STEPS}" in printed
+        # Lightning prints its warnings as "path.py:line: message".
+        assert ".py:" not in printed
 
 
 def test_gpt_has_the_same_curve_under_ddp(ring_run, tmp_path):
-    output, printed = train(tmp_path, *SMALL, "strategy=ddp")
+    output, printed = GPT.train_forked(tmp_path, *SMALL, "strategy=ddp")
     assert "distributed_backend=gloo" in printed
     assert ".py:" not in printed
     for name in ["train_loss", "val_loss"]:
         assert curve(output, name) == pytest.approx(curve(ring_run[0], name), rel=1e-5)
 
 
-def test_gpt_reads_a_relative_path_on_every_rank(gpt, tmp_path):
-    (tmp_path / "my book.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    overrides = ["strategy/transport=tcp", "strategy.bucket_cap_mb=0.01", "hydra.job.chdir=true"]
-    output, _ = train(tmp_path, *SMALL, "data.path=my book.txt", *overrides)
+def test_gpt_reads_a_relative_path_on_every_rank(gpt, launched_run):
+    output, _ = launched_run
     model = gpt.GPT.load_from_checkpoint(output / "gpt.ckpt")
     assert set(model.hparams.alphabet) == set(TEXT)
     assert (output / "sample.txt").read_text(encoding="utf-8").startswith(TEXT[:32])
@@ -111,7 +101,7 @@ def test_an_unusable_file_is_refused_by_name(gpt, tmp_path, content, message):
 
 
 def test_a_refusal_is_one_line(tmp_path):
-    status, printed = attempt(sys.executable, GPT, "data.path=.", cwd=tmp_path)
+    status, printed = attempt(sys.executable, GPT.script, "data.path=.", cwd=tmp_path)
     assert (status, printed) == (1, f"data.path: cannot read {tmp_path}: Is a directory.\n")
 
 
@@ -131,5 +121,5 @@ def test_gpt_does_not_see_the_future(gpt):
 
 @pytest.mark.long
 def test_gpt_reaches_its_known_loss(tmp_path):
-    output, _ = train(tmp_path)
+    output, _ = GPT.train(tmp_path)
     assert curve(output, "val_loss")[-1] < 1.7

@@ -51,7 +51,7 @@ def test_training_equals_one_process_on_the_joined_batch(size, options):
 
 
 LAUNCH = """
-import sys, torch
+import os, sys, torch
 from fitting import Regression, flat, loader, make_trainer
 from test_trainer import Scored, share
 
@@ -60,12 +60,15 @@ class Launched(Scored):
         return share(self.global_rank, 2)
 
 if __name__ == "__main__":
-    results = {}
-    for name in sys.argv[1:]:
+    results, validate_apart = {}, sys.argv[1].split()
+    # The process that "ring" starts runs this script from the top.
+    for name in ["ring"] if "LOCAL_RANK" in os.environ else sys.argv[2:]:
         module, trainer = Launched(), make_trainer(2, name, max_epochs=2)
-        trainer.fit(module)
-        scores = trainer.validate(module, loader(5, 2), verbose=False)
-        results[name] = flat(module), scores[0]["score"]
+        trainer.fit(module, val_dataloaders=loader(5, 2))
+        scores = [trainer.callback_metrics["score"].item()]
+        if name in validate_apart:
+            scores += [trainer.validate(module, loader(5, 2), verbose=False)[0]["score"]]
+        results[name] = flat(module), scores
     if trainer.is_global_zero:
         torch.save(results, "results.pt")
 """
@@ -78,20 +81,27 @@ class Scored(Regression):
     test_step = validation_step
 
 
-@pytest.mark.parametrize("names", [["ring"], ["ring_fork", "ring_notebook", "ring_spawn"]])
-def test_launchers(names, tmp_path):
+@pytest.mark.parametrize(
+    ("names", "validate_apart"),
+    [
+        # Each call of a spawning Trainer starts new interpreters.
+        (["ring_fork", "ring_notebook", "ring_spawn", "ring"], "ring_fork ring_notebook ring"),
+        pytest.param(["ring_spawn"], "ring_spawn", marks=pytest.mark.long),
+    ],
+)
+def test_launchers(names, validate_apart, tmp_path):
     (tmp_path / "launch.py").write_text(LAUNCH)
     here = Path(__file__).parent
     env = {"PYTHONPATH": f"{here}{os.pathsep}{here.parent}"}
-    programs.succeed(sys.executable, "launch.py", *names, cwd=tmp_path, env=env)
+    programs.succeed(sys.executable, "launch.py", validate_apart, *names, cwd=tmp_path, env=env)
     expected = Regression()
     nn.utils.vector_to_parameters(one_process(24, 12, epochs=2), expected.parameters())
     score = expected.loss(next(iter(loader(5, 5)))).item()
     results = torch.load(tmp_path / "results.pt")
     assert list(results) == names
-    for parameters, found in results.values():
+    for name, (parameters, found) in results.items():
         assert_same(parameters, flat(expected))
-        assert found == pytest.approx(score, rel=1e-6)
+        assert found == pytest.approx([score] * (1 + (name in validate_apart.split())), rel=1e-6)
 
 
 class Prepared(Scored):
