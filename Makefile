@@ -9,7 +9,7 @@ CORE_TESTS := $(wildcard tests/core/*.cpp tests/core/*.h)
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune test test-long bench lint format install clean
+.PHONY: train heat finetune test test-setup sanitized pytest test-long bench lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -20,8 +20,18 @@ heat: install
 finetune: .venv/finetune
 	python examples/finetune/train.py $(ARGS)
 
-test: lint
-	python -m pytest --numprocesses 2 --dist loadfile --durations 10
+# pip and mypy each use one core, so the compiler works beside pip, and pytest beside mypy.
+test:
+	$(MAKE) --no-print-directory --jobs --keep-going lint pytest
+
+test-setup: .venv/dev sanitized
+
+sanitized: .venv/tools
+	python tests/core_builds.py
+
+# More workers than the two cores of CI, as many tests wait for a deadline.
+pytest: test-setup
+	python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 20
 
 test-long: .venv/dev
 	python -m pytest -m long

@@ -1,55 +1,23 @@
 """Builds and runs the C++ core's own tests, which are in tests/core."""
 
-import os
 import platform
 import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import pytest
+from core_builds import ROOT, SANITIZERS, build, run, sanitized
 
-ROOT = Path(__file__).resolve().parents[1]
-
-# cmake and ninja are installed beside this interpreter, whose venv need not be active.
-SEARCH_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-
-SANITIZED = {
-    "address": ("address,undefined", ()),
-    # The other topics start no threads.
-    "thread": ("thread", ("links", "calls", "gradients", "faults")),
-}
-
-
-def run(*command):
-    result = subprocess.run(
-        [str(word) for word in command],
-        env={**os.environ, "PATH": SEARCH_PATH},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=1800,
-    )
-    assert result.returncode == 0, result.stdout
-    return result.stdout
-
-
-def build(name, **definitions):
-    directory = ROOT / "build" / f"core-{name}"
-    options = [f"-D{key}={value}" for key, value in definitions.items()]
-    run("cmake", "-S", ROOT, "-B", directory, "-G", "Ninja", "-DRING_WERROR=ON", *options)
-    run("cmake", "--build", directory, "--parallel", len(os.sched_getaffinity(0)))
-    return directory / "core_tests"
+TOPICS = {path.name.removesuffix("_test.cpp") for path in ROOT.glob("tests/core/*_test.cpp")}
+WITHOUT_THREADS = {"kernels", "schedule"}
 
 
 def kernel_sets(output):
     return output.partition("kernel sets:")[2].splitlines()[0].split()
 
 
-@pytest.mark.parametrize("name", SANITIZED)
+@pytest.mark.parametrize("name", SANITIZERS)
 def test_core_under_sanitizers(name):
-    sanitizers, topics = SANITIZED[name]
-    output = run(build(name, RING_SANITIZE=sanitizers), *topics)
+    topics = sorted(TOPICS - WITHOUT_THREADS) if name == "thread" else []
+    output = run(sanitized(name), *topics)
     assert output.endswith(" 0 failed\n")
 
 
