@@ -63,9 +63,9 @@ def train(config: DictConfig, seed: int) -> tuple[lightning.Trainer, float]:
     )
     sizes, start_mean = [], Exchange.start_mean
 
-    def counted(exchange: Exchange, tensors: list[Any]) -> Any:
+    def counted(exchange: Exchange, tensors: list[Any], *rest: Any) -> Any:
         sizes.extend(tensor.nbytes for tensor in tensors)
-        return start_mean(exchange, tensors)
+        return start_mean(exchange, tensors, *rest)
 
     with mock.patch.object(Exchange, "start_mean", counted):
         trainer.fit(model, *loaders)

@@ -46,6 +46,7 @@ class RingGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.world = world
         self.settings = settings
+        self.uses_tcp = settings.transport != "shm"
         self.communicator = communicator
         self._works = Works(communicator)
         self._rank = rank

@@ -12,6 +12,9 @@ from lightning_ringstrategy.backend.group import RingGroup
 
 T = TypeVar("T")
 
+# Waits for a mean. Returns where this rank met Inf or NaN: (whose it was or -1, a tensor's index).
+Wait = Callable[[], list[tuple[int, int]]]
+
 # A note this short takes one call. The odd size and dtype keep a user's own collective, made out
 # of turn, from passing for it.
 _NOTE_BYTES = 509
@@ -26,6 +29,7 @@ class Exchange:
         self.device = torch.device("cpu") if isinstance(group, RingGroup) else device
         self.rank = group.rank()
         self.size = group.size()
+        self.uses_tcp = isinstance(group, RingGroup) and group.uses_tcp
 
     def gather(self, note: T) -> list[T]:
         """Every rank's picklable note."""
@@ -49,21 +53,21 @@ class Exchange:
                 writable = [_unexpanded(tensor.data) for tensor in tensors]
                 dist._broadcast_coalesced(self.group, writable, chunk_bytes, source)
 
-    def start_mean(self, tensors: list[Tensor]) -> Callable[[], object]:
+    def start_mean(
+        self, tensors: list[Tensor], compression: str | None = None, residual: Tensor | None = None
+    ) -> Wait:
         """Starts averaging tensors of one dtype in place. Call the result to wait for it."""
         if isinstance(self.group, RingGroup):
-            options = dist.AllreduceCoalescedOptions()
-            options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
-            options.asyncOp = True
-            return self.group.allreduce_coalesced(tensors, options).wait  # type: ignore[no-any-return]
+            return self.group.start_average(tensors, compression, residual)  # type: ignore[no-any-return]
 
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(self.size)
         work = dist.all_reduce(flat, group=self.group, async_op=True)
 
-        def finish() -> None:
+        def finish() -> list[tuple[int, int]]:
             work.wait()
             for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
+            return []
 
         return finish
 

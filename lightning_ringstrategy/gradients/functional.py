@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ringstrategy.errors import MismatchError
+from lightning_ringstrategy.gradients.agreement import at_fault, sides
 from lightning_ringstrategy.gradients.exchange import Exchange
 
 
@@ -82,14 +83,15 @@ class _AllGather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         exchange = Exchange(group or dist.group.WORLD, tensor.device)  # type: ignore[arg-type]
         shapes = exchange.gather(tuple(tensor.shape))
-        members = dist.get_process_group_ranks(exchange.group)
-        for member, shape in zip(members, shapes, strict=True):
-            if shape[1:] != shapes[0][1:]:
-                raise MismatchError(
-                    f"all_gather allows only the first dimension to differ, but rank {members[0]} "
-                    f"has shape {shapes[0]} and rank {member} has {shape}",
-                    [members[0], member],
-                )
+        if len(set(rests := [shape[1:] for shape in shapes])) > 1:
+            members = dist.get_process_group_ranks(exchange.group)
+            found = (
+                f"rank {members[side[0]]} has shape {shapes[side[0]]}" for side in sides(rests)
+            )
+            raise MismatchError(
+                f"all_gather allows only the first dimension to differ, but {' and '.join(found)}",
+                [members[index] for index in at_fault(rests)],
+            )
         rows = [shape[0] for shape in shapes]
         ctx.group, ctx.start, ctx.rows = group, sum(rows[: exchange.rank]), len(tensor)
 

@@ -1,14 +1,16 @@
 """Averages gradients in buckets, where autograd left them, while backward still runs."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.compression import Compressor
+from lightning_ringstrategy.gradients.exchange import Exchange, Wait
+from lightning_ringstrategy.gradients.overflow import OverflowWatch
 from lightning_ringstrategy.gradients.plan import memory_order, plan_buckets
 from lightning_ringstrategy.gradients.replicas import describe
 
@@ -24,7 +26,12 @@ class Plan:
 
     def __init__(self, named: dict[str, Tensor], cap: float, sparse: set[int]) -> None:
         self.parameters = list(named.values())
-        self.digest = zlib.crc32(repr((cap, describe(named))).encode())
+        self.names = list(named)
+        self.entries = [
+            f"{entry}, sparse" if id(parameter) in sparse else entry
+            for entry, parameter in zip(describe(named), self.parameters, strict=True)
+        ]
+        self.digest = zlib.crc32(repr(self.entries).encode())
         self.index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.sparse = {self.index[key] for key in sparse & self.index.keys()}
         self.learned = False
@@ -40,11 +47,21 @@ class Plan:
 
 
 class Reducer:
-    def __init__(self, module: nn.Module, exchange: Exchange, *, cap: float) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        exchange: Exchange,
+        *,
+        cap: float,
+        compressor: Compressor,
+        overflows: OverflowWatch,
+    ) -> None:
         """`cap` is a bucket's, in bytes."""
         self._module = module
         self._exchange = exchange
         self._cap = cap
+        self._compressor = compressor
+        self._overflows = overflows
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._hooks: dict[int, RemovableHandle] = {}
         self._pass: _Pass | None = None
@@ -70,18 +87,21 @@ class Reducer:
         if self._exchange.size == 1:
             yield
             return
-        self._pass = current = _Pass(plan, self._exchange)
+        self._pass = current = _Pass(plan, self._exchange, self._compressor)
         try:
             yield
         finally:
             self._pass = None
-        current.finish()
+        if findings := current.finish():
+            self._compressor.drop()
+            self._overflows.report(findings)
 
     def close(self) -> None:
         for hook in self._hooks.values():
             hook.remove()
         self._hooks.clear()
         self._plans.clear()
+        self._compressor.drop()
 
     @torch.compiler.disable
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -96,15 +116,17 @@ class _Pass:
     arrives after that, as under reentrant checkpointing, thus starts a tensor of its own.
     """
 
-    def __init__(self, plan: Plan, exchange: Exchange) -> None:
+    def __init__(self, plan: Plan, exchange: Exchange, compressor: Compressor) -> None:
         self._plan = plan
+        self._compressor = compressor
         self._exchange = exchange
         self._arrivals: dict[int, None] = {}  # an ordered set
         self._launched = 0
         self._ready = 0  # members of the next bucket that are known to have arrived
         self._taken: dict[int, Tensor] = {}
         self._holdings = bytearray(len(plan.parameters))
-        self._waits: list[Callable[[], object]] = []
+        self._waits: list[Wait] = []
+        self._culprits: dict[int, int] = {}  # for each rank, a parameter where it had Inf or NaN
 
     def arrived(self, parameter: Tensor) -> None:
         # A bucket leaves at the hook after its last one. By then autograd has let go of that
@@ -123,36 +145,47 @@ class _Pass:
         if index is not None:
             self._arrivals[index] = None
 
-    def finish(self) -> None:
+    def finish(self) -> list[tuple[int, str]]:
+        """Returns where any rank met Inf or NaN, as OverflowWatch takes it."""
         plan = self._plan
         while self._launched < len(plan.buckets):
             self._launch_next()
         for index, parameter in enumerate(plan.parameters):
             if parameter.grad is not None:
                 self._holdings[index] |= _SPARSE if parameter.grad.is_sparse else _DENSE
+        for bucket, wait in zip(plan.buckets, self._waits, strict=True):
+            for rank, position in sorted(wait()):
+                self._culprits.setdefault(rank, bucket[position])
+        notes = self._exchange.gather((int.from_bytes(self._holdings, "little"), self._culprits))
         holdings = 0
-        for own in self._exchange.gather(int.from_bytes(self._holdings, "little")):
+        for own, _ in notes:
             holdings |= own
-        for wait in self._waits:
-            wait()
+        culprits = [own for _, own in notes]
 
-        sparse = set()
+        sparse, alone = set(), False
         for index, held in enumerate(holdings.to_bytes(len(plan.parameters), "little")):
             parameter = plan.parameters[index]
             # What no rank produced stays None, or an optimizer would decay its parameter.
             gradient = self._taken[index] if held & _BUCKETED else None
             if held & (_DENSE | _SPARSE):
-                rest = self._reduce_alone(parameter, dense=bool(held & _DENSE))
+                rest = self._reduce_alone(index, dense=bool(held & _DENSE))
+                alone = True
                 gradient = rest if gradient is None else gradient.add_(rest)
             parameter.grad = gradient
             if held == _SPARSE:
                 sparse.add(index)
+        if alone:
+            culprits = self._exchange.gather(self._culprits)
+        found = [finding for own in culprits for finding in own.items()]
+        found.sort(key=lambda finding: (plan.order.index(finding[1]), finding[0]))
         if not plan.learned or not sparse <= plan.sparse:
             self._learn(sparse)
+        return [(rank, plan.names[index]) for rank, index in found]
 
     def _launch_next(self) -> None:
         plan, views = self._plan, []
-        for index in plan.buckets[self._launched]:
+        bucket = plan.buckets[self._launched]
+        for index in bucket:
             parameter = plan.parameters[index]
             gradient = parameter.grad
             if gradient is None or gradient.is_sparse:
@@ -164,16 +197,20 @@ class _Pass:
             self._taken[index] = gradient
             permutation = plan.permutations[index]
             views.append(gradient if permutation is None else gradient.permute(permutation))
-        self._waits.append(self._exchange.start_mean(views))
+        self._waits.append(self._compressor.start([plan.parameters[i] for i in bucket], views))
         self._launched += 1
         self._ready = 0
 
-    def _reduce_alone(self, parameter: Tensor, *, dense: bool) -> Tensor:
+    def _reduce_alone(self, index: int, *, dense: bool) -> Tensor:
+        parameter = self._plan.parameters[index]
         own = parameter.grad
         if not dense:
+            if own is not None and not own._values().isfinite().all():
+                self._culprits.setdefault(self._exchange.rank, index)
             return self._exchange.sparse_mean(own, parameter)
         gradient = torch.zeros_like(parameter) if own is None else exclusive(own.to_dense())
-        self._exchange.start_mean([gradient])()
+        for rank, _ in self._exchange.start_mean([gradient])():
+            self._culprits.setdefault(rank, index)
         return gradient
 
     def _learn(self, sparse: set[int]) -> None:

@@ -1,12 +1,15 @@
 """Keeps the ranks' copies of a model alike, apart from what their gradients do."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import zip_longest
 
 from torch import Tensor, nn
 
-from lightning_ringstrategy.errors import MismatchError, RingError
+from lightning_ringstrategy.errors import MismatchError
+from lightning_ringstrategy.gradients.agreement import at_fault, compare, name_ranks
 from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.fingerprint import fingerprint
+
+SAME_MODEL = "Every rank must build, freeze and unfreeze the same model."
 
 
 class Replicas:
@@ -16,7 +19,7 @@ class Replicas:
         self, module: nn.Module, exchange: Exchange, strays: Callable[[], Iterable[Tensor]] = tuple
     ) -> None:
         self.module = module
-        self._exchange = exchange
+        self.exchange = exchange
         self._strays = strays
         self._known: dict[int, Tensor] = {}
 
@@ -39,20 +42,20 @@ class Replicas:
         copies = {name: tensor.detach().clone() for name, tensor in newcomers.items()}
         self._copy(copies)
         unequal = [name for name, copy in copies.items() if not copy.equal(newcomers[name])]
-        differing = {rank: own for rank, own in enumerate(self._exchange.gather(unequal)) if own}
-        for rank, names in differing.items():
-            raise RingError(
-                f"parameter {names[0]} was made inside the training step, and has other values on "
-                f"rank {rank} than on rank 0.\nMake it in a hook such as on_train_batch_start, or "
-                "seed every rank alike.",
-                differing,
+        if name := next((own[0] for own in self.exchange.gather(unequal) if own), None):
+            hashes = self.exchange.gather(fingerprint(newcomers[name]))
+            raise MismatchError(
+                f"parameter {name} was made inside the training step, and has other values on "
+                f"{name_ranks(at_fault(hashes))}.\nMake it in a hook such as "
+                "on_train_batch_start, or seed every rank alike.",
+                at_fault(hashes),
             )
 
     def buffers(self) -> dict[str, Tensor]:
         return dict(self._unignored(self.module.named_buffers()))
 
     def share_buffers(self) -> None:
-        self._exchange.copy_from(0, list(self.buffers().values()))
+        self.exchange.copy_from(0, list(self.buffers().values()))
 
     def start(self) -> None:
         """Makes this replica a copy of rank 0's, once it is known to be the same model."""
@@ -62,22 +65,12 @@ class Replicas:
 
     def check_alike(self, what: str, tensors: dict[str, Tensor]) -> None:
         """Raises on every rank, naming the first difference, unless all have the same tensors."""
-        own = describe(tensors)
-        reference = self._exchange.broadcast(own)
-        pairs = zip_longest(reference, own, fillvalue="nothing")
-        first = next((pair for pair in pairs if pair[0] != pair[1]), None)
-        differing = {rank: pair for rank, pair in enumerate(self._exchange.gather(first)) if pair}
-        for rank, (expected, found) in differing.items():
-            raise MismatchError(
-                f"ranks disagree on {what}: rank 0 has {expected} where rank {rank} has {found}.\n"
-                "Every rank must build, freeze and unfreeze the same model.",
-                differing,
-            )
+        compare(self.exchange, describe(tensors), what, SAME_MODEL)
 
     def _copy(self, tensors: dict[str, Tensor], *, always: bool = False) -> None:
         if tensors or always:
             self.check_alike("the model", tensors)
-            self._exchange.copy_from(0, list(tensors.values()))
+            self.exchange.copy_from(0, list(tensors.values()))
 
     def _newcomers(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         known, self._known = self._known, {id(tensor): tensor for tensor in parameters.values()}

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_ringstrategy.errors import MismatchError, RingError
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.gradients.agreement import compare, expect_same
+from lightning_ringstrategy.gradients.compression import Compressor
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
+from lightning_ringstrategy.gradients.overflow import OverflowWatch
 from lightning_ringstrategy.gradients.plan import plan_buckets
-from lightning_ringstrategy.gradients.reducer import Reducer, exclusive
-from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.reducer import Plan, Reducer, exclusive
+from lightning_ringstrategy.gradients.replicas import SAME_MODEL, Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.gradients.window import Window
 
@@ -38,7 +41,15 @@ class Synchronizer:
         self._exchange = exchange
         self._aggregation = settings.aggregation
         self._cap = settings.bucket_cap_mb * 2**20
-        self._reducer = Reducer(replicas.module, exchange, cap=self._cap)
+        self._compressor = Compressor(exchange, settings.compression)
+        self._overflows = OverflowWatch(exchange.rank)
+        self._reducer = Reducer(
+            replicas.module,
+            exchange,
+            cap=self._cap,
+            compressor=self._compressor,
+            overflows=self._overflows,
+        )
         # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
         self._diverged: set[int] = set()
         self._reduced: dict[int, Callable[[], Tensor | None]] = {}
@@ -47,6 +58,16 @@ class Synchronizer:
     def local(self) -> bool:
         """Whether gradients stay on their rank."""
         return self._aggregation.average_every is not None
+
+    def check_plan(self) -> None:
+        """At set-up. Each backward pass checks it again, as freezing changes it."""
+        named = self._replicas.parameters()
+        self._compare_plans(self._reducer.plan({k: p for k, p in named.items() if p.requires_grad}))
+
+    def follow_scale(self, scale: float | None) -> None:
+        """Takes GradScaler's factor, if there is one, before each backward pass."""
+        self._compressor.follow_scale(scale)
+        self._overflows.scale = scale
 
     def backward(self, own: Contribution, window: Window, *, last: bool, reduce: bool) -> None:
         """`last` closes the window. Without `reduce`, gradients stay local until a later call."""
@@ -61,7 +82,8 @@ class Synchronizer:
         notes = self.meet("calls backward", (self._weigh(own), loss, plan.digest))
         weights, losses, digests = zip(*notes, strict=True)
         _check_weights(weights)
-        self._check_plans(digests, named)
+        if len(set(digests)) > 1:
+            self._compare_plans(plan)
         factors, rescale = window.add(weights, losses, last=last)
         if rescale != 1:
             for parameter in plan.parameters:
@@ -78,13 +100,12 @@ class Synchronizer:
     def meet(self, doing: str, note: T) -> list[T]:
         """Every rank's note, once it is certain that all are `doing` the same."""
         doings, notes = zip(*self._exchange.gather((doing, note)), strict=True)
-        if odd := [rank for rank, other in enumerate(doings) if other != doings[0]]:
-            raise MismatchError(
-                f"rank 0 {doings[0]} while rank {odd[0]} {doings[odd[0]]}.\nUnder manual "
-                "optimisation every rank must make the same backward calls and optimizer steps. To "
-                "leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'.",
-                [0, *odd],
-            )
+        expect_same(
+            doings,
+            "what comes next",
+            "Under manual optimisation every rank must make the same backward calls and optimizer "
+            "steps. To leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'.",
+        )
         return list(notes)
 
     def set_by_hand(self, parameters: list[Tensor]) -> bool:
@@ -110,9 +131,14 @@ class Synchronizer:
         named = self._replicas.parameters()
         self._diverged.update(id(tensor) for tensor in named.values() if tensor.requires_grad)
         # Frozen parameters are left alone: the mean of equal values can round to another.
-        tensors = [tensor.data for tensor in self._only_diverged(named).values()]
+        named = self._only_diverged(named)
+        names, tensors = list(named), [tensor.data for tensor in named.values()]
+        culprits: dict[int, str] = {}
         for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
-            self._exchange.start_mean([tensors[index] for index in bucket])()
+            for rank, position in self._exchange.start_mean([tensors[i] for i in bucket])():
+                culprits.setdefault(rank, names[bucket[position]])
+        findings = [found for own in self._exchange.gather(culprits) for found in own.items()]
+        self._overflows.report(findings, "parameter")
         self._diverged.clear()
 
     def close(self) -> None:
@@ -160,10 +186,8 @@ class Synchronizer:
             return f"{type(error).__name__}: {error}"
         return weight if 0 <= weight < math.inf else f"it must be finite and >= 0; got {weight}"
 
-    def _check_plans(self, digests: tuple[int, ...], named: dict[str, Tensor]) -> None:
-        if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            self._replicas.check_alike("the trainable parameters", named)
-            raise MismatchError(f"rank {odd[0]} and rank 0 differ in bucket_cap_mb", odd)
+    def _compare_plans(self, plan: Plan) -> None:
+        compare(self._exchange, plan.entries, "the trainable parameters", SAME_MODEL)
 
 
 def _check_weights(weights: tuple[float | str, ...]) -> None:

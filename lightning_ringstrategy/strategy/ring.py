@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.gradients.aggregation import LossAggregation, resolve_aggregation
+from lightning_ringstrategy.gradients.agreement import expect_same
 from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
 from lightning_ringstrategy.gradients.exchange import Exchange, float64_device
 from lightning_ringstrategy.gradients.replicas import Replicas
@@ -170,6 +171,7 @@ class RingStrategy(DDPStrategy):
         assert self._patches is not None
         module = self.lightning_module
         exchange = self._exchange(connection.gradient_group(self._options))
+        _check_agreement(exchange, module.trainer, self._settings)
         self.optimizers = []  # those of an earlier fit
         replicas = Replicas(module, exchange, self._optimized_parameters)
         replicas.start()
@@ -239,7 +241,7 @@ class RingStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._training is not None and self._aggregation.average_every is not None:
-            self._training.agree()
+            self._training.alignment.agree()
         return super().lightning_module_state_dict()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -262,6 +264,16 @@ class RingStrategy(DDPStrategy):
     def _optimized_parameters(self) -> Iterator[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return (parameter for group in groups for parameter in group["params"])
+
+
+def _check_agreement(exchange: Exchange, trainer: pl.Trainer, settings: TrainingSettings) -> None:
+    own = settings.shared() | {
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "precision": trainer.precision,
+    }
+    everyones = exchange.gather([repr(value) for value in own.values()])
+    for name, values in zip(own, zip(*everyones, strict=True), strict=True):
+        expect_same(values, name, "Every rank needs the same value.")
 
 
 def _check_backend(name: str, options: RingOptions, compression: str | None) -> str:

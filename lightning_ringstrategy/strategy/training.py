@@ -8,7 +8,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
@@ -21,7 +20,7 @@ from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.gradients.synchronizer import Contribution, Synchronizer
 from lightning_ringstrategy.gradients.window import Window
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.alignment import Alignment
 from lightning_ringstrategy.strategy.internals import Patches
 
 
@@ -42,10 +41,9 @@ class Training:
     ) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
-        self._replicas = replicas
         self._aggregation = settings.aggregation
-        self._broadcast_buffers = settings.broadcast_buffers
         self._synchronizer = Synchronizer(replicas, exchange, settings)
+        self.alignment = Alignment(patches, trainer, replicas, self._synchronizer, settings)
         self.accumulating = False  # gradients are not to be reduced yet
         self._batch: Any = None
         self._output: Any = None
@@ -55,19 +53,16 @@ class Training:
         self._in_backward = False
         self._in_optimizer = False
         self._evaluated = False  # the current optimizer step has run its closure
-        self._steps = 0
-        self._buffers_differ = False
-        self._parameters_differ = False
 
         patches.callback(self._synchronizer.close)
         patches.callback(setattr, step_state, "results", None)
         patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", self._hide_stand_in)
-        patches.wrap(internals.call, "_call_callback_hooks", self._agree_around)
         self._patches = patches
 
     def start(self) -> None:
         """Once the optimizers exist and a checkpoint has been restored."""
-        self._steps = self._trainer.global_step
+        self._synchronizer.check_plan()
+        self.alignment.steps = self._trainer.global_step
         for optimizer in self._trainer.optimizers:
             if self._synchronizer.local and isinstance(optimizer, LBFGS):
                 raise ValueError("LBFGS needs the same gradient on every rank; drop average_every")
@@ -84,9 +79,7 @@ class Training:
             )
 
     def step(self, run: Callable[[], Any], batch: Any) -> Any:
-        self._replicas.adopt()
-        if not self._synchronizer.local:
-            self._share_buffers()
+        self.alignment.before_batch()
         self._batch, step_state.results = batch, []
         self._weighed_in_batch = False
         if not self._module.automatic_optimization:
@@ -111,6 +104,7 @@ class Training:
         # Under manual optimisation only the user knows the window, so each call is its own.
         last = not (automatic and self.accumulating)
         window = self._window or Window(self._aggregation, self._trainer.accumulate_grad_batches)
+        self._synchronizer.follow_scale(_loss_scale(self._trainer))
         self._in_backward = self._weighed_in_batch = True
         try:
             self._synchronizer.backward(own, window, last=last, reduce=not self.accumulating)
@@ -119,7 +113,7 @@ class Training:
         self._window = None if last else window
         if last:
             self._closed.append(window)
-        self._buffers_differ |= not self.accumulating
+        self.alignment.buffers_differ |= not self.accumulating
 
     @torch.compiler.disable
     def optimizer_step(
@@ -137,35 +131,6 @@ class Training:
             self._in_optimizer = False
         self._after_step()
         return result
-
-    def agree(self) -> None:
-        """Makes the replicas identical, before anything looks at them."""
-        if self._parameters_differ:
-            self._parameters_differ = False
-            self._synchronizer.average_parameters()
-        self._share_buffers()
-
-    def _agree_around(
-        self, call: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
-    ) -> None:
-        """Wraps the callbacks' hooks, as the strategy's own come after the user's."""
-        if trainer is self._trainer and hook in ("on_validation_start", "on_train_end"):
-            self.agree()
-        call(trainer, hook, *args, **kwargs)
-        if trainer is self._trainer and hook in ("on_validation_epoch_start", "on_train_end"):
-            # A callback that averages weights over time has just swapped in this rank's own.
-            callbacks = trainer.callbacks  # type: ignore[attr-defined]
-            swaps = any(
-                isinstance(c, WeightAveraging | StochasticWeightAveraging) for c in callbacks
-            )
-            self._parameters_differ = swaps and self._synchronizer.local
-            self._buffers_differ = True
-            self.agree()
-
-    def _share_buffers(self) -> None:
-        if self._buffers_differ and self._broadcast_buffers:
-            self._replicas.share_buffers()
-        self._buffers_differ = False
 
     def _evaluate(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
         """Runs an optimizer's closure, and returns the global loss in place of the rank's own."""
@@ -226,11 +191,7 @@ class Training:
     def _after_step(self) -> None:
         closed, self._closed = self._closed, []
         self._evaluated = False
-        self._steps += 1
-        if (period := self._aggregation.average_every) is not None:
-            self._parameters_differ = True
-            if self._steps % period == 0:
-                self.agree()
+        self.alignment.after_step()
         if weight := sum(window.weight for window in closed):
             self._report(sum(window.loss for window in closed), weight)
 
@@ -267,6 +228,15 @@ class Training:
         with Patches() as patches:
             patches.wrap(torch.autograd, "backward", catch)
             yield
+
+
+def _loss_scale(trainer: pl.Trainer) -> float | None:
+    """That of Lightning's GradScaler, or of one that the module keeps for manual optimisation."""
+    lightnings = getattr(trainer.precision_plugin, "scaler", None)
+    for scaler in lightnings, *vars(trainer.lightning_module).values():
+        if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
+            return scaler.get_scale()
+    return None
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:

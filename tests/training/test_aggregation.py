@@ -233,7 +233,7 @@ def fit_manually(rank, mistake):
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
-    [("skips", "calls backward while rank 1 ends its training_step"), ("by hand", "set by hand")],
+    [("skips", "rank 1  ends its training_step"), ("by hand", "set by hand")],
 )
 def test_manual_optimisation_that_cannot_be_exact_raises(mistake, message):
     for result in ranks.outcomes(fit_manually, 2, mistake):

@@ -77,13 +77,13 @@ class Watched(Regression):
 
 def watch(rank, cap_bytes, accumulate):
     events = []
-    coalesced = RingGroup.allreduce_coalesced
+    start = RingGroup.start_average
 
-    def spy(group, tensors, options):
+    def spy(group, tensors, *rest):
         events.append(sum(tensor.nbytes for tensor in tensors))
-        return coalesced(group, tensors, options)
+        return start(group, tensors, *rest)
 
-    RingGroup.allreduce_coalesced = spy
+    RingGroup.start_average = spy
     strategy = ring(bucket_cap_mb=cap_bytes / 2**20)
     trainer = make_trainer(2, strategy, accumulate_grad_batches=accumulate)
     trainer.fit(Watched(events), loader(16, 2))
