@@ -7,7 +7,7 @@ import threading
 import warnings
 from datetime import timedelta
 
-from torch.distributed import DistError, TCPStore
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from lightning_ringstrategy.backend.errand import Errand, warning_delay
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
@@ -28,7 +28,7 @@ def open_store(
         raise ValueError(
             f"rank {rank} is outside a world of size {world_size}. Ranks count from 0."
         )
-    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    serves = rank == 0 and not _agent_serves()
     opening, seconds = _Opening(address, port, serves, timeout), timeout.total_seconds()
     who = f"rank {rank} ({socket.gethostname()})"
     whose = "its own store" if serves else "rank 0's store"
@@ -43,6 +43,16 @@ def open_store(
                 f"{who} waited {seconds:g} s for {whose} at {where}: {opening.obstacle()}", [0]
             )
         return errand.result()
+
+
+def served_by_rank_0(store: Store) -> bool:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, TCPStore) and not _agent_serves()
+
+
+def _agent_serves() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 class _Opening:

@@ -9,8 +9,8 @@ from pathlib import Path
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.agreement import check_cards
 from lightning_ringstrategy.backend.rendezvous import Card, meet
-from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.options import Settings
 
 KIB = 1024
@@ -20,8 +20,6 @@ GEOMETRY = {
     "shm": _core.Geometry(piece_bytes=128 * KIB, slots=4, small_bytes=32 * KIB),
     "tcp": _core.Geometry(piece_bytes=512 * KIB, slots=4, small_bytes=32 * KIB),
 }
-
-_MUST_AGREE = ("protocol", "size", "transport", "topology")
 
 
 def connect(
@@ -60,7 +58,7 @@ def connect(
             rank=rank,
             members=members,
             timeout=settings.timeout,
-            check=_check_cards,
+            check=check_cards,
             watch=watch,
         )
     uses_tcp = any(_needs_tcp(card, other) for other in cards)
@@ -120,26 +118,3 @@ def _route(card: Card, other: Card) -> _core.Route:
         address=other["address"] if tcp else other["local_name"],
         port=other["port"],
     )
-
-
-def _check_cards(cards: Sequence[Card]) -> None:
-    first = cards[0]
-    for key in _MUST_AGREE:
-        for card in cards:
-            if card[key] != first[key]:
-                raise MismatchError(
-                    f"ranks disagree on {key}: {_label(first)} has {first[key]!r} and "
-                    f"{_label(card)} has {card[key]!r}.\n"
-                    "Every rank needs the same options and the same version of this package.",
-                    [first["rank"], card["rank"]],
-                )
-    for card in cards:
-        if card["transport"] == "shm" and card["machine"] != first["machine"]:
-            raise ValueError(
-                f"transport='shm' needs all ranks on one host, but {_label(first)} and "
-                f"{_label(card)} are not. Use transport='auto'."
-            )
-
-
-def _label(card: Card) -> str:
-    return f"rank {card['rank']} ({card['host']})"
