@@ -11,6 +11,10 @@ _FIRST_WARNING_SECONDS = 10
 _TICK_SECONDS = 0.05
 
 
+class WaitingWarning(RuntimeWarning):
+    """Says for whom set-up is waiting. They may yet come."""
+
+
 def warning_delay(timeout: float) -> float:
     """How long set-up waits in silence before it says for whom."""
     return min(_FIRST_WARNING_SECONDS, timeout / 2)

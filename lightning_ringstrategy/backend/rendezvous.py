@@ -22,7 +22,7 @@ from torch.distributed import DistError, Store, is_initialized
 from lightning_ringstrategy.backend import roster
 from lightning_ringstrategy.backend.agreement import Card as Card
 from lightning_ringstrategy.backend.agreement import labels, numbered
-from lightning_ringstrategy.backend.errand import Errand, warning_delay
+from lightning_ringstrategy.backend.errand import Errand, WaitingWarning, warning_delay
 from lightning_ringstrategy.backend.store import served_by_rank_0
 from lightning_ringstrategy.errors import PeerLostError, RingError
 
@@ -100,7 +100,7 @@ class _Visit:
                 f"{labels([self._card['seat']])} is waiting at set-up for {numbered(absent)}, "
                 f"for up to {self._seconds:g} s. {self._advice}"
             )
-            warnings.warn(message.rstrip(), RuntimeWarning, stacklevel=3)
+            warnings.warn(message.rstrip(), WaitingWarning, stacklevel=3)
 
     def leave(self, cards: list[Card], abandoned: threading.Event) -> None:
         """The store may die with rank 0, which therefore stays until the others know why."""

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
-from lightning_ringstrategy.backend.errand import Errand, warning_delay
+from lightning_ringstrategy.backend.errand import Errand, WaitingWarning, warning_delay
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
 from lightning_ringstrategy.options import duration, host_name
 
@@ -37,7 +37,7 @@ def open_store(
     with Errand(opening.run) as errand:
         if not errand.ends_by(warning_delay(seconds)):
             message = f"{who} is waiting for {whose} at {where}: {opening.obstacle()}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(message, WaitingWarning, stacklevel=2)
         if not errand.ends_by(seconds):
             raise RingTimeoutError(
                 f"{who} waited {seconds:g} s for {whose} at {where}: {opening.obstacle()}", [0]

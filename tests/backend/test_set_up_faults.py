@@ -17,6 +17,7 @@ from ranks import join_ring, outcomes, run
 from lightning_ringstrategy import RingOptions
 from lightning_ringstrategy.backend import rendezvous
 from lightning_ringstrategy.backend.agreement import check_cards
+from lightning_ringstrategy.backend.errand import WaitingWarning
 from lightning_ringstrategy.backend.store import open_store
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
 
@@ -61,7 +62,7 @@ def failure(function, *args, **options):
     with warnings.catch_warnings(record=True) as seen, pytest.raises(RingError) as caught:  # noqa: PT012
         warnings.simplefilter("always")
         function(*args, **options)
-    return caught.value, [str(w.message) for w in seen if w.category is RuntimeWarning]
+    return caught.value, [str(w.message) for w in seen if w.category is WaitingWarning]
 
 
 def one_error(errors, kind, ranks):
