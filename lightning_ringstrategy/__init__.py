@@ -17,6 +17,7 @@ from lightning_ringstrategy.gradients.aggregation import LossAggregation, LossOn
 from lightning_ringstrategy.gradients.functional import all_gather, all_sum
 from lightning_ringstrategy.options import RingOptions
 from lightning_ringstrategy.strategy.ring import RingStrategy
+from lightning_ringstrategy.strategy.selection import adapt_trainer as _adapt_trainer
 
 __all__ = [
     "CorruptionError",
@@ -34,3 +35,4 @@ __all__ = [
 
 _register_backend()
 RingStrategy.register_strategies(_registry)
+_adapt_trainer(RingStrategy)

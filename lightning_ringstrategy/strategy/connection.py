@@ -1,18 +1,20 @@
 """Opens a run's process groups, and keeps Lightning from communicating behind their back."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import FrameType
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.backend.store import open_store
 from lightning_ringstrategy.options import RingOptions, given, resolve
 from lightning_ringstrategy.strategy import internals
 
@@ -29,12 +31,20 @@ def open_default_group(
             f"torch.distributed is already running on {dist.get_backend()!r}, but this strategy "
             f"needs {backend!r}. Call torch.distributed.destroy_process_group() first."
         )
-    arguments: dict[str, Any] = {"timeout": resolve(options).timeout}
-    if backend == NAME:
-        arguments["pg_options"] = options
-    elif device.type != "cpu":
-        arguments["device_id"] = device
-    internals.init_dist_connection(environment, backend, **arguments)
+    timeout = resolve(options).timeout
+    if backend != NAME:
+        device_id = device if device.type == "cuda" else None
+        internals.init_dist_connection(environment, backend, timeout=timeout, device_id=device_id)
+    elif not dist.is_initialized():
+        address, port = environment.main_address, environment.main_port
+        rank, size = environment.global_rank(), environment.world_size()
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        # torch's own store would wait for every rank, and could not say which is missing.
+        store = open_store(address, port, rank, size, timeout)
+        dist.init_process_group(
+            NAME, store=store, rank=rank, world_size=size, timeout=timeout, pg_options=options
+        )
+        rank_zero_info(f"distributed_backend={NAME}")
 
 
 def gradient_group(options: RingOptions) -> dist.ProcessGroup:

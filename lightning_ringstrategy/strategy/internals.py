@@ -10,24 +10,36 @@ from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities.distributed import _init_dist_connection as init_dist_connection
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed as share_cores
 from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as IterFetcher
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as SpawnLauncher
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
+from lightning.pytorch.strategies.launchers.launcher import _Launcher as Launcher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch.trainer.connectors.accelerator_connector import (
+    _AcceleratorConnector as AcceleratorConnector,
+)
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection as ResultCollection,
 )
 
 __all__ = [
+    "AcceleratorConnector",
     "IterFetcher",
+    "Launcher",
     "Patches",
     "ResultCollection",
+    "ScriptLauncher",
+    "SpawnLauncher",
     "call",
     "data_connector",
     "evaluation_loop",
     "fit_loop",
     "init_dist_connection",
     "prediction_loop",
+    "share_cores",
 ]
 
 

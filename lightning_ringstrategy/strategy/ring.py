@@ -30,6 +30,7 @@ from lightning_ringstrategy.options import RingOptions, choice, given, unknown_o
 from lightning_ringstrategy.strategy import connection
 from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
 from lightning_ringstrategy.strategy.internals import Patches
+from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_launcher
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.training import Training, scaled
@@ -135,6 +136,19 @@ class RingStrategy(DDPStrategy):
                 name, cls, description, override=True, start_method=start_method
             )
 
+    @property
+    def root_device(self) -> torch.device:
+        """A launcher may start more ranks than `devices` names. They then share those."""
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank % len(self.parallel_devices)]
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    def _configure_launcher(self) -> None:
+        self._launcher = choose_launcher(self)
+
     def setup_distributed(self) -> None:
         reset_seed()
         self.set_world_ranks()
@@ -148,6 +162,7 @@ class RingStrategy(DDPStrategy):
         self._patches = patches = Patches()
         trainer = self.lightning_module.trainer
         exchange = self._exchange(dist.group.WORLD)
+        follow_launcher(self, exchange)
         connection.tame_lightning(patches, trainer)
         # Before the `setup` hooks, which may already ask for the number of batches.
         logging = NamedLogging(patches, trainer, exchange)

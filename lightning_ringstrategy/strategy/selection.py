@@ -1,0 +1,40 @@
+"""Two choices that the Trainer makes before it asks its strategy anything.
+
+They are changed for good at import, and only for a Trainer that was given this strategy.
+"""
+
+from typing import Any
+
+from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
+
+from lightning_ringstrategy.strategy.environment import choose_environment
+from lightning_ringstrategy.strategy.internals import AcceleratorConnector, Patches
+
+
+def adapt_trainer(ours: type[Strategy]) -> None:
+    choose = AcceleratorConnector._choose_and_init_cluster_environment
+    check = AcceleratorConnector._check_config_and_set_final_flags
+
+    def is_ours(strategy: object) -> bool:
+        if isinstance(strategy, str) and strategy in StrategyRegistry:
+            kind = StrategyRegistry[strategy]["strategy"]
+            return isinstance(kind, type) and issubclass(kind, ours)
+        return isinstance(strategy, ours)
+
+    def choose_for_ring(connector: Any) -> Any:
+        """Lightning's own refuse hosts of different sizes, and see mpirun only through mpi4py."""
+        if is_ours(connector._strategy_flag) and connector._cluster_environment_flag is None:
+            return choose_environment(connector._num_nodes_flag)
+        return choose(connector)
+
+    def check_for_ring(connector: Any, strategy: Any, **flags: Any) -> None:
+        """Lightning refuses every parallel strategy on MPS, which its backends cannot carry."""
+        with Patches() as patches:
+            if is_ours(strategy):
+                patches.set(MPSAccelerator, "is_available", staticmethod(lambda: False))
+            check(connector, strategy, **flags)
+
+    for_good = Patches()
+    for_good.set(AcceleratorConnector, "_choose_and_init_cluster_environment", choose_for_ring)
+    for_good.set(AcceleratorConnector, "_check_config_and_set_final_flags", check_for_ring)
