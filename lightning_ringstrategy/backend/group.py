@@ -16,14 +16,15 @@ from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend import calls
 from lightning_ringstrategy.backend.calls import Tensors, by_rank
-from lightning_ringstrategy.backend.staging import DIRECT_CODES, Staging
-from lightning_ringstrategy.backend.work import FINISHED, Works
+from lightning_ringstrategy.backend.device_conveyor import Conveyor
+from lightning_ringstrategy.backend.device_job import Context, Gradient, Job
+from lightning_ringstrategy.backend.staging import DIRECT_CODES, NO_RANK, Staging
+from lightning_ringstrategy.backend.work import FINISHED, RingWork, Works
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.options import Settings
 
 NAME = "ring"
 
-_NO_RANK = -1
 _BEYOND_ANY_OFFSET = 2**44
 _STRIDED = torch.strided
 _SUM = ReduceOp(ReduceOp.SUM)
@@ -48,7 +49,10 @@ class RingGroup(dist.ProcessGroup):
         self.settings = settings
         self.uses_tcp = settings.transport != "shm"
         self.communicator = communicator
-        self._works = Works(communicator)
+        global_rank = dist.get_rank() if dist.is_initialized() else rank
+        context = Context(communicator, rank, size, global_rank, settings.timeout.total_seconds())
+        self._conveyor = Conveyor(context, world)
+        self._works = Works(communicator, self._conveyor)
         self._rank = rank
         self._size = size
         self._name = self._description = ""
@@ -80,7 +84,7 @@ class RingGroup(dist.ProcessGroup):
 
     def disconnect(self) -> None:
         """Fails the calls in flight. Unlike `abort`, it does not wait for their callbacks."""
-        self.communicator.close()
+        self._conveyor.close()
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:  # type: ignore[override]
         # The commonest call skips the general path, which costs more than a small reduction.
@@ -123,21 +127,28 @@ class RingGroup(dist.ProcessGroup):
         if that is not known here; the index of the gradient).
         """
         staging = Staging(Operation.ALL_REDUCE, outputs=gradients, op=_AVG, in_place=True)
-        self._works.make_way_for(staging)
-        staging.load()
-        native = self.communicator.average(
-            staging.output,
-            staging.dtype,
-            _core.COMPRESSIONS[compression or "none"],
-            (0, 0) if residual is None else (residual.data_ptr(), residual.nbytes),
+        gradient = Gradient(
+            _core.COMPRESSIONS[compression or "none"], calls.residual_span(gradients, residual)
         )
         staging.held.append(residual)
-        work = self._works.add(native, staging)
+        if staging.device is not None or self._conveyor.collectives:
+            work = self._convey(staging, gradient=gradient)
+        else:
+            self._works.make_way_for(staging)
+            staging.load()
+            try:
+                submitted = self.communicator.average(staging.output, staging.dtype, *gradient)
+                work = self._works.add(submitted, staging)
+            except (TypeError, ValueError, RingError):
+                raise
+            except BaseException:
+                self.disconnect()  # as in `_run`
+                raise
+        native, lengths = work.native, [length for _, length in staging.output]
 
         def wait() -> list[tuple[int, int]]:
             work.wait()
-            ends = accumulate(length for _, length in staging.output)
-            bounds = list(ends) if native.findings else []
+            bounds = list(accumulate(lengths)) if native.findings else []
             return [(rank, bisect_right(bounds, byte)) for rank, byte in native.findings]
 
         return wait
@@ -249,7 +260,7 @@ class RingGroup(dist.ProcessGroup):
         return self._run(Staging(Operation.RECEIVE, outputs=[_only(tensors)]), None, src, _tag(tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
-        return self.recv(tensors, _NO_RANK, tag)  # type: ignore[no-any-return]
+        return self.recv(tensors, NO_RANK, tag)  # type: ignore[no-any-return]
 
     # The older names, which parts of torch still call.
     _allgather_base = all_gather_single
@@ -258,10 +269,17 @@ class RingGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _run(self, staging: Staging, opts: Any, root: int = _NO_RANK, tag: int = 0) -> dist.Work:
+    def _run(self, staging: Staging, opts: Any, root: int = NO_RANK, tag: int = 0) -> dist.Work:
         background = opts is None or opts.asyncOp
         # torch marks an unset timeout with a negative one.
         seconds = 0 if opts is None else opts.timeout.total_seconds()
+        timeout = seconds if seconds > 0 else None
+        if staging.device is not None or (self._conveyor.collectives and not staging.is_message):
+            work = self._convey(staging, root=root, tag=tag, timeout=timeout)
+            if background:
+                return work
+            work.wait()
+            return FINISHED
         self._works.make_way_for(staging)
         staging.load()
         try:
@@ -274,7 +292,7 @@ class RingGroup(dist.ProcessGroup):
                 staging.input,
                 staging.output,
                 staging.blocks,
-                seconds if seconds > 0 else None,
+                timeout,
                 background,
             )
             if background:
@@ -289,6 +307,21 @@ class RingGroup(dist.ProcessGroup):
         self._works.sweep()
         staging.finish()
         return FINISHED
+
+    def _convey(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
+        """For a call on a device, or a collective that must not overtake one."""
+        calls.check_early(staging, root, self._rank, self._size)
+        self._works.make_way_for(staging)
+        staging.load()
+        job = Job(self._conveyor.context, staging, root=root, **details)
+        try:
+            self._conveyor.add(job)
+            return self._works.add(job, staging)
+        except (TypeError, ValueError, RingError):
+            raise
+        except BaseException:
+            self.disconnect()  # as in `_run`
+            raise
 
 
 def _only(tensors: Tensors | Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _last_store: dict[int, dist.Store | None] = {}
 
 
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda", "mps"])
     atexit.register(_abort_all)
 
 

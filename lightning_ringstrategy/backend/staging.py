@@ -11,8 +11,16 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.device import locate
 
 Span = tuple[int, int]
+
+NO_RANK = -1
+
+# A message of this many "bytes" announces one from a device. No tensor travels as such.
+ENVELOPE_BYTES = 27
+
+_MESSAGES = (_core.Operation.SEND, _core.Operation.RECEIVE)
 
 # The core's codes. A ReduceOp hashes to its kind, which is the quickest way to ask for it.
 _DTYPES = {getattr(torch, name): code for name, code in _core.DTYPES.items() if name != "bytes"}
@@ -38,7 +46,10 @@ DIRECT_CODES = {
 
 
 class Staging:
-    """One call and its memory. `load` fills the copies, and `finish` delivers them."""
+    """One call and its memory. `load` fills the copies, and `finish` delivers them.
+
+    On a device, the spans are the device's addresses, and the call's job makes those copies.
+    """
 
     def __init__(
         self,
@@ -51,6 +62,7 @@ class Staging:
     ) -> None:
         """With `in_place`, the outputs' spans start with the tensors' values."""
         self._tensors = tensors = (*outputs, *inputs)
+        self.device = device = locate(tensors)
         for tensor in tensors:
             _check(tensor)
         dtypes = {tensor.dtype for tensor in tensors}
@@ -60,13 +72,18 @@ class Staging:
         dtype = dtypes.pop() if len(dtypes) == 1 else None
 
         self.operation = operation
+        self.is_message = operation in _MESSAGES
         self.reduction = _NONE if op is None else _reduction(op)
         self._widen = self.reduction == _AVG and dtype in _NARROW_INTEGERS
         self.dtype = _wire_dtype(torch.int64 if self._widen else dtype, op, self.reduction)
+        if self.is_message and dtype not in _DTYPES and tensors[0].nbytes == ENVELOPE_BYTES:
+            self.dtype = _DTYPES[torch.uint8]
         self.held: list[Tensor | None] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self._loads: list[tuple[Tensor, Tensor]] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self.loads: list[tuple[Tensor, Tensor]] = []
         self.results = list(outputs or inputs)
+        if device is not None:
+            inputs, outputs = list(map(device.view, inputs)), list(map(device.view, outputs))
         self.output = [self._output(tensor, in_place) for tensor in outputs]
         written = sorted(span for span in self.output if span[1]) if inputs else []
         self.input = [self._input(tensor, written) for tensor in inputs]
@@ -77,21 +94,24 @@ class Staging:
 
     def must_follow(self, earlier: "Staging") -> bool:
         """The core keeps calls in order, but copies are made before it and delivered after it."""
-        if not (self._loads or earlier._copies):
+        if not (self.loads or earlier.copies):
             return False
+        if self.device is not None and not self.is_message:
+            return False  # its job starts when the earlier ones have ended
         storages = {tensor.untyped_storage().data_ptr() for tensor in earlier.results}
         return any(tensor.untyped_storage().data_ptr() in storages for tensor in self._tensors)
 
     def load(self) -> None:
-        for copy, source in self._loads:
-            copy.copy_(source)
-        self._loads.clear()
+        if self.loads and self.device is None:
+            for copy, source in self.loads:
+                copy.copy_(source)
+            self.loads.clear()
 
     def finish(self) -> None:
-        if self._copies:
+        if self.copies and self.device is None:
             # Allows writes to inference tensors, from any thread.
             with torch.inference_mode():
-                for target, copy in self._copies:
+                for target, copy in self.copies:
                     target.copy_(copy)
 
     def _input(self, tensor: Tensor, written: list[Span]) -> Span:
@@ -106,7 +126,7 @@ class Staging:
             raise ValueError("an expanded tensor cannot be written to; pass tensor.contiguous()")
         copy = self._copy(tensor, read)
         # Through `data`, so that autograd sees no more of this write than of a direct one.
-        self._copies.append((tensor.data, copy))
+        self.copies.append((tensor.data, copy))
         return self._hold(copy)
 
     def _direct(self, tensor: Tensor) -> bool:
@@ -114,9 +134,9 @@ class Staging:
 
     def _copy(self, tensor: Tensor, read: bool) -> Tensor:
         dtype = torch.int64 if self._widen else tensor.dtype
-        copy = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+        copy = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
         if read:
-            self._loads.append((copy, tensor.detach()))
+            self.loads.append((copy, tensor.detach()))
         return copy
 
     def _hold(self, tensor: Tensor) -> Span:
@@ -133,8 +153,6 @@ def _overlaps(tensor: Tensor, spans: list[Span]) -> bool:
 
 
 def _check(tensor: Tensor) -> None:
-    if not tensor.is_cpu:
-        raise ValueError(f"the ring backend takes CPU tensors; got one on {tensor.device}")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         kind = (
             "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout

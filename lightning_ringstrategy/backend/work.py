@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.device_conveyor import Conveyor
+from lightning_ringstrategy.backend.device_job import Job
 from lightning_ringstrategy.backend.staging import Staging
 from lightning_ringstrategy.errors import RingError, RingTimeoutError
 
@@ -34,15 +36,14 @@ class Finished(dist.Work):
 
 FINISHED = Finished()
 
-_MESSAGES = (_core.Operation.SEND, _core.Operation.RECEIVE)
-
 
 class RingWork(dist.Work):
-    def __init__(self, owner: "Works", native: _core.Work, staging: Staging) -> None:
+    def __init__(self, owner: "Works", native: _core.Work | Job, staging: Staging) -> None:
         super().__init__()
         self.native = native
-        self.is_message = staging.operation in _MESSAGES
+        self.is_message = staging.is_message
         self._owner = owner
+        self._carrier: Any = owner.conveyor if type(native) is Job else owner.communicator
         self._staging: Staging | None = staging
         self._results = staging.results
         self._future: Future[Any] | None = None
@@ -50,7 +51,7 @@ class RingWork(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         # torch says "no timeout" with zero, and "unset" with less.
         seconds = 0 if timeout is None else timeout.total_seconds()
-        if not self._owner.communicator.wait(self.native, seconds if seconds > 0 else None):
+        if not self._carrier.wait(self.native, seconds if seconds > 0 else None):
             raise RingTimeoutError(f"the call is still running after wait({seconds:g} s)")
         self._owner.retire(self)
         return True
@@ -63,7 +64,7 @@ class RingWork(dist.Work):
         if self._staging is None:
             return
         try:
-            self._owner.communicator.wait(self.native)
+            self._carrier.wait(self.native)
         except RingError:
             pass  # whoever holds the call hears of it from `wait`
         else:
@@ -99,7 +100,9 @@ class RingWork(dist.Work):
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # `set_exception` crashes DDP, but an error raised by a callback reaches it properly.
-            trigger: Future[None] = Future()
+            # A future that knows its GPU gives callbacks a stream, and orders waiters after it.
+            gpus: list[Any] = [tensor.device for tensor in self._results[:1] if tensor.is_cuda]
+            trigger: Future[None] = Future(devices=gpus)
             self._future = trigger.then(lambda _: self.result())
             self._owner.run_when_done(self, lambda: trigger.set_result(None))
         return self._future
@@ -108,8 +111,9 @@ class RingWork(dist.Work):
 class Works:
     """A group's calls in flight: it keeps their memory alive, and completes their futures."""
 
-    def __init__(self, communicator: _core.Communicator) -> None:
+    def __init__(self, communicator: _core.Communicator, conveyor: Conveyor) -> None:
         self.communicator = communicator
+        self.conveyor = conveyor
         self.collectives: deque[RingWork] = deque()
         self._messages: set[RingWork] = set()
         self._lock = threading.RLock()
@@ -117,7 +121,7 @@ class Works:
         self._completer: threading.Thread | None = None
         self._threads: list[threading.Thread] = []
 
-    def add(self, native: _core.Work, staging: Staging) -> RingWork:
+    def add(self, native: _core.Work | Job, staging: Staging) -> RingWork:
         work = RingWork(self, native, staging)
         with self._lock:
             if work.is_message:
@@ -179,7 +183,7 @@ class Works:
         except RingError:
             pass  # whoever holds the call hears of it from `wait`
         finally:
-            self.communicator.close()
+            self.conveyor.close()
             with self._lock:
                 self.sweep()
                 self._jobs.put(None)
