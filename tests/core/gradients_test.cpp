@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "ranks.h"
 
@@ -22,6 +23,8 @@ struct Case {
   const char* name;
   Shape shape;
   std::size_t count = 203;
+
+  bool has_tcp() const { return std::ranges::max(shape.machines) > 0; }
 };
 
 Shape on_machines(std::vector<int> machines, Hosts hosts, Geometry geometry = kTiny,
@@ -128,7 +131,6 @@ struct Expected {
 
 TEST("an average is within its bound, and compressed only where there is TCP") {
   each_case([](const Case& each, Group& group) {
-    const bool has_tcp = each.shape.machines.back() != 0 || !each.shape.hosts.empty();
     for (const std::size_t count : {std::size_t{0}, std::size_t{2}, std::size_t{33}, each.count}) {
       const ByRank data = inputs(each.shape.ranks, count);
       const Floats plain = average(group, data, None).mean;
@@ -139,7 +141,53 @@ TEST("an average is within its bound, and compressed only where there is TCP") {
         for (std::size_t at = 0; at < count; ++at) CHECK(expected.holds(at, mean[at]));
         CHECK(culprits.empty());
         // int8 is exact for a block of one element.
-        if (count > 2) CHECK((mean != plain) == (has_tcp && format != None));
+        if (count > 2) CHECK((mean != plain) == (each.has_tcp() && format != None));
+      }
+    }
+  });
+}
+
+TEST("16-bit gradients take int8, and no format that is as wide as they are") {
+  each_case([](const Case& each, Group& group) {
+    const std::size_t ranks = each.shape.ranks, count = 203;
+    const Codecs& codecs = kPortableKernels.codecs;
+    for (const DType dtype : {DType::BFloat16, DType::Float16}) {
+      // Exact in both dtypes, with sums beyond float16. The last rank has an Inf.
+      ByRank data(ranks, Floats(count));
+      for (std::size_t rank = 0; rank < ranks; ++rank) {
+        std::ranges::transform(values_of(rank, count), data[rank].begin(),
+                               [](auto value) { return static_cast<float>(value % 250 * 256); });
+      }
+      const Expected expected(data, Int8), exact(data, None);
+      data.back().back() = kInf;
+      std::vector<Floats> means;
+      for (const Compression format : kFormats) {
+        scenario(each.name + (" " + name_of(dtype)) + " as " + name_of(format));
+        std::vector narrow(ranks, std::vector<std::byte>(2 * count));
+        std::vector<std::shared_ptr<Work>> works;
+        for (std::size_t rank = 0; rank < ranks; ++rank) {
+          codecs.narrow(dtype, data[rank].data(), narrow[rank].data(), count);
+          Request request{Operation::AllReduce, dtype, Reduction::Avg};
+          request.output = {Span(narrow[rank]).first(14), Span(narrow[rank]).subspan(14)};
+          request.gradient = {format};
+          works.push_back(group.start(rank, request));
+        }
+        for (std::size_t rank = 0; rank < ranks; ++rank) group.finish(rank, works[rank]);
+        std::set<int> culprits{kNoRank};
+        for (std::size_t rank = 0; rank < ranks; ++rank) {
+          CHECK(narrow[rank] == narrow[0]);
+          for (const Finding& finding : works[rank]->findings()) culprits.insert(finding.rank);
+        }
+        CHECK(culprits == std::set{kNoRank, static_cast<int>(ranks) - 1});
+        Floats& mean = means.emplace_back(count);
+        codecs.widen(dtype, narrow[0].data(), mean.data(), count);
+        CHECK(mean.back() == kInf);
+        for (std::size_t at = 0; at + 1 < count; ++at) {
+          const double rounding = exact.mean[at] * static_cast<double>(ranks) * 0x1p-8;
+          const double bound = (format == Int8 ? expected : exact).bound[at] + rounding;
+          CHECK(std::abs(mean[at] - exact.mean[at]) <= bound);
+        }
+        CHECK((mean != means[0]) == (format == Int8 && each.has_tcp()));
       }
     }
   });
