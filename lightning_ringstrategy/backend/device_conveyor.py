@@ -1,6 +1,5 @@
 """A group's thread for calls on device tensors, and for the collectives that queue behind them."""
 
-import queue
 import threading
 import time
 from collections import deque
@@ -28,7 +27,8 @@ class Conveyor:
         self._fault: RingError | None = None  # one that began here
         self._closed = False
         self._lock = threading.RLock()
-        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Released to wake the thread. Python 3.11's SimpleQueue can miss a timeout this short.
+        self._alarm = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def add(self, job: Job) -> None:
@@ -40,7 +40,7 @@ class Conveyor:
                 thread = threading.Thread(target=self._run, name="ring-conveyor", daemon=True)
                 thread.start()
                 self._thread = thread
-        self._alarm.put(None)
+        self._wake()
 
     def wait(self, job: Job, seconds: float | None = None) -> bool:
         """As the communicator's: False if `seconds` pass first, and an interrupt is a fault."""
@@ -65,9 +65,13 @@ class Conveyor:
             return
         with self._lock:
             self._closed = True
-        self._alarm.put(None)
+        self._wake()
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # released already
+            self._alarm.release()
 
     def _check(self) -> None:
         if self._fault is not None:
@@ -83,8 +87,7 @@ class Conveyor:
         with torch.inference_mode():  # allows writes to inference tensors
             while not self._closed or self.collectives or self._messages:
                 pause = self._turn()
-                with suppress(queue.Empty):
-                    self._alarm.get(timeout=pause)
+                self._alarm.acquire(timeout=-1 if pause is None else pause)
         self._free_pools()
 
     def _turn(self) -> float | None:
