@@ -1,10 +1,12 @@
 """Two ranks that share one real GPU. CI runs the same programs on the stand-in."""
 
+import multiprocessing
 import os
 import warnings
 
 import lightning.pytorch as pl
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 from collective_checks import blank, data, same, total
@@ -23,6 +25,13 @@ DEVICES = [
     pytest.param("cuda", marks=needs_cuda),
     pytest.param("mps", marks=needs_mps),
 ]
+
+
+@pytest.fixture(autouse=True)
+def fresh_interpreters(monkeypatch):
+    """Metal does not work in a forked process."""
+    if torch.backends.mps.is_available():
+        monkeypatch.setattr(ranks, "_context", multiprocessing.get_context("spawn"))
 
 
 def late(values, device):
