@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#if defined(__aarch64__)
+#if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -17,6 +17,8 @@ std::vector<const KernelSet*> usable_kernels() {
   }
   // Every processor with AVX2 also has F16C and SSE4.2.
   if (__builtin_cpu_supports("avx2")) sets.push_back(&kAvx2Kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets.push_back(&kNeonKernels);  // every Mac with an ARM processor has CRC32
 #elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_CRC32) sets.push_back(&kNeonKernels);
 #endif
