@@ -9,7 +9,7 @@ CORE_TESTS := $(wildcard tests/core/*.cpp tests/core/*.h)
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune test test-setup sanitized pytest test-long bench lint format install clean
+.PHONY: train heat finetune test test-setup sanitized pytest test-long bench bench-network lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -39,6 +39,9 @@ test-long: .venv/dev
 bench: install
 	python -m benchmarks.all_reduce $(ARGS)
 	python -m benchmarks.step_time
+
+bench-network: install
+	python -m benchmarks.network $(ARGS)
 
 lint: .venv/dev
 	ruff check .

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from multiprocessing.connection import Client
+from multiprocessing.connection import Client, Connection
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Arm:
     bind: Callable[[np.ndarray], Call]
     barrier: Call
     reduces: bool = True
+    lossy: bool = False  # it gives the mean instead, to within 2% of the largest value
 
 
 @cache
@@ -56,9 +57,12 @@ class Rank:
     def serve(self, address: str) -> None:
         """Between turns a rank sleeps on its socket, outside any library that would spin."""
         with Client(address) as driver:
-            driver.send(self.version)
-            for method, *args in iter(driver.recv, None):
-                driver.send(getattr(self, method)(*args))
+            self.answer(driver)
+
+    def answer(self, driver: Connection) -> None:
+        driver.send(self.version)
+        for method, *args in iter(driver.recv, None):
+            driver.send(getattr(self, method)(*args))
 
     def time_calls(self, name: str, size: int, calls: int) -> float:
         """Seconds a call, over a loop of back-to-back calls."""
@@ -91,9 +95,14 @@ class Rank:
 
     def _check(self, name: str, size: int, call: Call) -> None:
         array = buffer(size)
-        np.add(pattern(size), self.rank, out=array)
+        np.add(pattern(size), 32 * self.rank, out=array)  # apart by more than a lossy arm's error
         call()
-        if not np.array_equal(array, self.ranks * pattern(size) + sum(range(self.ranks))):
+        expected = self.ranks * pattern(size) + 32 * sum(range(self.ranks))
+        if self.arms[name].lossy:
+            right = np.abs(self.ranks * array - expected).max() <= 0.02 * expected.max()
+        else:
+            right = np.array_equal(array, expected)
+        if not right:
             sys.exit(f"{name} gave rank {self.rank} a wrong sum of {size} bytes")
 
 

@@ -43,7 +43,7 @@ def by_size(samples: Samples) -> str:
         if (rival, sizes[0]) in times
     ]
     spreads = [[arm, *(spread(samples[arm, size], 1e6) for size in sizes)] for arm in arms]
-    rates = [[arm, *(_number(size / times[arm, size] / 1e9) for size in sizes)] for arm in arms]
+    rates = [[arm, *(number(size / times[arm, size] / 1e9) for size in sizes)] for arm in arms]
     return "\n\n".join(
         [
             "## Two ranks",
@@ -101,7 +101,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def spread(values: list[float], scale: float) -> str:
-    middle, low, high = (_number(pick(values) * scale) for pick in (median, min, max))
+    middle, low, high = (number(pick(values) * scale) for pick in (median, min, max))
     return f"{middle} ({low}-{high})"
 
 
@@ -113,9 +113,9 @@ def publish(sections: list[str], path: Path) -> None:
 
 def _ratio(ratio: float, target: float | None) -> str:
     if target is None:
-        return _number(ratio)
-    return f"{_number(ratio)} (target {target}{'' if ratio >= target else ', MISSED'})"
+        return number(ratio)
+    return f"{number(ratio)} (target {target}{'' if ratio >= target else ', MISSED'})"
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
