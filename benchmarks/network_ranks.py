@@ -62,6 +62,7 @@ def _forked(
         os.environ.update(
             MASTER_ADDR=placement[0].address,
             MASTER_PORT="29500",
+            OMP_NUM_THREADS="1",  # or Lightning would give each host all of the machine's cores
             GLOO_SOCKET_IFNAME=",".join(placement[rank].addresses),
         )
         torch.set_num_threads(1)
