@@ -69,7 +69,7 @@ def survey(
         except OSError as error:
             post["problem"] = (
                 f"cannot listen on port_range={settings.port_range!r}: {error.strerror}.\n"
-                "Each rank of a host needs a free port for each of its groups."
+                "Widen it: each rank of a host needs a free port of its own."
             )
         posts = board.share(post, post["patience"])
         for card, other in zip(cards, posts, strict=True):
