@@ -31,7 +31,7 @@ list(FILTER core_sources EXCLUDE REGEX "/(bindings|avx2|avx512|neon)\\.cpp$|/pyt
 add_library(ring_core STATIC ${core_sources})
 target_include_directories(ring_core PUBLIC csrc)
 find_package(Threads REQUIRED)
-target_link_libraries(ring_core PUBLIC Threads::Threads)
+target_link_libraries(ring_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Only these files may use instructions beyond the baseline; kernels.cpp picks one at run time.
 function(add_kernels name)

@@ -1,8 +1,9 @@
-// The only file that sees Python. lightning_ringstrategy/_core.pyi describes it.
+// The module that Python sees. lightning_ringstrategy/_core.pyi describes it.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "communicator.h"
+#include "python/caller.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -25,19 +26,24 @@ std::vector<Span> to_spans(const Spans& pairs) {
 
 // Waits without the GIL, coming back now and then to let Python run its signal handlers.
 bool wait(Communicator& group, const Work& work, std::optional<double> seconds) {
-  using Seconds = std::chrono::duration<double>;
-  constexpr Seconds kTick(0.05);
-  if (work.done()) return group.wait(work, {});
+  constexpr Seconds kSlice(0.05);
+  if (work.done()) {
+    python::show_notices(group.world());
+    return group.wait(work, {});
+  }
   const auto start = Clock::now();
-  for (auto slice = kTick;;) {
+  for (auto slice = kSlice;;) {
     if (seconds) {
-      slice = std::min<Seconds>(kTick, Seconds(*seconds) - (Clock::now() - start));
+      slice = std::min<Seconds>(kSlice, Seconds(*seconds) - (Clock::now() - start));
       if (slice.count() <= 0) return false;
     }
+    bool done;
     {
       const py::gil_scoped_release release;
-      if (group.wait(work, std::chrono::ceil<Clock::duration>(slice))) return true;
+      done = group.wait(work, std::chrono::ceil<Clock::duration>(slice), !seconds);
     }
+    python::show_notices(group.world());
+    if (done) return true;
     if (PyErr_CheckSignals() != 0) {
       // The caller's tensors may be freed as the exception unwinds.
       const py::error_already_set error;
@@ -48,6 +54,17 @@ bool wait(Communicator& group, const Work& work, std::optional<double> seconds) 
   }
 }
 
+// A rank that leaves from `except` or `finally` tells the others why.
+void close_group(Communicator& group) {
+  if (group.inherited()) return;
+  if (const auto reason = python::exception_in_hand()) group.world().note_exception(*reason, false);
+  {
+    const py::gil_scoped_release release;
+    group.close();
+  }
+  python::show_notices(group.world());
+}
+
 void translate(std::exception_ptr thrown) {
   constexpr const char* kTypes[] = {"RingError", "MismatchError", "PeerLostError",
                                     "RingTimeoutError", "CorruptionError"};
@@ -56,14 +73,14 @@ void translate(std::exception_ptr thrown) {
   } catch (const Fault& fault) {
     const py::object type = py::module_::import("lightning_ringstrategy.errors")
                                 .attr(kTypes[static_cast<int>(fault.kind)]);
-    py::set_error(type, type(fault.what(), fault.ranks));
+    py::set_error(type, type(python::text(fault.what()), fault.ranks));
   }
 }
 
 // A forked child has copies of the parent's locks and threads, which cannot be destroyed.
 struct UnlessInherited {
-  void operator()(Communicator* group) const {
-    if (!group->inherited()) delete group;
+  void operator()(auto* object) const {
+    if (!object->inherited()) delete object;
   }
 };
 using CommunicatorHolder = std::unique_ptr<Communicator, UnlessInherited>;
@@ -101,21 +118,40 @@ void bind_enums(py::module_& module) {
 }
 
 void bind_set_up(py::module_& module) {
-  py::class_<World, std::shared_ptr<World>>(module, "World")
-      .def(py::init())
-      .def("check", &World::check);
+  py::class_<Listener>(module, "Listener")
+      .def_static("local", &Listener::local, "name"_a)
+      .def_static("adopt", &Listener::adopt, "fd"_a);
 
-  py::class_<Listeners>(module, "Listeners")
-      .def(py::init<std::string, std::string>(), py::kw_only(), "local_name"_a, "tcp_address"_a)
-      .def_property_readonly("port",
-                             [](const Listeners& self) { return self.tcp ? self.tcp.port() : 0; });
+  py::class_<Path>(module, "Path")
+      .def(py::init<std::string, int, std::string, bool, double>(), py::kw_only(), "address"_a,
+           "port"_a = 0, "interface"_a = "", "pinned"_a = false, "speed"_a = 0.0);
 
   py::class_<Route>(module, "Route")
-      .def(py::init(
-               [](int rank, std::string host, Transport transport, std::string address, int port) {
-                 return Route{{rank, std::move(host)}, transport, std::move(address), port};
-               }),
-           py::kw_only(), "rank"_a, "host"_a, "transport"_a, "address"_a, "port"_a);
+      .def(py::init([](int rank, std::string host, Transport transport, std::vector<Path> paths) {
+             return Route{{rank, std::move(host)}, transport, std::move(paths)};
+           }),
+           py::kw_only(), "rank"_a, "host"_a, "transport"_a, "paths"_a);
+
+  py::class_<World, std::shared_ptr<World>>(module, "World")
+      .def(py::init([] { return std::shared_ptr<World>(new World, UnlessInherited()); }))
+      .def(
+          "open",
+          [](World& self, int rank, std::vector<Route> routes, std::vector<int> order,
+             const Token& token, std::string secret, double peer_timeout, double warn_after) {
+            self.open({rank, std::move(routes), std::move(order), Seconds(peer_timeout),
+                       Seconds(warn_after)},
+                      token, std::move(secret));
+          },
+          py::kw_only(), "rank"_a, "routes"_a, "order"_a, "token"_a, "secret"_a, "peer_timeout"_a,
+          "warn_after"_a)
+      .def("listen", [](World& self, Listener& listener,
+                        std::uint64_t group) { self.listen(std::move(listener), group); })
+      .def("check", &World::check)
+      .def("expect_alive", &World::expect_alive, "members"_a)
+      .def(
+          "announce_failure",
+          [](World& self, const py::str& text) { self.note_exception(python::bytes(text), true); },
+          "text"_a);
 
   py::class_<Geometry>(module, "Geometry")
       .def(py::init<std::size_t, std::size_t, std::size_t>(), py::kw_only(), "piece_bytes"_a,
@@ -133,19 +169,19 @@ void bind_communicator(py::module_& module) {
       });
 
   py::class_<Communicator, CommunicatorHolder>(module, "Communicator")
-      .def(py::init([](std::shared_ptr<World> world, Listeners& listeners, std::string name,
-                       int rank, std::vector<Route> routes, std::vector<std::vector<int>> lanes,
-                       Hosts hosts, Token token, Geometry geometry, double timeout) {
+      .def(py::init([](std::shared_ptr<World> world, std::string name, std::uint64_t id, int rank,
+                       std::vector<Route> routes, std::vector<std::vector<int>> lanes, Hosts hosts,
+                       Geometry geometry, double timeout, double peer_timeout) {
              const GroupConfig config{std::move(name),
                                       std::move(routes),
                                       {rank, std::move(lanes), std::move(hosts), geometry},
-                                      token,
-                                      timeout};
-             return CommunicatorHolder(
-                 new Communicator(std::move(world), config, std::move(listeners)));
+                                      id,
+                                      timeout,
+                                      Seconds(peer_timeout)};
+             return CommunicatorHolder(new Communicator(std::move(world), config));
            }),
-           py::kw_only(), "world"_a, "listeners"_a, "name"_a, "rank"_a, "routes"_a, "lanes"_a,
-           "hosts"_a, "token"_a, "geometry"_a, "timeout"_a)
+           py::kw_only(), "world"_a, "name"_a, "id"_a, "rank"_a, "routes"_a, "lanes"_a, "hosts"_a,
+           "geometry"_a, "timeout"_a, "peer_timeout"_a)
       .def(
           "submit",
           [](Communicator& self, Operation operation, std::uint8_t dtype, std::uint8_t reduction,
@@ -153,7 +189,7 @@ void bind_communicator(py::module_& module) {
              std::vector<std::size_t> blocks, std::optional<double> timeout, bool background) {
             return self.submit({operation, DType{dtype}, Reduction{reduction}, root, tag,
                                 to_spans(input), to_spans(output), std::move(blocks), timeout},
-                               background);
+                               background, python::source_line());
           },
           "operation"_a, "dtype"_a, "reduction"_a, "root"_a, "tag"_a, "input"_a, "output"_a,
           "blocks"_a, "timeout"_a, "background"_a)
@@ -164,7 +200,7 @@ void bind_communicator(py::module_& module) {
                                             .dtype = DType{dtype},
                                             .reduction = Reduction{reduction},
                                             .output = {to_span(address, bytes)}},
-                                           false);
+                                           false, python::source_line());
              wait(self, *work, std::nullopt);
            })
       .def(
@@ -177,12 +213,11 @@ void bind_communicator(py::module_& module) {
                                 .output = to_spans(spans),
                                 .gradient = Gradient{Compression{compression},
                                                      to_span(residual.first, residual.second)}},
-                               true);
+                               true, python::source_line());
           },
           "spans"_a, "dtype"_a, "compression"_a, "residual"_a)
       .def("wait", &wait, "work"_a, "seconds"_a = py::none())
-      .def("expect_alive", &Communicator::expect_alive, "members"_a)
-      .def("close", &Communicator::close, py::call_guard<py::gil_scoped_release>())
+      .def("close", &close_group)
       .def_property_readonly("inherited", &Communicator::inherited);
 }
 
@@ -192,6 +227,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(&translate);
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("KERNELS") = best_kernels().name;
+  module.def("look_past", &python::look_past, "prefixes"_a);
   bind_enums(module);
   bind_set_up(module);
   bind_communicator(module);

@@ -13,6 +13,8 @@ using namespace std::chrono_literals;
 constexpr auto kSpin = 2us;
 constexpr auto kYield = 200us;
 
+constexpr auto kLinger = 4s;  // enough to find one dead cable, and take another
+
 Clock::duration from_seconds(double seconds) {
   constexpr double kCentury = 3.2e9;  // leaves the clock's arithmetic room
   return std::chrono::duration_cast<Clock::duration>(
@@ -21,51 +23,73 @@ Clock::duration from_seconds(double seconds) {
 
 bool same_watch(const pollfd& a, const pollfd& b) { return a.fd == b.fd && a.events == b.events; }
 
+std::vector<int> ranks_of(const std::vector<Route>& routes) {
+  std::vector<int> ranks;
+  for (const Route& route : routes) ranks.push_back(route.member.rank);
+  return ranks;
+}
+
 }  // namespace
 
-Communicator::Communicator(std::shared_ptr<World> world, const GroupConfig& config,
-                           Listeners listeners)
+Communicator::Communicator(std::shared_ptr<World> world, const GroupConfig& config)
     : world_(std::move(world)),
       caller_{config.routes.at(static_cast<std::size_t>(config.layout.rank)).member, config.name},
       rank_(config.layout.rank),
       ranks_(static_cast<int>(config.routes.size())),
+      first_member_(config.routes.front().member.rank),
       timeout_(config.timeout),
-      switchboard_(std::make_unique<Switchboard>(std::move(listeners), config.routes, rank_,
-                                                 config.token, config.layout.geometry)),
-      engine_(std::make_unique<Engine>(caller_, config.layout, *switchboard_)) {
-  if (ranks_ > 1) alarm_.emplace();
+      ledger_(config.id, config.name, ranks_of(config.routes)) {
+  Exchange* const exchange = ranks_ > 1 ? world_->exchange_.get() : nullptr;
+  if (ranks_ > 1 && !exchange) throw local_fault("has destroyed the default group");
+  if (exchange) alarm_ = std::make_shared<Alarm>();
+  const TcpPolicy policy{.self = caller_.self,
+                         .peer_timeout = config.peer_timeout,
+                         .warn = [this](const Member& peer, const std::string& text) {
+                           world_->notices().add_about_link(peer, text);
+                         }};
+  switchboard_ = std::make_unique<Switchboard>(
+      exchange, alarm_,
+      Switchboard::Config{config.id, config.routes, config.layout.geometry, policy});
+  engine_ = std::make_unique<Engine>(caller_, config.layout, *switchboard_);
   world_->join(*this);
-}
-
-Communicator::~Communicator() {
-  close();
-  world_->leave(*this);
 }
 
 Fault Communicator::local_fault(const std::string& what) const {
   return {Fault::Kind::Local, {caller_.self.rank}, caller_.self.label() + " " + what};
 }
 
+std::optional<Fault> Communicator::fault_of(const std::function<void()>& action) const {
+  try {
+    action();
+    return std::nullopt;
+  } catch (const Fault& fault) {
+    return fault;
+  } catch (const std::exception& error) {
+    return local_fault("failed in " + caller_.group + ": " + error.what());
+  }
+}
+
 void Communicator::refuse_if_inherited() const {
   if (inherited()) throw local_fault("was forked, and a child cannot use " + caller_.group);
 }
 
-std::shared_ptr<Work> Communicator::submit(Request request, bool background) {
+std::shared_ptr<Work> Communicator::submit(Request request, bool background, Source source) {
   refuse_if_inherited();
   auto work = std::make_shared<Work>();
   work->header_ = check_request(request, rank_, ranks_);
   work->request_ = std::move(request);
+  work->made_at_ = source;
 
   Lock lock(mutex_);
   if (fault_) throw *fault_;
   if (background && ranks_ > 1 && !progress_thread_.joinable()) {
     progress_thread_ = std::thread([this] { progress_loop(); });
   }
-  if (!work->header_.is_message()) work->header_.sequence = sequence_++;
+  moved_at_.store(Clock::now(), std::memory_order_relaxed);
+  ledger_.enter(work);
   submitted_.push_back(work);
-  ++unfinished_;
   news_.store(true);
-  if (driven_) {
+  if (!free_to_drive()) {
     if (alarm_) alarm_->ring();
   } else if (ranks_ == 1) {
     drive(lock, nullptr, Clock::time_point::max());  // at most a copy
@@ -76,17 +100,21 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background) {
   return work;
 }
 
-bool Communicator::wait(const Work& work, Clock::duration patience) {
+bool Communicator::wait(const Work& work, Clock::duration patience, bool persists) {
   if (!work.done()) {
     refuse_if_inherited();
-    const auto until = Clock::now() + patience;
+    const auto now = Clock::now(), until = now + patience;
     Lock lock(mutex_);
-    if (work.header_.is_message() && work.awaited_at_.load() == Clock::time_point()) {
-      work.awaited_at_.store(Clock::now());
+    if (persists) work.waiter_ = this_thread_number();
+    if (work.header_.is_message() && work.awaited_at_ == Clock::time_point()) {
+      moved_at_.store(work.awaited_at_ = now, std::memory_order_relaxed);
       if (alarm_) alarm_->ring();
     }
-    if (!changed_.wait_until(lock, until, [&] { return work.done() || !driven_; })) return false;
-    if (!work.done()) drive(lock, &work, until);
+    do {
+      const auto may_act = [&] { return work.done() || free_to_drive(); };
+      if (!changed_.wait_until(lock, until, may_act)) return false;
+      if (!work.done()) drive(lock, &work, until);
+    } while (halted_ && !work.done());
     if (!work.done()) return false;
   }
   if (work.fault_) throw *work.fault_;
@@ -95,35 +123,49 @@ bool Communicator::wait(const Work& work, Clock::duration patience) {
 
 void Communicator::abandon(const Work& work, const std::string& reason) {
   if (work.done()) return;
-  world_->fail(local_fault("left " + describe(work.header_) + " unfinished: " + reason));
+  world_->report(local_fault("left " + describe(work.header_) + " unfinished: " + reason));
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return work.done(); });
 }
 
-void Communicator::expect_alive(const std::vector<int>& members) {
-  Lock lock(mutex_);
-  const Member* gone = driven_ || fault_ ? nullptr : switchboard_->departed_neighbour();
-  if (gone && std::ranges::count(members, gone->rank) != 0) {
-    const Fault fault(
-        Fault::Kind::PeerLost, {gone->rank},
-        caller_.self.label() + " lost " + gone->label() +
-            " while making a group.\nThat rank has exited or failed; look at its output.");
-    lock.unlock();
-    world_->fail(fault);
-  } else {
-    lock.unlock();
-  }
-  world_->check();
-}
-
 void Communicator::close() {
   if (inherited()) return;
+  linger();
   stop(local_fault("has destroyed " + caller_.group));
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return !driven_; });
   std::thread thread = std::move(progress_thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();
+  world_->leave(*this);
+}
+
+// A finished call's last pieces may yet have to be sent again.
+void Communicator::linger() {
+  const auto until = Clock::now() + kLinger;
+  Lock lock(mutex_);
+  while (!fault_ && !halted_ && ledger_.idle() && Clock::now() < until) {
+    if (!driven_ && (switchboard_->delivered() || fault_of([&] { tend(Clock::now()); }))) return;
+    changed_.wait_for(lock, 1ms);
+  }
+}
+
+Monitor::Status Communicator::status(Clock::time_point since) {
+  const std::lock_guard lock(mutex_);
+  const auto moved_at = moved_at_.load(std::memory_order_relaxed);
+  return {ledger_.report(halted_ || blocked_at_ > std::max(since, moved_at)),
+          ledger_.expects_progress() ? Clock::now() - moved_at : Clock::duration()};
+}
+
+std::optional<Fault> Communicator::tend_if_idle() {
+  const std::lock_guard lock(mutex_);
+  const auto now = Clock::now();
+  if (driven_ || fault_ || now - tended_at_ < kTick / 2) return std::nullopt;
+  return fault_of([&] { tend(now); });
+}
+
+void Communicator::tend(Clock::time_point now) {
+  switchboard_->tend(chargeable(now - std::exchange(tended_at_, now)));
 }
 
 void Communicator::stop(const Fault& fault) {
@@ -140,21 +182,14 @@ void Communicator::stop(const Fault& fault) {
 
 // With the lock, and no driver.
 void Communicator::tear_down() {
-  submitted_.insert(submitted_.end(), collectives_.begin(), collectives_.end());
-  submitted_.insert(submitted_.end(), running_.begin(), running_.end());
-  for (const auto& work : submitted_) work->task_.reset();
+  for (const auto& work : running_) work->task_.reset();
   engine_.reset();
   switchboard_.reset();
   alarm_.reset();
-  for (const auto& work : submitted_) {
-    if (work->done()) continue;
-    work->fault_ = fault_;
-    work->done_.store(true);
-  }
+  ledger_.fail_all(*fault_);
   submitted_.clear();
   collectives_.clear();
   running_.clear();
-  unfinished_ = 0;
   changed_.notify_all();
   wanted_.notify_all();
 }
@@ -162,7 +197,7 @@ void Communicator::tear_down() {
 void Communicator::progress_loop() {
   Lock lock(mutex_);
   while (true) {
-    wanted_.wait(lock, [&] { return fault_ || (unfinished_ > 0 && !driven_); });
+    wanted_.wait(lock, [&] { return fault_ || (!ledger_.idle() && free_to_drive()); });
     if (fault_) return;
     drive(lock, nullptr, Clock::time_point::max());
   }
@@ -171,18 +206,17 @@ void Communicator::progress_loop() {
 void Communicator::drive(Lock& lock, const Work* awaited, Clock::time_point until) {
   driven_ = true;
   lock.unlock();
-  try {
-    run(awaited, until);
-  } catch (const Fault& fault) {
-    world_->fail(fault);
-  } catch (const std::exception& error) {
-    world_->fail(local_fault("failed in " + caller_.group + ": " + error.what()));
+  if (const auto fault = fault_of([&] { run(awaited, until); })) {
+    lock.lock();
+    halted_ = true;
+    lock.unlock();
+    world_->report(*fault);
   }
   lock.lock();
   driven_ = false;
   if (fault_) return tear_down();
   changed_.notify_all();
-  if (unfinished_ > 0) wanted_.notify_one();
+  if (!ledger_.idle()) wanted_.notify_one();
 }
 
 void Communicator::run(const Work* awaited, Clock::time_point until) {
@@ -203,10 +237,12 @@ void Communicator::run(const Work* awaited, Clock::time_point until) {
     const bool moved = sweep();
     const auto now = Clock::now();
     if (now >= until) return;
-    if (moved) {
+    if (now - tended_at_ >= kTick) {
+      tend(now);
+    } else if (moved) {
       busy_at = now;
     } else if (now - busy_at > kYield) {
-      if (!sleep(std::min(until, check_deadlines(now)))) return;
+      if (!sleep(now, std::min(until, tended_at_ + kTick))) return;
     } else if (now - busy_at > kSpin) {
       sched_yield();
     }
@@ -216,15 +252,21 @@ void Communicator::run(const Work* awaited, Clock::time_point until) {
 // Advances every running call once. True if any moved.
 bool Communicator::sweep() {
   waits_.clear();
+  const bool ready = switchboard_->has_common_memory();
   bool moved = false;
   for (std::size_t index = 0; index < running_.size();) {
     Work& work = *running_[index];
-    const bool fresh = !work.task_;
-    if (fresh) work.task_ = engine_->start(work.request_, work.header_);
-    const Progress progress = work.task_->advance(waits_);
+    const bool fresh = work.last_progress_ == Clock::time_point();
+    if (ready && !work.task_) work.task_ = engine_->start(work.request_, work.header_);
+    const std::size_t waits_before = waits_.size();
+    const Progress progress = ready ? work.task_->advance(waits_) : Progress::Blocked;
+    if (progress != Progress::Blocked) waits_.resize(waits_before);
+    work.waits_end_ = waits_.size();
     moved = moved || progress != Progress::Blocked;
+    if (fresh || progress != Progress::Blocked) {
+      moved_at_.store(work.last_progress_ = Clock::now(), std::memory_order_relaxed);
+    }
     if (progress != Progress::Done) {
-      if (fresh || progress == Progress::Moved) work.last_progress_ = Clock::now();
       ++index;
       continue;
     }
@@ -235,8 +277,7 @@ bool Communicator::sweep() {
     }
     {
       const std::lock_guard lock(mutex_);
-      work.done_.store(true);
-      --unfinished_;
+      ledger_.finish(work);
     }
     changed_.notify_all();
     running_.erase(running_.begin() + static_cast<long>(index));
@@ -244,30 +285,32 @@ bool Communicator::sweep() {
   return moved;
 }
 
-// Throws for a call that has stood still too long. Returns the next deadline.
-Clock::time_point Communicator::check_deadlines(Clock::time_point now) {
+// After a sweep that began at `now` or later and moved nothing. Throws for a call that has stood
+// still too long, and returns the next deadline.
+Clock::time_point Communicator::note_waits(Clock::time_point now) {
+  const std::lock_guard lock(mutex_);
+  blocked_at_ = now;
   auto next = Clock::time_point::max();
+  std::size_t wait = 0;
   for (const auto& work : running_) {
+    work->awaited_.assign(work->task_ ? 0 : 1, first_member_);  // it owes the common memory
+    for (; wait < work->waits_end_; ++wait) work->awaited_.push_back(waits_[wait]->peer().rank);
+
+    if (work->header_.is_message() && work->awaited_at_ == Clock::time_point()) continue;
     const double seconds = work->request_.timeout.value_or(timeout_);
-    const auto awaited_at = work->awaited_at_.load();
-    if (work->header_.is_message() && awaited_at == Clock::time_point()) continue;
-    const auto deadline = std::max(work->last_progress_, awaited_at) + from_seconds(seconds);
+    const auto deadline = std::max(work->last_progress_, work->awaited_at_) + from_seconds(seconds);
     next = std::min(next, deadline);
     if (now < deadline) continue;
-    Waits own;
-    if (work->task_->advance(own) != Progress::Blocked) {
-      work->last_progress_ = now;
-      continue;
-    }
-    std::vector<Member> awaited;
-    for (const LinkEnd* link : own) awaited.push_back(link->peer());
-    throw caller_.timeout(work->header_, awaited, seconds);
+    work->overdue_ = seconds;
+    throw Fault(
+        Fault::Kind::Timeout, work->awaited_,
+        caller_.self.label() + " waited " + in_seconds(seconds) + " in " + describe(work->header_));
   }
   return next;
 }
 
 // Until a link or the alarm stirs. False if a signal arrived.
-bool Communicator::sleep(Clock::time_point until) {
+bool Communicator::sleep(Clock::time_point now, Clock::time_point until) {
   const Waits armed = waits_;
   const auto arm = [&] {
     std::vector<pollfd> descriptors{{alarm_->fd(), POLLIN, 0}};
@@ -280,9 +323,10 @@ bool Communicator::sleep(Clock::time_point until) {
   // a connection that this sweep picks up, or bytes that it sends: those change the descriptors.
   bool interrupted = false;
   if (!sweep() && waits_ == armed && std::ranges::equal(arm(), descriptors, same_watch)) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
-    const auto limit = static_cast<int>(std::clamp<std::int64_t>(left.count(), 0, 60'000));
-    interrupted = poll(descriptors.data(), descriptors.size(), limit) < 0;
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(
+        std::min(until, note_waits(now)) - Clock::now());
+    const auto limit = static_cast<int>(std::max<std::int64_t>(left.count(), 0));
+    interrupted = poll(descriptors.data(), static_cast<nfds_t>(descriptors.size()), limit) < 0;
     if (descriptors[0].revents != 0) alarm_->clear();
   }
   for (LinkEnd* link : armed) link->disarm();

@@ -79,7 +79,6 @@ Progress Executor::advance(Run& run, Waits& waits) {
 }
 
 Progress Executor::wait_for(LinkEnd& link, Waits& waits) const {
-  if (!link.closed().empty()) throw caller_.peer_lost(call_.header, link.peer(), link.closed());
   waits.push_back(&link);
   return Progress::Blocked;
 }

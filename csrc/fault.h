@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,10 @@ class Fault : public std::runtime_error {
 
   Kind kind;
   std::vector<int> ranks;
+
+  bool operator==(const Fault& other) const {
+    return kind == other.kind && ranks == other.ranks && std::string_view(what()) == other.what();
+  }
 };
 
 // Who is making a call, and in which group: the context of a fault's message.
@@ -35,8 +40,15 @@ struct Caller {
   std::string group;
 
   Fault mismatch(const Call& mine, const Member& peer, const Call& theirs) const;
-  Fault peer_lost(const Call& mine, const Member& peer, const std::string& reason) const;
-  Fault timeout(const Call& mine, const std::vector<Member>& awaited, double seconds) const;
 };
+
+// `self` cannot reach `peer`. Whose fault that is, the diagnosis decides.
+Fault lost(const Member& self, const Member& peer, const std::string& reason);
+
+// As in "collective 412 of the default group".
+std::string which(const Call& call, const std::string& group);
+std::string in_seconds(double seconds);
+
+inline constexpr char kSameCalls[] = "Every rank must make the same calls in the same order.";
 
 }  // namespace ring

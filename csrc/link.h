@@ -1,8 +1,12 @@
 // A link is a one-way bounded queue of pieces. None of its methods blocks.
+//
+// A link whose peer has gone just stands still. Saying who has gone, and why, is the monitor's job.
 #pragma once
 
 #include <poll.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -15,6 +19,16 @@
 #include "fault.h"
 
 namespace ring {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// How often links are tended, and heartbeats sent.
+inline constexpr std::chrono::milliseconds kTick(100);
+
+// What a timer is charged for a gap between ticks. A rank that was itself suspended must not take
+// the gap for its peers' silence.
+inline Seconds chargeable(Clock::duration gap) { return std::min<Seconds>(gap, 5 * kTick); }
 
 // The same on every rank of a group.
 struct Geometry {
@@ -38,16 +52,12 @@ class LinkEnd {
 
   const Member& peer() const { return peer_; }
 
-  // Why the peer will do no more on this link, or empty while it may. Pieces sent earlier can
-  // still be read, so this is a fault only for a caller that has just been refused.
-  virtual const std::string& closed() const { return closed_; }
-
   // To sleep: arm, try the link once more, poll the descriptors, disarm.
   virtual void arm(std::vector<pollfd>& descriptors) = 0;
   virtual void disarm() = 0;
 
- protected:
-  std::string closed_;
+  // Upkeep, about once a tick, whether or not a call is running. Throws Fault.
+  virtual void tend(Seconds /*elapsed*/) {}
 
  private:
   Member peer_;
@@ -74,6 +84,9 @@ class Sender : public LinkEnd {
 
   // True once the first `pieces` pieces will arrive even if this rank exits.
   virtual bool settle(std::uint64_t /*pieces*/) { return true; }
+
+  // False while the peer may still need a piece to be sent again.
+  virtual bool delivered() const { return true; }
 
   std::uint64_t committed() const { return committed_; }
 

@@ -17,7 +17,7 @@ Call as_kind(Call call, std::uint8_t kind) {
 class Mailbox::Outgoing final : public Task {
  public:
   Outgoing(Mailbox& mailbox, int peer, const Call& call, SpanList data)
-      : mailbox_(mailbox), peer_(peer), call_(call), wire_(call), data_(std::move(data)) {}
+      : mailbox_(mailbox), peer_(peer), wire_(call), data_(std::move(data)) {}
 
   Progress advance(Waits& waits) override {
     Channel& channel = mailbox_.channel(peer_);
@@ -30,9 +30,6 @@ class Mailbox::Outgoing final : public Task {
     if (accepted_ && !last_piece_) moved = send_piece(*channel.out) || moved;
     if (last_piece_ && channel.out->settle(*last_piece_)) return Progress::Done;
     if (moved) return Progress::Moved;
-
-    const std::string& closed = accepted_ ? channel.out->closed() : channel.closed();
-    if (!closed.empty()) throw mailbox_.caller_.peer_lost(call_, channel.out->peer(), closed);
     await(channel, accepted_, waits);
     return Progress::Blocked;
   }
@@ -52,7 +49,6 @@ class Mailbox::Outgoing final : public Task {
 
   Mailbox& mailbox_;
   const int peer_;
-  const Call call_;
   Call wire_;  // its sequence numbers the messages to this peer
   const SpanList data_;
   bool offered_ = false;
@@ -72,20 +68,7 @@ class Mailbox::Incoming final : public Task {
     each_source([&](int source) { moved = mailbox_.exchange(source) || moved; });
     if (complete_) return Progress::Done;
     if (moved) return Progress::Moved;
-
-    // A receive from any source can succeed while one source is left.
-    const Channel* lost = nullptr;
-    bool hope = false;
-    each_source([&](int source) {
-      Channel& channel = mailbox_.channel(source);
-      if (channel.closed().empty()) {
-        await(channel, false, waits);
-        hope = true;
-      } else {
-        lost = &channel;
-      }
-    });
-    if (!hope) throw mailbox_.caller_.peer_lost(call_, lost->out->peer(), lost->closed());
+    each_source([&](int source) { await(mailbox_.channel(source), false, waits); });
     return Progress::Blocked;
   }
 
@@ -145,7 +128,6 @@ std::unique_ptr<Task> Mailbox::receive(int& peer, const Call& call, SpanList dat
   return std::make_unique<Incoming>(*this, peer, call, std::move(data));
 }
 
-// A receiver dials too, before it has anything to say: that link tells it when the peer is gone.
 Mailbox::Channel& Mailbox::channel(int peer) {
   Channel& found = channels_[peer];
   if (!found.out) {
@@ -166,7 +148,6 @@ bool Mailbox::exchange(int peer) {
     if (piece->call.reserved == kData && with.arriving.at(id)->take(*piece))
       with.arriving.erase(id);
     with.in->release();
-    with.heard = true;
   }
   match(peer);
 
@@ -192,12 +173,11 @@ void Mailbox::match(int peer) {
   });
 }
 
-// A closed link is always ready, so polling one would spin.
 void Mailbox::await(Channel& channel, bool sending, Waits& waits) {
-  const bool needs_out =
-      sending || !channel.heard || !channel.notices.empty() || !channel.out->flush();
-  if (needs_out && channel.out->closed().empty()) waits.push_back(channel.out.get());
-  if (channel.in->closed().empty()) waits.push_back(channel.in.get());
+  if (sending || !channel.notices.empty() || !channel.out->flush()) {
+    waits.push_back(channel.out.get());
+  }
+  waits.push_back(channel.in.get());
 }
 
 }  // namespace ring

@@ -42,10 +42,6 @@ class Mailbox {
     std::set<std::uint64_t> accepted;
     std::map<std::uint64_t, Incoming*> arriving;
     std::uint64_t next_id = 0;
-    bool heard = false;
-
-    // Why nothing more will arrive, or empty.
-    const std::string& closed() const { return heard ? in->closed() : out->closed(); }
   };
 
   Channel& channel(int peer);

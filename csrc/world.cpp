@@ -3,28 +3,141 @@
 #include "communicator.h"
 
 namespace ring {
+namespace {
 
-void World::fail(const Fault& fault) {
-  const std::lock_guard lock(mutex_);
-  if (fault_) return;
-  fault_ = fault;
-  for (Communicator* group : groups_) group->stop(fault);
+// Closed groups that a rank's report still lists.
+constexpr std::size_t kRememberedGroups = 32;
+
+}  // namespace
+
+World::~World() {
+  Lock lock(mutex_);
+  close(lock);
+}
+
+void World::open(const Monitor::Config& config, const Token& token, std::string secret) {
+  const Lock lock(mutex_);
+  const Credentials self{config.rank, static_cast<int>(config.routes.size()), token,
+                         std::move(secret)};
+  alarm_ = std::make_shared<Alarm>();
+  exchange_ = std::make_unique<Exchange>(self, alarm_);
+  monitor_ = std::make_unique<Monitor>(config, *exchange_, alarm_, notices_);
+  thread_ = std::thread([this] { run(); });
+}
+
+void World::listen(Listener listener, std::uint64_t group) {
+  const Lock lock(mutex_);
+  if (exchange_) exchange_->listen(std::move(listener), group);
+}
+
+void World::close(Lock& lock) {
+  if (!monitor_) return;
+  monitor_->leave();
+  review();
+  monitor_.reset();
+  alarm_->ring();
+  lock.unlock();
+  thread_.join();
+  lock.lock();
+  exchange_.reset();
+  alarm_.reset();
 }
 
 void World::check() const {
-  const std::lock_guard lock(mutex_);
+  if (inherited()) return;
+  const Lock lock(mutex_);
   if (fault_) throw *fault_;
 }
 
+void World::expect_alive(const std::vector<int>& members) {
+  if (inherited()) return;
+  const Lock lock(mutex_);
+  if (monitor_) monitor_->expect_alive(members);
+  review();
+  if (fault_) throw *fault_;
+}
+
+void World::note_exception(const std::string& text, bool announced) {
+  if (inherited()) return;
+  const Lock lock(mutex_);
+  if (monitor_) monitor_->note_exception(text, announced);
+  review();
+}
+
 void World::join(Communicator& group) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (fault_) throw *fault_;
   groups_.push_back(&group);
 }
 
 void World::leave(Communicator& group) {
-  const std::lock_guard lock(mutex_);
-  std::erase(groups_, &group);
+  Lock lock(mutex_);
+  if (std::erase(groups_, &group) == 0) return;
+  if (group.ranks_ > 1) {
+    GroupReport& report = closed_groups_.emplace_back(group.status({}).report);
+    report.closed = true;
+    report.members.clear();
+    if (closed_groups_.size() > kRememberedGroups) closed_groups_.pop_front();
+  }
+  groups_.empty() ? close(lock) : review();
+}
+
+void World::report(const Fault& fault) {
+  const Lock lock(mutex_);
+  take_up(fault);
+  review();
+}
+
+void World::take_up(const Fault& fault) {
+  if (fault.kind != Fault::Kind::Local && monitor_) return monitor_->complain(fault);
+  if (monitor_) monitor_->pronounce({Fault::Kind::PeerLost, fault.ranks, fault.what()});
+  fail(fault);
+}
+
+void World::review() {
+  if (!monitor_) return;
+  std::vector<Monitor::Status> groups;
+  for (const GroupReport& closed : closed_groups_) groups.push_back({closed});
+  for (Communicator* group : groups_) {
+    if (group->ranks_ > 1) groups.push_back(group->status(monitor_->last_departure() + kTick));
+  }
+  monitor_->review(std::move(groups));
+  if (monitor_->verdict()) fail(*monitor_->verdict());
+}
+
+void World::fail(const Fault& fault) {
+  if (fault_) return;
+  fault_ = fault;
+  for (Communicator* group : groups_) group->stop(fault);
+}
+
+// It goes on after a verdict, for the ranks that have yet to hear it.
+void World::run() {
+  std::vector<pollfd> descriptors;
+  auto ticked_at = Clock::now();
+  for (Lock lock(mutex_); monitor_; lock.lock()) {
+    const auto now = Clock::now();
+    const bool tick = now - ticked_at >= kTick;
+    const Seconds elapsed = tick ? chargeable(now - std::exchange(ticked_at, now)) : Seconds();
+    descriptors = {{alarm_->fd(), POLLIN, 0}};
+    try {
+      exchange_->advance(descriptors);
+      for (Communicator* group : groups_) {
+        if (const auto fault = tick ? group->tend_if_idle() : std::nullopt) take_up(*fault);
+      }
+      if (monitor_->listen(elapsed) || monitor_->verdict()) review();
+      monitor_->watch(descriptors);
+    } catch (const std::exception& error) {
+      take_up(monitor_->own_failure(error.what()));
+      descriptors.resize(1);  // or the cause would wake this thread at once
+    }
+    lock.unlock();
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(ticked_at + kTick - Clock::now());
+    poll(descriptors.data(), static_cast<nfds_t>(descriptors.size()),
+         std::max(0, static_cast<int>(left.count())));
+    if (descriptors[0].revents != 0) alarm_->clear();
+  }
 }
 
 }  // namespace ring

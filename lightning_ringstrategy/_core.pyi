@@ -30,24 +30,58 @@ class Transport:
     SHM: ClassVar[Transport]
     TCP: ClassVar[Transport]
 
-@final
-class World:
-    def __init__(self) -> None: ...
-    def check(self) -> None:
-        """Raises the world's fault, if it has one."""
+def look_past(prefixes: Sequence[str]) -> None:
+    """A call's source line is the innermost whose file's path starts with none of these."""
 
 @final
-class Listeners:
-    def __init__(self, *, local_name: str, tcp_address: str) -> None:
-        """An empty name or address opens no listener of that kind."""
-    @property
-    def port(self) -> int: ...
+class Listener:
+    @staticmethod
+    def local(name: str) -> Listener: ...
+    @staticmethod
+    def adopt(fd: int) -> Listener:
+        """Takes over a TCP socket that is listening."""
+
+@final
+class Path:
+    def __init__(
+        self,
+        *,
+        address: str,
+        port: int = 0,
+        interface: str = "",
+        pinned: bool = False,
+        speed: float = 0.0,
+    ) -> None: ...
 
 @final
 class Route:
     def __init__(
-        self, *, rank: int, host: str, transport: Transport, address: str, port: int
+        self, *, rank: int, host: str, transport: Transport, paths: Sequence[Path]
     ) -> None: ...
+
+@final
+class World:
+    def __init__(self) -> None: ...
+    def open(
+        self,
+        *,
+        rank: int,
+        routes: Sequence[Route],
+        order: Sequence[int],
+        token: Sequence[int],
+        secret: bytes,
+        peer_timeout: float,
+        warn_after: float,
+    ) -> None:
+        """Starts the watch over the other ranks, which lasts until the last group is closed."""
+    def listen(self, listener: Listener, group: int, /) -> None:
+        """Takes over the listener, until the group with that id is closed. 0 is the world."""
+    def check(self) -> None:
+        """Raises the world's fault, if it has one."""
+    def expect_alive(self, members: Sequence[int]) -> None:
+        """As `check`. If one of these ranks has gone, left or raised, that becomes the fault."""
+    def announce_failure(self, text: str) -> None:
+        """Ranks that wait for a call which this one has not made raise, quoting the text."""
 
 @final
 class Geometry:
@@ -69,17 +103,16 @@ class Communicator:
         self,
         *,
         world: World,
-        listeners: Listeners,
         name: str,
+        id: int,
         rank: int,
         routes: Sequence[Route],
         lanes: Sequence[Sequence[int]],
         hosts: Sequence[Sequence[int]],
-        token: Sequence[int],
         geometry: Geometry,
         timeout: float,
-    ) -> None:
-        """Takes over the listeners' sockets."""
+        peer_timeout: float,
+    ) -> None: ...
     def submit(
         self,
         operation: Operation,
@@ -106,8 +139,6 @@ class Communicator:
         """Queues the mean of gradients, in the background. `residual` is a span, or (0, 0)."""
     def wait(self, work: Work, seconds: float | None = None) -> bool:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
-    def expect_alive(self, members: Sequence[int]) -> None:
-        """Raises if the world has failed, or one of these ranks is seen to be gone."""
     def close(self) -> None: ...
     @property
     def inherited(self) -> bool:

@@ -1,5 +1,6 @@
 """The faults that end a ring."""
 
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,3 +30,11 @@ class RingTimeoutError(RingError):
 
 class CorruptionError(RingError):
     """Bytes were altered on a link."""
+
+
+def summary(error: BaseException) -> str:
+    """As in "ValueError: no data (train.py:88)", for the other ranks to report."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    for frame in traceback.extract_tb(error.__traceback__, limit=-1):
+        text += f" ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
+    return text

@@ -32,27 +32,38 @@ std::size_t slot_stride(const Geometry& geometry) {
 template <class End>
 class ShmEnd : public End {
  public:
-  ShmEnd(Member peer, Socket bell, std::shared_ptr<Mapping> memory, const Geometry& geometry)
+  ShmEnd(Member peer, std::shared_ptr<Line> line, std::shared_ptr<Mapping> memory,
+         const Geometry& geometry)
       : End(std::move(peer)),
         geometry_(geometry),
-        control_(*reinterpret_cast<Control*>(memory->data())),
-        bell_(std::move(bell)),
+        line_(std::move(line)),
         memory_(std::move(memory)) {}
 
-  const std::string& closed() const override { return bell_.ended(); }
-
   void arm(std::vector<pollfd>& descriptors) override {
+    if (!bell_) return;
     asleep(kSends).store(1);
-    descriptors.push_back({bell_.fd(), POLLIN, 0});
+    if (!bell_.ended()) descriptors.push_back({bell_.fd(), POLLIN, 0});
   }
 
   void disarm() override {
+    if (!bell_) return;
     asleep(kSends).store(0);
     char rings[64];
     bell_.read(rings, sizeof rings);
   }
 
  protected:
+  bool connected() {
+    if (bell_) return true;
+    for (Arrival& arrival : line_->take()) {
+      if (!memory_) memory_ = std::make_shared<Mapping>(arrival.memory, shm_link_bytes(geometry_));
+      bell_ = std::move(arrival.socket);
+    }
+    return static_cast<bool>(bell_);
+  }
+
+  Control& control() const { return *reinterpret_cast<Control*>(memory_->data()); }
+
   Slot& slot(std::uint64_t index) const {
     const std::size_t offset = sizeof(Control) + index % geometry_.slots * slot_stride(geometry_);
     return *reinterpret_cast<Slot*>(memory_->data() + offset);
@@ -64,15 +75,15 @@ class ShmEnd : public End {
   }
 
   const Geometry geometry_;
-  Control& control_;
 
  private:
   static constexpr bool kSends = std::is_same_v<End, Sender>;
 
   Counter& asleep(bool sender) {
-    return sender ? control_.sender_asleep : control_.receiver_asleep;
+    return sender ? control().sender_asleep : control().receiver_asleep;
   }
 
+  std::shared_ptr<Line> line_;
   Socket bell_;
   std::shared_ptr<Mapping> memory_;
 };
@@ -82,8 +93,9 @@ class ShmSender final : public ShmEnd<Sender> {
   using ShmEnd::ShmEnd;
 
   std::byte* reserve(std::size_t) override {
-    if (full()) released_ = control_.released.load();
-    return full() || !closed().empty() ? nullptr : slot(committed_).data();
+    if (!connected()) return nullptr;
+    if (full()) released_ = control().released.load();
+    return full() ? nullptr : slot(committed_).data();
   }
 
   void commit(const Call& call, std::size_t bytes) override {
@@ -105,13 +117,14 @@ class ShmReceiver final : public ShmEnd<Receiver> {
   using ShmEnd::ShmEnd;
 
   std::optional<Piece> peek(std::span<std::byte>) override {
+    if (!connected()) return std::nullopt;
     Slot& next = slot(released_);
     if (next.number.load() != released_ + 1) return std::nullopt;
     return Piece{next.call, next.data(), std::min<std::size_t>(next.bytes, geometry_.piece_bytes)};
   }
 
   void release() override {
-    control_.released.store(++released_);
+    control().released.store(++released_);
     wake_peer();
   }
 
@@ -125,15 +138,15 @@ std::size_t shm_link_bytes(const Geometry& geometry) {
   return sizeof(Control) + geometry.slots * slot_stride(geometry);
 }
 
-std::unique_ptr<Sender> make_shm_sender(Member peer, Socket bell, std::shared_ptr<Mapping> memory,
-                                        const Geometry& geometry) {
-  return std::make_unique<ShmSender>(std::move(peer), std::move(bell), std::move(memory), geometry);
+std::unique_ptr<Sender> make_shm_sender(Member peer, std::shared_ptr<Line> line,
+                                        std::shared_ptr<Mapping> memory, const Geometry& geometry) {
+  return std::make_unique<ShmSender>(std::move(peer), std::move(line), std::move(memory), geometry);
 }
 
-std::unique_ptr<Receiver> make_shm_receiver(Member peer, Socket bell,
-                                            std::shared_ptr<Mapping> memory,
-                                            const Geometry& geometry) {
-  return std::make_unique<ShmReceiver>(std::move(peer), std::move(bell), std::move(memory),
+std::unique_ptr<Receiver> make_shm_receiver(Member peer, std::shared_ptr<Line> line,
+                                            const Geometry& geometry,
+                                            std::shared_ptr<Mapping> memory) {
+  return std::make_unique<ShmReceiver>(std::move(peer), std::move(line), std::move(memory),
                                        geometry);
 }
 

@@ -1,11 +1,14 @@
 #include "transport/system.h"
 
+#include <fcntl.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <pthread.h>
-#include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -17,6 +20,7 @@
 #include <set>
 #include <stdexcept>
 #include <system_error>
+#include <tuple>
 
 namespace ring {
 namespace {
@@ -55,13 +59,74 @@ struct Address {
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 };
 
+#ifdef __APPLE__
+
+constexpr int kNoSigpipe = 0;  // see prepare
+
+// There are no abstract names, so the socket is a file in the user's own temporary folder.
+std::string local_path(const std::string& name) {
+  char folder[sizeof(sockaddr_un::sun_path)] = {};
+  check(confstr(_CS_DARWIN_USER_TEMP_DIR, folder, sizeof folder) > 0, "confstr");
+  return folder + name;
+}
+
+int open_anonymous_memory() {
+  std::uint64_t random;
+  check(getentropy(&random, sizeof random) == 0, "getentropy");
+  const std::string name = "/ring-" + std::to_string(random);
+  const int fd = shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
+  if (fd >= 0) shm_unlink(name.c_str());
+  return fd;
+}
+
+void hide_from_children(void* memory, std::size_t bytes) {
+  minherit(memory, bytes, VM_INHERIT_NONE);
+}
+
+bool bind_to_device(int fd, int family, const std::string& device) {
+  const unsigned index = if_nametoindex(device.c_str());
+  const bool v6 = family == AF_INET6;
+  return index != 0 && setsockopt(fd, v6 ? IPPROTO_IPV6 : IPPROTO_IP,
+                                  v6 ? IPV6_BOUND_IF : IP_BOUND_IF, &index, sizeof index) == 0;
+}
+
+bool is_same_user(int fd) {
+  uid_t user;
+  gid_t group;
+  return getpeereid(fd, &user, &group) == 0 && user == geteuid();
+}
+
+#else
+
+constexpr int kNoSigpipe = MSG_NOSIGNAL;
+
+// An abstract name, which leaves no file behind.
+std::string local_path(const std::string& name) { return '\0' + name; }
+
+int open_anonymous_memory() { return memfd_create("lightning-ring", MFD_CLOEXEC); }
+
+void hide_from_children(void* memory, std::size_t bytes) { madvise(memory, bytes, MADV_DONTFORK); }
+
+bool bind_to_device(int fd, int /*family*/, const std::string& device) {
+  const auto length = static_cast<socklen_t>(device.size());
+  return setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, device.c_str(), length) == 0;
+}
+
+bool is_same_user(int fd) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+#endif
+
 Address local_address(const std::string& name) {
   sockaddr_un local{};
   local.sun_family = AF_UNIX;
-  const std::size_t length = name.copy(local.sun_path + 1, sizeof local.sun_path - 1);
+  const std::size_t length = local_path(name).copy(local.sun_path, sizeof local.sun_path - 1);
   Address address;
   std::memcpy(&address.storage, &local, sizeof local);
-  address.length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+  address.length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + length);
   return address;
 }
 
@@ -80,14 +145,20 @@ Address tcp_address(const std::string& host, int port) {
   return address;
 }
 
+// An option can fail only on a connection that has ended already, which its first use reports.
+Descriptor prepare(Descriptor socket, bool tcp) {
+  const int on = 1;
+  fcntl(socket.get(), F_SETFL, O_NONBLOCK);
+  if (tcp) setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+#ifdef __APPLE__
+  setsockopt(socket.get(), SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+#endif
+  return socket;
+}
+
 Descriptor open_socket(const Address& address) {
   const int family = address.storage.ss_family;
-  Descriptor made(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket");
-  if (family != AF_UNIX) {
-    const int on = 1;  // accepted sockets inherit this
-    check(setsockopt(made.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0, "TCP_NODELAY");
-  }
-  return made;
+  return prepare({socket(family, SOCK_STREAM, 0), "socket"}, family != AF_UNIX);
 }
 
 Descriptor listen_at(Address address, const std::string& name) {
@@ -97,11 +168,13 @@ Descriptor listen_at(Address address, const std::string& name) {
   return made;
 }
 
-// Empty if the connection is made or under way.
-std::string start_connecting(const Descriptor& socket, Address address) {
-  if (connect(socket.get(), address.get(), address.length) == 0 || errno == EINPROGRESS) return {};
-  return "cannot connect: " + std::generic_category().message(errno);
+// Zero if the connection is made or under way.
+int start_connecting(const Descriptor& socket, Address address) {
+  const bool made = connect(socket.get(), address.get(), address.length) == 0;
+  return made || errno == EINPROGRESS ? 0 : errno;
 }
+
+constexpr int kClosedByPeer = -1;
 
 struct alignas(cmsghdr) OneDescriptor {
   char bytes[CMSG_SPACE(sizeof(int))] = {};
@@ -111,6 +184,7 @@ struct alignas(cmsghdr) OneDescriptor {
 
 Descriptor::Descriptor(int fd, const char* made_by) : fd_(fd) {
   check(fd >= 0, made_by);
+  fcntl(fd, F_SETFD, FD_CLOEXEC);
   auto& open = open_descriptors();
   const std::lock_guard lock(open.mutex);
   open.fds.insert(fd);
@@ -125,15 +199,25 @@ Descriptor::~Descriptor() {
 
 std::uint64_t fork_generation() { return open_descriptors().generation; }
 
-Alarm::Alarm() : event_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "eventfd") {}
-void Alarm::ring() const { eventfd_write(fd(), 1); }
+Alarm::Alarm() {
+  int ends[2] = {-1, -1};
+  check(pipe(ends) == 0, "pipe");
+  bell_ = {ends[0], "pipe"};
+  rope_ = {ends[1], "pipe"};
+  for (const int end : ends) fcntl(end, F_SETFL, O_NONBLOCK);
+}
+
+// A full pipe is ringing already.
+void Alarm::ring() const { std::ignore = ::write(rope_.get(), "", 1); }
+
 void Alarm::clear() const {
-  eventfd_t rings;
-  eventfd_read(fd(), &rings);
+  char rings[1024];
+  std::ignore = ::read(bell_.get(), rings, sizeof rings);
 }
 
 Descriptor make_shared_memory(std::size_t bytes) {
-  Descriptor memory(memfd_create("lightning-ring", MFD_CLOEXEC), "memfd_create");
+  Descriptor memory(open_anonymous_memory(), "cannot make shared memory");
+  fchmod(memory.get(), 0600);
   check(ftruncate(memory.get(), static_cast<off_t>(bytes)) == 0, "cannot size shared memory");
   return memory;
 }
@@ -141,40 +225,38 @@ Descriptor make_shared_memory(std::size_t bytes) {
 Mapping::Mapping(const Descriptor& memory, std::size_t bytes) : bytes_(bytes) {
   struct stat status{};
   check(fstat(memory.get(), &status) == 0, "fstat");
-  if (static_cast<std::size_t>(status.st_size) != bytes) {
+  if (static_cast<std::size_t>(status.st_size) < bytes) {  // macOS rounds it up to whole pages
     throw std::runtime_error("a peer's shared memory has an unexpected size");
   }
   void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   check(mapped != MAP_FAILED, "cannot map shared memory");
-  madvise(mapped, bytes, MADV_DONTFORK);
+  hide_from_children(mapped, bytes);
   data_ = static_cast<std::byte*>(mapped);
 }
 
 Mapping::~Mapping() { munmap(data_, bytes_); }
 
-Socket Socket::listen_local(const std::string& name) {
-  return Socket(listen_at(local_address(name), name));
+void fill_at_random(std::span<std::uint8_t> bytes) {
+  check(getentropy(bytes.data(), bytes.size()) == 0, "getentropy");
 }
 
-Socket Socket::listen_tcp(const std::string& address) {
-  return Socket(listen_at(tcp_address(address, 0), address));
+Listener Listener::local(const std::string& name) {
+  return {listen_at(local_address(name), name), name};
 }
 
-Socket Socket::connect_local(const std::string& name) {
-  const Address address = local_address(name);
-  Socket made(open_socket(address));
-  made.ended_ = start_connecting(made.descriptor_, address);
-  return made;
+Listener Listener::tcp(const std::string& address) {
+  return {listen_at(tcp_address(address, 0), address), ""};
 }
 
-Socket Socket::connect_tcp(const std::string& address, int port) {
-  const Address target = tcp_address(address, port);
-  Socket made(open_socket(target));
-  made.ended_ = start_connecting(made.descriptor_, target);
-  return made;
+Listener Listener::adopt(int fd) { return {prepare({fd, "listener"}, true), ""}; }
+
+Listener::~Listener() {
+#ifdef __APPLE__
+  if (descriptor_ && is_local()) unlink(local_path(name_).c_str());
+#endif
 }
 
-int Socket::port() const {
+int Listener::port() const {
   Address address;
   check(getsockname(fd(), address.get(), &address.length) == 0, "getsockname");
   static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
@@ -183,30 +265,56 @@ int Socket::port() const {
   return ntohs(bound.sin_port);
 }
 
-Socket Socket::accept() const {
-  const int accepted = accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-  if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
-  return Socket(Descriptor(accepted, "accept"));
+// Any error but a shortage on this host belongs to the one connection.
+Socket Listener::accept() const {
+  const int accepted = ::accept(fd(), nullptr, nullptr);
+  const bool shortage = errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM;
+  if (accepted < 0 && !shortage) return {};
+  return Socket(prepare({accepted, "accept"}, !is_local()));
 }
 
-bool Socket::peer_is_same_user() const {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+Socket Socket::connect_local(const std::string& name) {
+  const Address address = local_address(name);
+  Socket made(open_socket(address));
+  made.error_ = start_connecting(made.descriptor_, address);
+  return made;
+}
+
+Socket Socket::connect_tcp(const std::string& address, int port, const std::string& device) {
+  const Address target = tcp_address(address, port);
+  Socket made(open_socket(target));
+  const bool bound = device.empty() || bind_to_device(made.fd(), target.storage.ss_family, device);
+  made.error_ = bound ? start_connecting(made.descriptor_, target) : errno;
+  return made;
+}
+
+bool Socket::connected() {
+  pollfd watch{fd(), POLLOUT, 0};
+  if (ended() || poll(&watch, 1, 0) <= 0) return false;
+  socklen_t length = sizeof error_;
+  check(getsockopt(fd(), SOL_SOCKET, SO_ERROR, &error_, &length) == 0, "SO_ERROR");
+  return !ended();
+}
+
+bool Socket::peer_is_same_user() const { return is_same_user(fd()); }
+
+bool Socket::refused() const { return error_ == ECONNREFUSED || error_ == ENOENT; }
+
+std::string Socket::why_ended() const {
+  if (error_ == kClosedByPeer) return "the connection was closed";
+  return std::generic_category().message(error_);
 }
 
 std::size_t Socket::outcome(ssize_t result) {
   if (result >= 0) return static_cast<std::size_t>(result);
-  if (errno != EAGAIN && errno != EINTR && ended_.empty()) {
-    ended_ = std::generic_category().message(errno);
-  }
+  if (errno != EAGAIN && errno != EINTR && !ended()) error_ = errno;
   return 0;
 }
 
 std::size_t Socket::write(std::span<const iovec> parts, const Descriptor* passed) {
   msghdr message{};
   message.msg_iov = const_cast<iovec*>(parts.data());
-  message.msg_iovlen = parts.size();
+  message.msg_iovlen = static_cast<decltype(message.msg_iovlen)>(parts.size());
   OneDescriptor control;
   if (passed != nullptr) {
     message.msg_control = control.bytes;
@@ -218,7 +326,7 @@ std::size_t Socket::write(std::span<const iovec> parts, const Descriptor* passed
     const int number = passed->get();
     std::memcpy(CMSG_DATA(rights), &number, sizeof number);
   }
-  return outcome(sendmsg(fd(), &message, MSG_NOSIGNAL));
+  return outcome(sendmsg(fd(), &message, kNoSigpipe));
 }
 
 std::size_t Socket::write(const void* data, std::size_t bytes, const Descriptor* passed) {
@@ -238,7 +346,7 @@ std::size_t Socket::read(void* data, std::size_t bytes, Descriptor* passed) {
     message.msg_iovlen = 1;
     message.msg_control = control.bytes;
     message.msg_controllen = CMSG_LEN(sizeof(int));  // the padding would admit a second one
-    result = recvmsg(fd(), &message, MSG_CMSG_CLOEXEC);
+    result = recvmsg(fd(), &message, 0);
     const cmsghdr* rights = result > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
     if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
       int number;
@@ -246,7 +354,7 @@ std::size_t Socket::read(void* data, std::size_t bytes, Descriptor* passed) {
       *passed = Descriptor(number, "recvmsg");
     }
   }
-  if (result == 0 && ended_.empty()) ended_ = "it closed the connection";
+  if (result == 0 && !ended()) error_ = kClosedByPeer;
   return outcome(result);
 }
 

@@ -39,12 +39,13 @@ std::uint64_t fork_generation();
 class Alarm {
  public:
   Alarm();
-  int fd() const { return event_.get(); }
+  int fd() const { return bell_.get(); }
   void ring() const;
   void clear() const;
 
  private:
-  Descriptor event_;
+  Descriptor bell_;
+  Descriptor rope_;
 };
 
 Descriptor make_shared_memory(std::size_t bytes);
@@ -67,33 +68,61 @@ class Socket {
  public:
   Socket() = default;
 
-  // Local sockets have abstract names, which leave no file behind.
-  static Socket listen_local(const std::string& name);
   static Socket connect_local(const std::string& name);
-  static Socket listen_tcp(const std::string& address);
-  static Socket connect_tcp(const std::string& address, int port);
+  // Leaves by `device`, if one is named, whatever the routing table says.
+  static Socket connect_tcp(const std::string& address, int port, const std::string& device = {});
 
   int fd() const { return descriptor_.get(); }
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
-  int port() const;
 
-  Socket accept() const;  // an empty socket when nobody is waiting
+  // False while a connection is under way, and if it has failed.
+  bool connected();
   bool peer_is_same_user() const;
 
-  // These return the bytes moved: 0 when the socket would block, or has ended.
+  // These return the bytes moved: 0 when the socket would block, or has ended. What arrived before
+  // the end can still be read.
   std::size_t write(std::span<const iovec> parts, const Descriptor* passed = nullptr);
   std::size_t write(const void* data, std::size_t bytes, const Descriptor* passed = nullptr);
   std::size_t read(void* data, std::size_t bytes, Descriptor* passed = nullptr);
 
-  // Why the connection has ended, or empty.
-  const std::string& ended() const { return ended_; }
+  bool ended() const { return error_ != 0; }
+  bool refused() const;  // the host answered that nobody listens there
+  std::string why_ended() const;
 
  private:
+  friend class Listener;
+
   explicit Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) {}
   std::size_t outcome(ssize_t result);
 
   Descriptor descriptor_;
-  std::string ended_;
+  int error_ = 0;
 };
+
+class Listener {
+ public:
+  static Listener local(const std::string& name);
+  static Listener tcp(const std::string& address);
+  // Takes over a TCP socket that is already listening.
+  static Listener adopt(int fd);
+
+  Listener(Listener&&) = default;
+  Listener& operator=(Listener&&) = delete;
+  ~Listener();
+
+  int fd() const { return descriptor_.get(); }
+  bool is_local() const { return !name_.empty(); }
+  int port() const;
+  Socket accept() const;  // an empty socket when nobody is waiting
+
+ private:
+  Listener(Descriptor descriptor, std::string name)
+      : descriptor_(std::move(descriptor)), name_(std::move(name)) {}
+
+  Descriptor descriptor_;
+  std::string name_;
+};
+
+void fill_at_random(std::span<std::uint8_t> bytes);
 
 }  // namespace ring

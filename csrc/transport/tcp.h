@@ -1,19 +1,29 @@
-// A link over one TCP connection. Pieces are numbered and checksummed, and the sender keeps each
-// until the receiver has acknowledged it.
+// A link over TCP, with one connection a cable. Pieces are numbered and checksummed, and the sender
+// keeps each until the receiver has it. A connection that fails, falls silent or alters bytes is
+// dropped and dialled again, and what it held is sent again, by another cable if there is one.
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <span>
 
 #include "link.h"
-#include "transport/system.h"
+#include "transport/exchange.h"
 
 namespace ring {
 
-// `greeting` goes out ahead of the first piece, once the connection is up.
-std::unique_ptr<Sender> make_tcp_sender(Member peer, Socket socket,
-                                        std::span<const std::byte> greeting,
-                                        const Geometry& geometry);
-std::unique_ptr<Receiver> make_tcp_receiver(Member peer, Socket socket, const Geometry& geometry);
+struct TcpPolicy {
+  Member self;
+  Seconds peer_timeout{30};
+  Seconds stall{2.5};  // a connection that owes an answer for this long is dropped
+  std::function<void(const Member& peer, const std::string& text)> warn = [](auto&, auto&) {};
+};
+
+// Beyond peer_timeout: a link that is mended just in time still needs a moment to be found.
+inline constexpr Seconds kToRedial(1);
+
+std::unique_ptr<Sender> make_tcp_sender(const Route& route, std::shared_ptr<Line> line,
+                                        const Geometry& geometry, TcpPolicy policy);
+std::unique_ptr<Receiver> make_tcp_receiver(Member peer, std::shared_ptr<Line> line,
+                                            const Geometry& geometry);
 
 }  // namespace ring

@@ -19,9 +19,9 @@ from lightning_ringstrategy.backend.calls import Tensors, by_rank
 from lightning_ringstrategy.backend.device_conveyor import Conveyor
 from lightning_ringstrategy.backend.device_job import Context, Gradient, Job
 from lightning_ringstrategy.backend.staging import DIRECT_CODES, NO_RANK, Staging
+from lightning_ringstrategy.backend.wiring import Wiring
 from lightning_ringstrategy.backend.work import FINISHED, RingWork, Works
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.options import Settings
 
 NAME = "ring"
 
@@ -35,20 +35,15 @@ _untraced = torch.compiler.disable
 
 
 class RingGroup(dist.ProcessGroup):
-    def __init__(
-        self,
-        communicator: _core.Communicator,
-        *,
-        rank: int,
-        size: int,
-        world: _core.World,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, wiring: Wiring, *, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.world = world
-        self.settings = settings
-        self.uses_tcp = settings.transport != "shm"
-        self.communicator = communicator
+        self.wiring = wiring
+        self.world = world = wiring.world
+        self.settings = settings = wiring.settings
+        self.communicator = communicator = wiring.communicator
+        self.uses_tcp = wiring.uses_tcp
+        self.links = wiring.links
+        self.description = wiring.description
         global_rank = dist.get_rank() if dist.is_initialized() else rank
         context = Context(communicator, rank, size, global_rank, settings.timeout.total_seconds())
         self._conveyor = Conveyor(context, world)

@@ -1,8 +1,13 @@
 """Makes groups for `init_process_group("ring")` and `new_group`."""
 
 import atexit
+import contextlib
+import logging
 import os
+import sys
+import threading
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet
 
@@ -10,8 +15,15 @@ import torch.distributed as dist
 
 from lightning_ringstrategy import _core
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.backend.topology import connect, innermost
+from lightning_ringstrategy.backend.store import served_by_rank_0
+from lightning_ringstrategy.backend.wiring import connect
+from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.options import RingOptions, resolve
+
+_LIBRARIES = ("torch", "lightning", "lightning_utilities", "torchmetrics", "lightning_ringstrategy")
+
+_log = logging.getLogger("lightning_ringstrategy")
+_log.setLevel(_log.level or logging.INFO)
 
 _groups: WeakSet[RingGroup] = WeakSet()
 
@@ -23,15 +35,15 @@ _last_store: dict[int, dist.Store | None] = {}
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda", "mps"])
+    _core.look_past(_libraries())
     atexit.register(_abort_all)
 
 
 def _create(request: Any, options: object) -> RingGroup:
     if dist.is_initialized():
         return _make_group(request, options, f"group {request.group_id}")
-    store = innermost(request.store)
-    serves = request.group_rank == 0 and request.group_size > 1 and isinstance(store, dist.TCPStore)
-    _last_store[os.getpid()] = store if serves else None
+    serves = request.group_rank == 0 and request.group_size > 1 and served_by_rank_0(request.store)
+    _last_store[os.getpid()] = request.store if serves else None
     try:
         return _make_group(request, options, "the default group")
     except BaseException:
@@ -52,30 +64,43 @@ def _make_group(request: Any, options: object, name: str) -> RingGroup:
 
     parent = dist.group.WORLD if isinstance(dist.group.WORLD, RingGroup) else None
     settings = resolve(options, parent.settings if parent else None)
-    world = parent.world if parent else _core.World()
-    world.check()
     rank, size = request.group_rank, request.group_size
-    members = request.global_ranks_in_group or list(range(size))
-    communicator = connect(
+    wiring = connect(
         request.store,
         settings,
-        world=world,
+        parent=parent.wiring if parent else None,
         name=name,
         rank=rank,
-        members=members,
-        watch=lambda: parent.communicator.expect_alive(members) if parent else None,
+        members=request.global_ranks_in_group or list(range(size)),
     )
-    group = RingGroup(communicator, rank=rank, size=size, world=world, settings=settings)
+    if not parent and rank == 0 and size > 1:
+        _say(wiring.description)
+    group = RingGroup(wiring, rank=rank, size=size)
     _groups.add(group)
-    ready = dist.BarrierOptions()
-    ready.asyncOp = False
-    group.barrier(ready)  # proves the ring's links
     return group
+
+
+def _say(line: str) -> None:
+    """Through the program's own logging, if it has set any up."""
+    if _log.hasHandlers():
+        _log.info(line)
+    elif _log.isEnabledFor(logging.INFO):
+        print(line, file=sys.stderr)
+
+
+def _libraries() -> list[str]:
+    """Where the code lies that makes calls on the user's behalf."""
+    packages = (find_spec(name) for name in _LIBRARIES)
+    folders = [os.path.dirname(spec.origin) + os.sep for spec in packages if spec and spec.origin]
+    return [*folders, contextlib.__file__, threading.__file__]
 
 
 def _abort_all() -> None:
     """Stops the threads while the tensors that they write to still exist."""
     groups = list(_groups)
+    if uncaught := getattr(sys, "last_value", None):
+        for world in {group.world for group in groups}:
+            world.announce_failure(summary(uncaught))
     for group in groups:
         group.disconnect()  # all of them first: one's callback may be waiting on another
     for group in groups:

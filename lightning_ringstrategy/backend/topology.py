@@ -1,17 +1,12 @@
-"""From options and the ranks' cards to a connected communicator."""
+"""How a group's ranks are arranged, given where they are. Pure, and the same on every rank."""
 
-import os
-import secrets
-import socket
-from collections.abc import Callable, Sequence
-from pathlib import Path
-
-from torch.distributed import PrefixStore, Store, TCPStore
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.agreement import check_cards
-from lightning_ringstrategy.backend.rendezvous import Card, meet
-from lightning_ringstrategy.options import Settings
+from lightning_ringstrategy.backend.agreement import Card
 
 KIB = 1024
 
@@ -22,99 +17,58 @@ GEOMETRY = {
 }
 
 
-def connect(
-    store: Store,
-    settings: Settings,
-    *,
-    world: _core.World,
-    name: str,
-    rank: int,
-    members: Sequence[int],
-    watch: Callable[[], None],
-) -> _core.Communicator:
-    """`members` are the group's global ranks, and `rank` is this one's index in them."""
-    alone = len(members) == 1
-    local_name = "" if alone or settings.transport == "tcp" else f"ring-{secrets.token_hex(12)}"
-    address = "" if alone or settings.transport == "shm" else _address_towards(store)
-    listeners = _core.Listeners(local_name=local_name, tcp_address=address)
-    card = {
-        "protocol": _core.PROTOCOL_VERSION,
-        "size": len(members),
-        "transport": settings.transport,
-        "topology": settings.topology,
-        "rank": members[rank],
-        "host": socket.gethostname(),
-        "machine": _machine(),
-        "local_name": local_name,
-        "address": address,
-        "port": listeners.port,
-    }
-    if alone:
-        token, cards = bytes(16), [card]
-    else:
-        token, cards = meet(
-            store,
-            card,
-            rank=rank,
-            members=members,
-            timeout=settings.timeout,
-            check=check_cards,
-            watch=watch,
+@dataclass(frozen=True)
+class Link:
+    """Between two ranks of a group. `interfaces` are the source's, and none for shm."""
+
+    source: int
+    target: int
+    transport: str
+    interfaces: tuple[str, ...] = ()
+
+
+class Layout:
+    def __init__(self, cards: Sequence[Card], order: Sequence[int]) -> None:
+        """`order` goes round the ring, with each host's ranks together."""
+        self.cards = cards
+        self.hosts = [list(ranks) for _, ranks in groupby(order, lambda r: cards[r]["machine"])]
+        self.topology: str = cards[0]["topology"]
+        if self.topology in ("auto", "hierarchical"):
+            # A second lane halves each link's load but not each host's, so "auto" does without.
+            self.topology = "hierarchical" if 1 < len(self.hosts) < len(cards) else "ring"
+        self.lanes = [list(order)]
+        if self.topology == "bidirectional":
+            self.lanes.append(list(order)[::-1])
+
+    def hops(self) -> list[tuple[int, int]]:
+        """Lane by lane, in the ring's order."""
+        if len(self.cards) == 1:
+            return []
+        return [hop for lane in self.lanes for hop in zip(lane, [*lane[1:], lane[0]], strict=True)]
+
+    def describe(self, links: Sequence[Link]) -> str:
+        """One line, in which "0>1>2 tcp (eth0)" stands for the links from 0 to 1 and 1 to 2."""
+        stretches = []
+        size, medium = len(self.cards), attrgetter("transport", "interfaces")
+        for lane in (links[start : start + size] for start in range(0, len(links), size)):
+            for (transport, interfaces), alike in groupby(lane, medium):
+                run = list(alike)
+                ranks = ">".join(map(str, [run[0].source, *(link.target for link in run)]))
+                by = f" ({'+'.join(interfaces)})" if interfaces else ""
+                stretches.append(f"{ranks} {transport}{by}")
+        return (
+            f"ring: {_counted(size, 'rank')} on {_counted(len(self.hosts), 'host')}, "
+            f"topology {self.topology}, links {', '.join(stretches) or 'none'}"
         )
-    uses_tcp = any(_needs_tcp(card, other) for other in cards)
-    return _core.Communicator(
-        world=world,
-        listeners=listeners,
-        name=name,
-        rank=rank,
-        routes=[_route(card, other) for other in cards],
-        lanes=lanes(settings.topology, len(members)),
-        hosts=[],
-        token=list(token),
-        geometry=GEOMETRY["tcp" if uses_tcp else "shm"],
-        timeout=settings.timeout.total_seconds(),
-    )
 
 
-def lanes(topology: str, ranks: int) -> list[list[int]]:
-    """A second lane halves each link's load but not each host's, so "auto" does without."""
-    order = list(range(ranks))
-    return [order, order[::-1]] if topology == "bidirectional" else [order]
+def transport_between(card: Card, other: Card) -> str:
+    return "tcp" if card["transport"] == "tcp" or card["machine"] != other["machine"] else "shm"
 
 
-def innermost(store: Store) -> Store:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store
+def uses_tcp(cards: Sequence[Card]) -> bool:
+    return any(transport_between(cards[0], card) == "tcp" for card in cards[1:])
 
 
-def _machine() -> str:
-    """Ranks can share memory when they share a boot and a network namespace."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-
-
-def _address_towards(store: Store) -> str:
-    """This host's address on its route to the store, which every rank can reach."""
-    base = innermost(store)
-    host = base.host if isinstance(base, TCPStore) else os.environ.get("MASTER_ADDR", "127.0.0.1")
-    # IPv4 first: its family has the lower number.
-    family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # picks a route, and sends nothing
-        return str(probe.getsockname()[0])
-
-
-def _needs_tcp(card: Card, other: Card) -> bool:
-    return bool(card["transport"] == "tcp" or card["machine"] != other["machine"])
-
-
-def _route(card: Card, other: Card) -> _core.Route:
-    tcp = _needs_tcp(card, other)
-    return _core.Route(
-        rank=other["rank"],
-        host=other["host"],
-        transport=_core.Transport.TCP if tcp else _core.Transport.SHM,
-        address=other["address"] if tcp else other["local_name"],
-        port=other["port"],
-    )
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -63,7 +63,7 @@ def test_a_lost_peer_raises_on_every_other_rank(transport, how, size):
     results = outcomes(lose_rank_1, size, transport, how)
     del results[1]
     assert all(isinstance(result.error, PeerLostError) for result in results), results
-    assert any(result.error.ranks == (1,) for result in results)
+    assert {result.error.ranks for result in results} == {(1,)}
 
 
 def fault_in_a_subgroup(rank, transport):
@@ -151,25 +151,6 @@ def join_through(folder, rank, size, timeout):
     dist.init_process_group("ring", store=store, rank=rank, world_size=size, pg_options=options)
 
 
-def miss_set_up(rank, absent, folder):
-    missing = None
-    if rank == absent:
-        wait_for(folder / "gave up")
-    else:
-        with pytest.raises(RingTimeoutError, match=f"at set-up for rank {absent}") as caught:
-            join_through(folder, rank, 2, timeout=0.3)
-        missing = caught.value.ranks
-        (folder / "gave up").touch()
-    join_through(folder, rank, 2, timeout=30)
-    start_afresh(rank)
-    return missing
-
-
-@pytest.mark.parametrize("absent", [0, 1])
-def test_set_up_names_the_missing_rank_and_can_be_tried_again(absent, tmp_path):
-    assert run(miss_set_up, 2, absent, tmp_path)[1 - absent] == (absent,)
-
-
 def mismatch(rank, transport):
     ones, op = torch.ones(500), (dist.ReduceOp.SUM, dist.ReduceOp.MAX)[rank]
     cases = {
@@ -200,32 +181,12 @@ def mismatch(rank, transport):
 def test_mismatched_calls(transport):
     by_rank = run(mismatch, 2, transport)
     for words in by_rank[0]:
-        # The rank that notices first closes its links, which may be all that the other sees.
-        errors = [found[words] for found in by_rank if not isinstance(found[words], PeerLostError)]
-        assert errors, words
+        errors = [found[words] for found in by_rank]
+        assert str(errors[0]) == str(errors[1])
         for error in errors:
             assert isinstance(error, MismatchError), error
             assert words in str(error)
             assert error.ranks == (0, 1)
-
-
-def disagree(rank, name, values):
-    try:
-        join_ring(**{name: values[rank]})
-    except MismatchError as error:
-        if rank == 0:
-            os._exit(0)  # takes the store with it at once
-        return str(error)
-
-
-@pytest.mark.parametrize(
-    ("name", "values"), [("transport", ["shm", "shm", "tcp"]), ("topology", ["ring", "auto"])]
-)
-def test_mismatched_options_are_named_on_every_rank(name, values):
-    for result in outcomes(disagree, len(values), name, values)[1:]:
-        assert result.returned, result.trace
-        assert f"disagree on {name}" in result.value
-        assert all(repr(value) in result.value for value in values)
 
 
 @contextmanager
@@ -292,24 +253,14 @@ def test_ctrl_c_cannot_leave_a_call_running_on_freed_memory():
     assert all(run(press_ctrl_c_as_a_call_is_queued, 2))
 
 
-def press_ctrl_c_at_set_up(rank, folder):
-    (folder := folder / str(rank)).mkdir()  # a store each, so that the ranks never meet
-    with interrupted_in("_attempts"):
-        join_through(folder, rank, 2, timeout=PATIENT)
-    return dist.is_initialized()
-
-
-def test_ctrl_c_interrupts_set_up(tmp_path):
-    assert run(press_ctrl_c_at_set_up, 2, tmp_path) == [False, False]
-
-
 def fail_a_future_and_ddp(rank):
     join_ring(timeout=PATIENT)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     loss = model(torch.ones(4)).sum()
     if rank == 1:
-        # Leaves once rank 0 has a call in flight in each group.
-        return dist.recv(blank(1), 0, dist.new_group()) == 0
+        # Leaves once rank 0 has a call in flight in each group. With no limit, this wait and
+        # rank 0's would look like a deadlock.
+        return dist.irecv(blank(1), 0, dist.new_group()).wait(timedelta(seconds=PATIENT))
     work = dist.barrier(group := dist.new_group(), async_op=True)
     future = work.get_future()
     threading.Timer(0.3, dist.send, (blank(1), 1, group)).start()

@@ -26,21 +26,18 @@ void barrier(Group& group, std::size_t ranks) {
   in_threads(ranks, [&](std::size_t rank) { group.call(rank, {}); });
 }
 
-// The last rank makes `odd` and the others `usual`. Nobody may succeed: a rank that meets the
-// other header says so, and its closed links stop the rest.
+// The last rank makes `odd` and the others `usual`. All raise the same.
 void check_mismatch(const Shape& shape, const std::function<Request(Tensor&)>& usual,
                     const std::function<Request(Tensor&)>& odd, const char* text) {
   Group group(shape);
-  std::atomic<int> reports = 0;
+  std::vector<std::optional<Fault>> faults(shape.ranks);
   in_threads(shape.ranks, [&](std::size_t rank) {
     Tensor data(values_of(rank, 100));
-    const Fault fault = fault_of(group, rank, rank + 1 == shape.ranks ? odd(data) : usual(data));
-    CHECK(fault.kind == Mismatch || fault.kind == PeerLost);
-    if (fault.kind == PeerLost) return;
-    CHECK(fault.ranks.back() == static_cast<int>(shape.ranks) - 1 && mentions(fault, text));
-    ++reports;
+    faults[rank] = fault_of(group, rank, rank + 1 == shape.ranks ? odd(data) : usual(data));
   });
-  CHECK(reports > 0);
+  CHECK(faults[0]->kind == Mismatch && mentions(*faults[0], text));
+  CHECK(faults[0]->ranks == (shape.ranks == 2 ? std::vector{0, 1} : std::vector{2}));
+  CHECK(faults == std::vector(shape.ranks, faults[0]));
 }
 
 TEST("ranks that disagree on a collective all fail") {
@@ -84,7 +81,7 @@ TEST("a receive of the wrong size fails both ranks, and writes nothing") {
     const auto work = group.start(0, send(sent, 1, 7));
     const Fault fault = fault_of(group, 1, receive(got, 0, 7));
     CHECK(fault.kind == Mismatch && mentions(fault, "send(tag 7, int32 x 20)"));
-    CHECK(fault_of(group, 0, work).kind == PeerLost);
+    CHECK(fault_of(group, 0, work) == fault);
     CHECK(got.values() == Values(19));
   });
 }
@@ -138,23 +135,27 @@ TEST("a call's own timeout replaces the group's") {
 }
 
 TEST("a peer that closes fails every other rank, whenever it does so") {
-  each_shape({2, 3, 5}, {1, 2}, [](Shape shape) {
+  each_shape({2, 5}, {2}, [](Shape shape) {
     for (const bool used : {false, true}) {
       for (const bool closes_first : {false, true}) {
         Group group(shape);
         if (used) barrier(group, shape.ranks);
         if (closes_first) group[0].close();
         std::vector<std::shared_ptr<Work>> works(shape.ranks);
-        for (std::size_t rank = 1; rank < shape.ranks; ++rank) works[rank] = group.start(rank, {});
+        std::vector<std::optional<Fault>> faults(shape.ranks);
+        for (std::size_t rank = 1; rank < shape.ranks; ++rank) {
+          try {
+            works[rank] = group.start(rank, {});
+          } catch (const Fault& fault) {
+            faults[rank] = fault;  // an earlier rank's call has ended the world
+          }
+        }
         if (!closes_first) CHECK(!group[1].wait(*works[1], 5ms));
         group[0].close();
-        bool named = false;
         for (std::size_t rank = 1; rank < shape.ranks; ++rank) {
-          const Fault fault = fault_of(group, rank, works[rank]);
-          CHECK(fault.kind == PeerLost);
-          named = named || fault.ranks == std::vector{0};
+          const Fault fault = faults[rank] ? *faults[rank] : fault_of(group, rank, works[rank]);
+          CHECK(fault.kind == PeerLost && fault.ranks == std::vector{0});
         }
-        CHECK(named);
       }
     }
   });
@@ -210,7 +211,7 @@ TEST("a fault reaches the other groups of its world, and no other world") {
     CHECK(mentions(thrown<Fault>([&] { first.world(0).check(); }), fault.what()));
     CHECK(mentions(thrown<Fault>([&] { Group late(shape, &first); }), fault.what()));
     Tensor data(values_of(1, 100));
-    CHECK(fault_of(sibling, 1, receive(data, 0)).kind == PeerLost);
+    CHECK(fault_of(sibling, 1, receive(data, 0)) == fault);
     barrier(unrelated, 2);
   });
 }

@@ -37,6 +37,17 @@ void in_threads(std::size_t count, const std::function<void(std::size_t)>& body)
   if (first) std::rethrow_exception(first);
 }
 
+std::pair<Socket, Socket> connected(Transport transport) {
+  const bool tcp = transport == Transport::Tcp;
+  const std::string name = unique_name();
+  const Listener listener = tcp ? Listener::tcp(kLoopback) : Listener::local(name);
+  Socket dialled =
+      tcp ? Socket::connect_tcp(kLoopback, listener.port()) : Socket::connect_local(name);
+  Socket accepted;
+  eventually([&] { return static_cast<bool>(accepted = listener.accept()); });
+  return {std::move(dialled), std::move(accepted)};
+}
+
 Values values_of(std::size_t seed, std::size_t count) {
   Values values(count);
   for (std::size_t index = 0; index < count; ++index) {
@@ -91,36 +102,65 @@ void each_shape(std::initializer_list<std::size_t> ranks, std::initializer_list<
   }
 }
 
-Group::Group(const Shape& shape, const Group* sibling) {
-  GroupConfig config{
-      "the test group", {}, {0, {}, shape.hosts, shape.geometry}, Token{1}, shape.timeout};
-  std::vector<Listeners> listeners;
-  std::vector<std::string> names;
-  std::vector<int> ports;
+namespace {
+
+// Each rank's routes, for worlds that are yet to be opened.
+std::vector<std::vector<Route>> routes_of(const Shape& shape, const std::vector<std::string>& names,
+                                          const std::vector<Listener>& listeners) {
+  std::vector<std::vector<Route>> routes(shape.ranks);
   for (std::size_t rank = 0; rank < shape.ranks; ++rank) {
-    listeners.emplace_back(names.emplace_back(unique_name()), kLoopback);
-    ports.push_back(listeners.back().tcp.port());
-    worlds_.push_back(sibling ? sibling->worlds_[rank] : std::make_shared<World>());
+    for (std::size_t peer = 0; peer < shape.ranks; ++peer) {
+      const Transport transport = shape.between(rank, peer);
+      routes[rank].push_back(
+          {{static_cast<int>(peer), "here"},
+           transport,
+           transport == Transport::Tcp
+               ? std::vector(shape.cables, Path{kLoopback, listeners[peer].port()})
+               : std::vector{Path{names[peer]}}});
+    }
   }
+  return routes;
+}
+
+}  // namespace
+
+Group::Group(const Shape& shape, const Group* sibling) {
   std::vector<int> order(shape.ranks);
   std::iota(order.begin(), order.end(), 0);
-  config.layout.lanes.push_back(order);
+  if (sibling) {
+    worlds_ = sibling->worlds_;
+    routes_ = sibling->routes_;
+  } else {
+    std::vector<std::string> names;
+    std::vector<Listener> locals, remotes;
+    for (std::size_t rank = 0; rank < shape.ranks; ++rank) {
+      locals.push_back(Listener::local(names.emplace_back(unique_name())));
+      remotes.push_back(Listener::tcp(kLoopback));
+    }
+    routes_ = routes_of(shape, names, remotes);
+    for (std::size_t rank = 0; rank < shape.ranks; ++rank) {
+      World& world = *worlds_.emplace_back(std::make_shared<World>());
+      if (shape.ranks == 1) break;
+      world.open({static_cast<int>(rank), routes_[rank], order, kPatience}, Token{1}, "");
+      world.listen(std::move(locals[rank]), 0);
+      world.listen(std::move(remotes[rank]), 0);
+    }
+  }
+
+  static std::atomic<std::uint64_t> groups = 0;
+  GroupConfig config{
+      "the test group", {}, {0, {order}, shape.hosts, shape.geometry}, ++groups, shape.timeout};
   if (shape.lanes == 2) config.layout.lanes.emplace_back(order.rbegin(), order.rend());
   for (std::size_t rank = 0; rank < shape.ranks; ++rank, ++config.layout.rank) {
-    config.routes.clear();
-    for (std::size_t peer = 0; peer < shape.ranks; ++peer) {
-      const bool tcp = shape.between(rank, peer) == Transport::Tcp;
-      config.routes.push_back({{static_cast<int>(peer), "here"},
-                               shape.between(rank, peer),
-                               tcp ? kLoopback : names[peer],
-                               ports[peer]});
-    }
-    ranks_.push_back(
-        std::make_unique<Communicator>(worlds_[rank], config, std::move(listeners[rank])));
+    config.routes = routes_[rank];
+    ranks_.push_back(std::make_unique<Communicator>(worlds_[rank], config));
   }
 }
 
-Group::~Group() = default;
+// Together, as each lingers until the next has acknowledged its last pieces.
+Group::~Group() {
+  in_threads(ranks_.size(), [&](std::size_t rank) { ranks_[rank]->close(); });
+}
 
 std::shared_ptr<Work> Group::start(std::size_t rank, Request request) {
   return ranks_[rank]->submit(std::move(request), true);

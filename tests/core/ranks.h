@@ -21,6 +21,9 @@ void eventually(const std::function<bool()>& condition, Place place = Place::cur
 // Joins them all, and throws the first failure.
 void in_threads(std::size_t count, const std::function<void(std::size_t)>& body);
 
+// Both ends of a new connection.
+std::pair<Socket, Socket> connected(Transport transport);
+
 using Values = std::vector<std::int32_t>;
 
 // Different for every seed and index.
@@ -51,6 +54,7 @@ struct Shape {
   double timeout = kPatienceSeconds;
   Hosts hosts{};
   std::vector<int> machines{};  // by rank; if given, ranks of one machine share memory
+  std::size_t cables = 1;
 
   Transport between(std::size_t a, std::size_t b) const {
     return !machines.empty() && machines[a] == machines[b] ? Transport::Shm : transport;
@@ -63,7 +67,7 @@ void each_shape(std::initializer_list<std::size_t> ranks, std::initializer_list<
 
 class Group {
  public:
-  // Each rank has a world of its own, as a process would. A sibling shares its worlds.
+  // Each rank has a world of its own, as a process would. A sibling shares its worlds and routes.
   explicit Group(const Shape& shape, const Group* sibling = nullptr);
   ~Group();
 
@@ -78,6 +82,7 @@ class Group {
   void call(std::size_t rank, Request request);
 
  private:
+  std::vector<std::vector<Route>> routes_;
   std::vector<std::shared_ptr<World>> worlds_;
   std::vector<std::unique_ptr<Communicator>> ranks_;
 };

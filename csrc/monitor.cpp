@@ -1,0 +1,243 @@
+#include "monitor.h"
+
+#include <algorithm>
+
+#include "watch/diagnosis.h"
+
+namespace ring {
+namespace {
+
+// A call that stands still for this long is worth a report.
+constexpr Seconds kStalled(0.3);
+// For the reports that a worried rank has asked for.
+constexpr Seconds kToAnswer(0.7);
+// How long an inquiry waits for a rank that is said to be lost, and for any other.
+constexpr Seconds kForSuspects(0.4), kForWitnesses(1);
+// After this, the rank that should have decided is taken to have failed too.
+constexpr Seconds kForVerdict(2.5);
+
+constexpr std::size_t kLongestException = 2000;
+
+Scene scene_of(const std::vector<Route>& routes) {
+  Scene scene;
+  for (const Route& route : routes) scene.members.push_back(route.member);
+  return scene;
+}
+
+std::uint64_t calls_in(const Report& report) {
+  std::uint64_t calls = 0;
+  for (const GroupReport& group : report.groups) {
+    calls += group.entered;
+    for (const Traffic& with : group.traffic)
+      calls += with.sends + with.open_receives + with.received;
+  }
+  return calls;
+}
+
+}  // namespace
+
+Monitor::Monitor(const Config& config, Exchange& exchange, std::shared_ptr<Alarm> alarm,
+                 Notices& notices)
+    : config_(config),
+      exchange_(exchange),
+      notices_(notices),
+      gossip_(exchange, std::move(alarm), config.rank, config.routes, config.order,
+              config.peer_timeout),
+      scene_(scene_of(config.routes)),
+      own_(scene_.reports[config.rank] = {config.rank}) {}
+
+bool Monitor::listen(Seconds elapsed) {
+  ticked_ = elapsed > Seconds();
+  if (own_.testifies) inquiry_ += elapsed;
+  bool heard = false;
+  for (std::string& message : gossip_.receive(story_)) {
+    auto news = decode(message, static_cast<int>(config_.routes.size()));
+    if (!news) continue;
+    if (const auto* verdict = std::get_if<Fault>(&*news)) {
+      pronounce(*verdict);
+      continue;
+    }
+    Report& report = std::get<Report>(*news);
+    const Report* const known = scene_.report(report.rank);
+    if (report.rank == own_.rank || (known && known->version >= report.version)) continue;
+    hear(std::move(report), std::move(message));
+    heard = true;
+  }
+  for (const auto& loss : gossip_.check(elapsed)) act_on(loss);
+  // Routine news waits for the tick, or a stall of n ranks would cost each of them n reviews.
+  return ticked_ || urgent_ || (heard && own_.testifies);
+}
+
+void Monitor::hear(Report report, std::string message) {
+  gossip_.spread(message);
+  story_[report.rank] = std::move(message);
+  Report& known = scene_.reports[report.rank];
+  asked_ = asked_ || (report.worry == Report::Worry::Asking && known.worry != report.worry);
+  const auto newly_closed = [&](const GroupReport& group) {
+    const GroupReport* const before = known.group(group.id);
+    return group.closed && !(before && before->closed);
+  };
+  if (std::ranges::any_of(report.groups, newly_closed)) last_departure_ = Clock::now();
+  if (report.testifies && !own_.testifies) own_.testifies = urgent_ = true;
+  if (report.left) {
+    gossip_.pass_over(report.rank);
+    exchange_.forget(report.rank);
+  }
+  known = std::move(report);
+  for (const int rank : known.gone) note_gone(rank);
+}
+
+void Monitor::act_on(const Gossip::Loss& loss) {
+  const Member& self = scene_.members[static_cast<std::size_t>(own_.rank)];
+  const Member& peer = scene_.members[static_cast<std::size_t>(loss.rank)];
+  switch (loss.kind) {
+    case Gossip::Loss::Kind::Gone: return note_gone(loss.rank);
+    case Gossip::Loss::Kind::OtherSecret:
+      own_.other_secret.push_back(loss.rank);
+      urgent_ = true;
+      return complain(lost(self, peer, "it holds another secret"));
+    case Gossip::Loss::Kind::Silent:
+      return complain(lost(self, peer,
+                           "no heartbeat for " + in_seconds(config_.peer_timeout.count()) +
+                               (loss.detail.empty() ? "" : " (" + loss.detail + ")")));
+  }
+}
+
+// Each rank repeats it, which dates its own counts after the death; see Scene::deserters.
+void Monitor::note_gone(int rank) {
+  if (std::ranges::count(own_.gone, rank) != 0) return;
+  own_.gone.push_back(rank);
+  urgent_ = true;
+  last_departure_ = Clock::now();
+  gossip_.pass_over(rank);
+  exchange_.forget(rank);
+}
+
+void Monitor::complain(const Fault& fault) {
+  if (own_.complaint) return;
+  own_.complaint = fault;
+  own_.testifies = urgent_ = true;
+}
+
+void Monitor::expect_alive(const std::vector<int>& members) {
+  if (const auto fault = find_absentees(scene_, own_, members)) complain(*fault);
+}
+
+void Monitor::note_exception(const std::string& text, bool announced) {
+  if (!announced && own_.failing) return;  // the first is the cause
+  own_.exception = text.substr(0, kLongestException);
+  if (!announced) return;
+  ++own_.failures;
+  own_.failing = urgent_ = true;
+  calls_at_failure_.reset();
+}
+
+void Monitor::leave() { own_.left = urgent_ = true; }
+
+Fault Monitor::own_failure(const std::string& what) const {
+  const Member& self = scene_.members[static_cast<std::size_t>(own_.rank)];
+  return {Fault::Kind::Local, {self.rank}, self.label() + " cannot keep its connections: " + what};
+}
+
+void Monitor::pronounce(const Fault& verdict) {
+  if (verdict_) return;
+  verdict_ = verdict;
+  gossip_.spread(story_[kNoRank] = encode(verdict));
+}
+
+void Monitor::review(std::vector<Status> groups) {
+  if (verdict_) return;
+  own_.groups.clear();
+  for (Status& status : groups) {
+    status.report.stalled = status.still > kStalled;
+    own_.groups.push_back(status.report);
+  }
+  if (own_.failing) {
+    if (!calls_at_failure_) calls_at_failure_ = calls_in(own_);
+    own_.failing = *calls_at_failure_ == calls_in(own_);
+  }
+  if (!own_.testifies) {
+    if (const auto trouble = find_trouble(scene_, own_)) complain(*trouble);
+    worry(groups);
+  }
+
+  // While all goes well, nothing is sent but heartbeats.
+  const auto noteworthy = [](const Report& report) {
+    return report.testifies || report.failing ||
+           std::ranges::any_of(report.groups, &GroupReport::stalled);
+  };
+  const auto closed = [](const Report& report) {
+    std::vector<std::uint64_t> ids;
+    for (const GroupReport& group : report.groups) {
+      if (group.closed) ids.push_back(group.id);
+    }
+    return ids;
+  };
+  const bool changed = own_ != published_ && (noteworthy(own_) || noteworthy(published_));
+  if (urgent_ || closed(own_) != closed(published_) || (ticked_ && (asked_ || changed))) publish();
+  ticked_ = false;
+  if (own_.testifies && may_decide()) pronounce(diagnose(scene_));
+}
+
+void Monitor::publish() {
+  ++own_.version;
+  published_ = own_;
+  urgent_ = asked_ = false;
+  gossip_.spread(story_[own_.rank] = encode(own_));
+}
+
+void Monitor::worry(const std::vector<Status>& groups) {
+  using enum Report::Worry;
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    const GroupReport& group = own_.groups[index];
+    const auto call = std::ranges::find_if(group.pending, &Pending::waiter);
+    const Seconds overtime = groups[index].still - config_.warn_after;
+    if (call == group.pending.end() || overtime < Seconds()) continue;
+    if (own_.worry == None) own_.worry = Asking;
+    if (own_.worry == Warned || published_.worry == None || overtime < kToAnswer) return;
+
+    own_.worry = Warned;
+    const auto goes_first = [&](const auto& entry) {
+      const auto& [rank, report] = entry;
+      return rank != own_.rank &&
+             (report.worry == Warned || (report.worry == Asking && rank < own_.rank));
+    };
+    if (std::ranges::any_of(scene_.reports, goes_first)) return;
+    return notices_.add(
+        describe_long_wait(scene_, {&own_, &group, &*call}, config_.warn_after.count()));
+  }
+  own_.worry = None;
+}
+
+bool Monitor::may_decide() const {
+  Ranks suspects;
+  bool complained = false;
+  for (const auto& [_, report] : scene_.reports) {
+    if (!report.complaint) continue;
+    complained = true;
+    if (report.complaint->kind != Fault::Kind::PeerLost) continue;
+    suspects.insert(report.complaint->ranks.begin(), report.complaint->ranks.end());
+  }
+  if (!complained || own_.left) return false;
+  if (inquiry_ > kForVerdict) return true;
+
+  const Ranks gone = scene_.gone();
+  Seconds needed{};
+  for (const Member& member : scene_.members) {
+    const Report* const its = scene_.report(member.rank);
+    if (gone.contains(member.rank) || (its && its->left)) continue;
+    if (its && its->testifies) {
+      if (member.rank < own_.rank) return false;
+    } else {
+      needed = std::max(needed, suspects.contains(member.rank) ? kForSuspects : kForWitnesses);
+    }
+  }
+  // The majority is plain only once every rank has made its call.
+  const auto versions = scene_.disagreement();
+  if (!versions.empty() && versions.size() < versions.front().group->members.size()) {
+    needed = kForWitnesses;
+  }
+  return inquiry_ >= needed;
+}
+
+}  // namespace ring

@@ -1,0 +1,84 @@
+// What the core learns from the Python code that calls it, and tells it. All need the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <unordered_map>
+
+#include "ledger.h"
+#include "world.h"
+
+namespace ring::python {
+
+namespace py = pybind11;
+
+// Text crosses the wire as UTF-8, and may be cut anywhere or hold lone surrogates.
+inline py::str text(std::string_view utf8) {
+  return py::bytes(utf8).attr("decode")("utf-8", "replace");
+}
+
+inline std::string bytes(const py::str& text) {
+  return py::bytes(text.attr("encode")("utf-8", "backslashreplace"));
+}
+
+class Files {
+ public:
+  // Never destroyed: calls in flight point into it, and it must not outlive the interpreter.
+  static Files& all() {
+    static Files* const files = new Files;
+    return *files;
+  }
+
+  // Null for a library's file.
+  const std::string* name_of(PyObject* path) {
+    const auto [entry, fresh] = by_path_.try_emplace(path);
+    if (!fresh) return entry->second;
+    Py_INCREF(path);  // so that its address stays its own
+    const std::string whole = bytes(py::reinterpret_borrow<py::str>(path));
+    const auto holds_it = [&](const std::string& prefix) { return whole.starts_with(prefix); };
+    if (std::ranges::any_of(libraries, holds_it)) return nullptr;
+    return by_path_[path] = &*names_.insert(whole.substr(whole.rfind('/') + 1)).first;
+  }
+
+  std::vector<std::string> libraries;
+
+ private:
+  std::unordered_map<PyObject*, const std::string*> by_path_;
+  std::set<std::string> names_;
+};
+
+inline void look_past(std::vector<std::string> prefixes) {
+  Files::all().libraries = std::move(prefixes);
+}
+
+// The innermost line that is not in a library.
+inline Source source_line() {
+  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
+    PyCodeObject* const code = PyFrame_GetCode(frame);
+    Py_DECREF(code);  // the frame holds it
+    if (const std::string* file = Files::all().name_of(code->co_filename)) {
+      return {file, PyFrame_GetLineNumber(frame)};
+    }
+    held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  }
+  return {};
+}
+
+inline std::optional<std::string> exception_in_hand() {
+  const auto error = py::reinterpret_steal<py::object>(PyErr_GetHandledException());
+  if (!error) return std::nullopt;
+  return bytes(py::module_::import("lightning_ringstrategy.errors").attr("summary")(error));
+}
+
+// A filter that makes warnings errors must not unwind a call that is still running.
+inline void show_notices(World& world) {
+  if (world.inherited()) return;
+  for (const std::string& notice : world.notices().take()) {
+    if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", notice.c_str()) != 0) {
+      PyErr_WriteUnraisable(nullptr);
+    }
+  }
+}
+
+}  // namespace ring::python

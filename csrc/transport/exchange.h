@@ -1,0 +1,123 @@
+// Makes a world's connections, on the monitor's thread, so that no call waits for a handshake and
+// no stranger is ever heard by one. Any thread may use it.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "link.h"
+#include "transport/handshake.h"
+#include "transport/route.h"
+
+namespace ring {
+
+// A connection whose other end has proven itself.
+struct Arrival {
+  std::uint32_t cable = 0;
+  Socket socket;
+  Descriptor memory{};
+};
+
+// Where one end of a link picks up its connections.
+class Line {
+ public:
+  enum class State { Trying, Refused, Ended, OtherSecret };
+
+  // How the latest attempt to dial went.
+  struct Status {
+    State state = State::Trying;
+    std::string reason{};
+  };
+
+  // The first alarm rings for an arrival, and the second for a wish to dial again.
+  Line(std::shared_ptr<Alarm> user, std::shared_ptr<Alarm> exchange)
+      : user_(std::move(user)), exchange_(std::move(exchange)) {}
+
+  bool has_news() const { return news_.load(); }
+  std::vector<Arrival> take();
+  void redial(std::uint32_t cable, Seconds delay = {});
+  Status status() const;
+
+  // The exchange's side.
+  void hand_over(Arrival arrival);
+  void set_user(std::shared_ptr<Alarm> user);
+  void set_status(Status status);
+  std::vector<std::pair<std::uint32_t, Seconds>> take_wishes();
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<Alarm> user_;
+  const std::shared_ptr<Alarm> exchange_;
+  std::atomic<bool> news_ = false;
+  std::vector<Arrival> arrivals_;
+  std::vector<std::pair<std::uint32_t, Seconds>> wishes_;
+  Status status_;
+};
+
+class Exchange {
+ public:
+  // `alarm` wakes the thread that calls `advance`.
+  Exchange(Credentials self, std::shared_ptr<Alarm> alarm);
+
+  // Until that group is retired. Any group's links may come in by it.
+  void listen(Listener listener, std::uint64_t group);
+
+  // Dials each of the route's cables until it answers, for as long as the line is held.
+  std::shared_ptr<Line> dial(const LinkName& link, const Route& route, std::shared_ptr<Alarm> user,
+                             std::shared_ptr<const Descriptor> memory = nullptr);
+  std::shared_ptr<Line> expect(const LinkName& link, std::shared_ptr<Alarm> user);
+
+  // The group's links on which a connection waits to be picked up.
+  std::vector<LinkName> ringing(std::uint64_t group) const;
+
+  // From then on, peers that dial this group are told that it has ended.
+  void retire(std::uint64_t group);
+  // Stops dialling a rank that has gone.
+  void forget(int peer);
+
+  // Does what can be done without blocking, and adds what to poll before the next turn.
+  void advance(std::vector<pollfd>& descriptors);
+
+ private:
+  struct Attempt {
+    std::uint32_t cable;
+    Clock::time_point at;  // when it starts, or has started
+    std::optional<Dialling> dialling{};
+  };
+
+  struct Outbound {
+    LinkName link;
+    Route route;
+    std::weak_ptr<Line> line;
+    std::shared_ptr<const Descriptor> memory;
+    std::list<Attempt> attempts{};
+  };
+
+  struct Inbound {
+    Answering answering;
+    Clock::time_point accepted_at;
+  };
+
+  std::shared_ptr<Line> inbound_line(const LinkName& link);
+  bool advance(Outbound& outbound, Clock::time_point now);
+  bool advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now);
+  bool advance(Inbound& inbound, Clock::time_point now);
+  void accept(const Listener& listener, Clock::time_point now);
+
+  const Credentials self_;
+  const std::shared_ptr<Alarm> alarm_;
+
+  mutable std::mutex mutex_;  // taken before a line's
+  std::multimap<std::uint64_t, Listener> listeners_;
+  std::list<Outbound> outbound_;
+  std::list<Inbound> inbound_;  // yet to prove themselves, oldest first
+  std::map<LinkName, std::shared_ptr<Line>> lines_;
+  std::set<std::uint64_t> retired_;
+  std::set<int> forgotten_;
+};
+
+}  // namespace ring

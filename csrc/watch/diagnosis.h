@@ -1,0 +1,21 @@
+// From all ranks' reports to the one error that they all raise. Pure: it knows no clock or socket.
+#pragma once
+
+#include "watch/scene.h"
+
+namespace ring {
+
+// What `own`, which is in the scene, can tell has gone wrong with its calls.
+std::optional<Fault> find_trouble(const Scene& scene, const Report& own);
+
+// The same, for `members` that it awaits outside any call.
+std::optional<Fault> find_absentees(const Scene& scene, const Report& own,
+                                    const std::vector<int>& members);
+
+// Needs a report that testifies, with a complaint. Ranks that do not testify count as unheard.
+Fault diagnose(Scene scene);
+
+// The warning for a call that has stood still for `seconds`.
+std::string describe_long_wait(const Scene& scene, const Stand& stand, double seconds);
+
+}  // namespace ring

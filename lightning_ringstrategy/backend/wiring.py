@@ -1,0 +1,210 @@
+"""From a store and options to a connected communicator."""
+
+import ctypes
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+
+from torch.distributed import Store
+
+from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend import topology
+from lightning_ringstrategy.backend.agreement import Card, check_cards
+from lightning_ringstrategy.backend.rendezvous import meet
+from lightning_ringstrategy.backend.survey import Path, survey
+from lightning_ringstrategy.backend.topology import Layout, Link, transport_between
+from lightning_ringstrategy.options import Settings
+
+# A call that stands still for this long brings a warning.
+WARN_AFTER_SECONDS = 60.0
+
+_SECRET = "LIGHTNING_RING_SECRET"
+_WORLD = 0  # in place of a group's id
+_INTERFACES_BYTES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wiring:
+    communicator: _core.Communicator
+    world: _core.World
+    settings: Settings
+    uses_tcp: bool
+    links: tuple[Link, ...]
+    description: str
+    # For subgroups, which share the default group's listeners.
+    local_name: str
+    order: list[int]
+    paths: list[list[Path]] = field(repr=False)
+
+
+def connect(
+    store: Store,
+    settings: Settings,
+    *,
+    parent: Wiring | None,
+    name: str,
+    rank: int,
+    members: Sequence[int],
+) -> Wiring:
+    """`members` are the group's global ranks, and `rank` is this one's index in them."""
+    world = parent.world if parent else _core.World()
+    world.check()
+    watch = partial(world.expect_alive, members)
+    local_name = parent.local_name if parent else f"ring-{secrets.token_hex(12)}"
+    card = _card(settings, members, rank, local_name, parent)
+    token, cards = secrets.token_bytes(16), [card]
+    listeners = []
+    if len(members) > 1:
+        if not parent:
+            listeners.append(_core.Listener.local(local_name))
+        token, cards = meet(
+            store,
+            card,
+            rank=rank,
+            members=members,
+            timeout=settings.timeout,
+            check=check_cards,
+            watch=watch,
+        )
+
+    uses_tcp = topology.uses_tcp(cards)
+    order = list(range(len(cards)))
+    paths: list[list[Path]] = [[] for _ in cards]
+    if uses_tcp and parent and all(other["inherits_network"] for other in cards):
+        order.sort(key=lambda index: parent.order.index(members[index]))
+        paths = [parent.paths[member] for member in members]
+    elif uses_tcp:
+        network = survey(store, cards, rank=rank, settings=settings, token=token, watch=watch)
+        listeners.append(_core.Listener.adopt(network.listener.detach()))
+        order, paths = network.order, network.paths
+
+    layout = Layout(cards, order)
+    routes = [_route(card, other, ways) for other, ways in zip(cards, paths, strict=True)]
+    peer_timeout = settings.peer_timeout.total_seconds()
+    if not parent and len(members) > 1:
+        world.open(
+            rank=rank,
+            routes=routes,
+            order=order,
+            token=list(token),
+            secret=os.fsencode(os.environ.get(_SECRET, "")),
+            peer_timeout=peer_timeout,
+            warn_after=WARN_AFTER_SECONDS,
+        )
+    # The default group's token is the job's proof, so no part of it may travel as an id.
+    group_id = int.from_bytes(token[:8]) | 2 if parent else 1
+    for listener in listeners:
+        world.listen(listener, group_id if parent else _WORLD)
+    communicator = _core.Communicator(
+        world=world,
+        name=name,
+        id=group_id,
+        rank=rank,
+        routes=routes,
+        lanes=layout.lanes,
+        hosts=layout.hosts if layout.topology == "hierarchical" else [],
+        geometry=topology.GEOMETRY["tcp" if uses_tcp else "shm"],
+        timeout=settings.timeout.total_seconds(),
+        peer_timeout=peer_timeout,
+    )
+    try:
+        links = _prove_links(communicator, layout, rank, paths)
+    except BaseException:
+        communicator.close()
+        raise
+    return Wiring(
+        communicator=communicator,
+        world=world,
+        settings=settings,
+        uses_tcp=uses_tcp,
+        links=links,
+        description=layout.describe(links),
+        local_name=local_name,
+        order=order,
+        paths=paths,
+    )
+
+
+def machine() -> str:
+    """Ranks can share memory when they share a boot and a network namespace."""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]
+        return subprocess.check_output(command, text=True).strip()
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def _card(
+    settings: Settings, members: Sequence[int], rank: int, local_name: str, parent: Wiring | None
+) -> Card:
+    def network(of: Settings) -> object:
+        return of.interfaces, of.port_range, of.advertise
+
+    return {
+        "protocol": _core.PROTOCOL_VERSION,
+        "size": len(members),
+        "transport": settings.transport,
+        "topology": settings.topology,
+        "secret": bool(os.environ.get(_SECRET)),
+        "rank": members[rank],
+        "host": socket.gethostname(),
+        "machine": machine(),
+        "local_name": local_name,
+        "inherits_network": bool(
+            parent and parent.uses_tcp and network(parent.settings) == network(settings)
+        ),
+    }
+
+
+def _route(card: Card, other: Card, paths: Sequence[Path]) -> _core.Route:
+    if transport_between(card, other) == "tcp":
+        transport, ways = _core.Transport.TCP, [_core.Path(**asdict(path)) for path in paths]
+    else:
+        transport, ways = _core.Transport.SHM, [_core.Path(address=other["local_name"])]
+    return _core.Route(rank=other["rank"], host=other["host"], transport=transport, paths=ways)
+
+
+def _prove_links(
+    communicator: _core.Communicator, layout: Layout, rank: int, paths: Sequence[Sequence[Path]]
+) -> tuple[Link, ...]:
+    """The group's first call, in which each rank tells the others which interfaces it sends by."""
+    cards, hops = layout.cards, layout.hops()
+    if not hops:
+        return ()
+    own = [paths[target] for source, target in hops if source == rank]
+    text = " ".join(",".join(dict.fromkeys(path.interface for path in ways)) for ways in own)
+    size = _INTERFACES_BYTES * len(layout.lanes)
+    told = [iter(row.split(" ")) for row in _gather(communicator, text, rank, len(cards), size)]
+    links = []
+    for source, target in hops:
+        transport = transport_between(cards[source], cards[target])
+        names = next(told[source], "").split(",")
+        links.append(Link(source, target, transport, tuple(names) if transport == "tcp" else ()))
+    return tuple(links)
+
+
+def _gather(
+    communicator: _core.Communicator, text: str, rank: int, ranks: int, size: int
+) -> list[str]:
+    rows = (ctypes.c_char * size * ranks)()
+    rows[rank].value = os.fsencode(text)[:size]
+    start = ctypes.addressof(rows)
+    work = communicator.submit(
+        _core.Operation.ALL_GATHER,
+        dtype=_core.DTYPES["bytes"],
+        reduction=_core.REDUCTIONS["none"],
+        root=-1,
+        tag=0,
+        input=[(start + rank * size, size)],
+        output=[(start, ranks * size)],
+        blocks=[size] * ranks,
+        timeout=None,
+        background=False,
+    )
+    communicator.wait(work)
+    return [os.fsdecode(row.value) for row in rows]
