@@ -1,0 +1,87 @@
+"""Several cables and the hierarchy, judged by the kernel's counts of bytes."""
+
+import hosts
+import pytest
+import tensor_checks  # noqa: F401  (adds to the table)
+import torch
+import torch.distributed as dist
+from collective_checks import CHECKS
+from ranks import join_ring, shrink_pieces
+
+BYTES = 8 * 2**20
+CABLES = ["eth0", "eth1"]
+
+
+@pytest.fixture
+def cluster():
+    with hosts.cluster() as made:
+        yield made
+
+
+def count_bytes(rank, placement, options):
+    """What each of its host's interfaces sends during one call, in units of the message."""
+    join_ring(**options)
+    host, pattern = placement[rank], torch.arange(BYTES / 4) % 251
+    data = pattern + rank
+    before = {name: host.sent(name) for name in host.addresses}
+    dist.barrier()
+    dist.all_reduce(data)
+    dist.barrier()
+    assert torch.equal(data, len(placement) * pattern + sum(range(len(placement))))
+    sent = [(host.sent(name) - start) / BYTES for name, start in before.items()]
+    dist.destroy_process_group()
+    return sent
+
+
+def traffic(placement, **options):
+    return hosts.run(count_bytes, placement, placement, options)
+
+
+@pytest.mark.parametrize(("mbits", "low", "high"), [((200, 200), 0.25, 0.75), ((200, 20), 0, 0.25)])
+def test_listed_cables_share_one_call_by_what_they_can_take(cluster, mbits, low, high):
+    a, b = cluster.hosts(2)
+    for mbit in mbits:
+        cluster.cable(a, b, mbit=mbit)
+    for first, second in traffic([a, b], interfaces=CABLES):
+        assert 1 < first + second < 1.2
+        assert low < second < high
+
+
+def test_unlisted_cables_are_not_shared(cluster):
+    a, b = cluster.hosts(2)
+    cluster.cable(a, b)
+    cluster.cable(a, b)
+    for sent in traffic([a, b]):
+        assert min(sent) < 0.1 < 1 < max(sent)
+
+
+@pytest.mark.parametrize(
+    ("seats", "topology", "share"),
+    [
+        ((0, 0, 1), "auto", 1),
+        ((0, 1, 0), "hierarchical", 1),
+        ((0, 1, 0), "ring", 4 / 3),
+        ((0, 1, 0, 1), "auto", 1),
+    ],
+)
+def test_the_hierarchy_crosses_the_network_once(cluster, seats, topology, share):
+    both = cluster.hosts(2)
+    cluster.cable(*both)
+    for (sent,) in traffic([both[seat] for seat in seats], topology=topology):
+        assert share < sent < 1.15 * share
+
+
+def run_checks(rank, size, options):
+    shrink_pieces()
+    join_ring(**options)
+    for check in CHECKS.values():
+        check(rank, size)
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_the_table_of_collectives_by_hosts_and_over_two_cables(cluster):
+    a, b = cluster.hosts(2)
+    cluster.cable(a, b)
+    cluster.cable(a, b)
+    hosts.run(run_checks, [a, b, a], 3, {"topology": "hierarchical", "interfaces": CABLES})
