@@ -120,7 +120,10 @@ class TcpSender final : public Sender {
 
     const bool stuck = verified_ < committed_ && line_->status().state != Line::State::Ended;
     stuck_for_ = stuck ? stuck_for_ + elapsed : Seconds();
-    if (stuck_for_ > policy_.peer_timeout + kToRedial) throw unreachable(why_stuck());
+    // However short peer_timeout is, the other cables get their turn.
+    const Seconds to_fail_over = cables_.size() > 1 ? kIdleProbe + policy_.stall : Seconds();
+    const Seconds patience = std::max(policy_.peer_timeout, to_fail_over) + kToRedial;
+    if (stuck_for_ > patience) throw unreachable(why_stuck());
     if (damaged_ >= kMostDamaged) throw corruption();
   }
 
