@@ -194,15 +194,16 @@ void Monitor::worry(const std::vector<Status>& groups) {
     const Seconds overtime = groups[index].still - config_.warn_after;
     if (call == group.pending.end() || overtime < Seconds()) continue;
     if (own_.worry == None) own_.worry = Asking;
-    if (own_.worry == Warned || published_.worry == None || overtime < kToAnswer) return;
+    if (own_.worry != Asking || published_.worry == None || overtime < kToAnswer) return;
 
-    own_.worry = Warned;
+    for (const auto& [rank, report] : scene_.reports) {
+      if (report.worry == Warned) own_.worry = SpokenFor;
+    }
     const auto goes_first = [&](const auto& entry) {
-      const auto& [rank, report] = entry;
-      return rank != own_.rank &&
-             (report.worry == Warned || (report.worry == Asking && rank < own_.rank));
+      return entry.first < own_.rank && entry.second.worry == Asking;
     };
-    if (std::ranges::any_of(scene_.reports, goes_first)) return;
+    if (own_.worry == SpokenFor || std::ranges::any_of(scene_.reports, goes_first)) return;
+    own_.worry = Warned;
     return notices_.add(
         describe_long_wait(scene_, {&own_, &group, &*call}, config_.warn_after.count()));
   }

@@ -54,8 +54,8 @@ struct GroupReport {
 };
 
 struct Report {
-  // Of a long wait: the rank wants fresh reports, and then one rank warns.
-  enum class Worry : std::uint8_t { None, Asking, Warned };
+  // Of a long wait: the rank wants fresh reports. Then one rank warns, and has spoken for the rest.
+  enum class Worry : std::uint8_t { None, Asking, SpokenFor, Warned };
 
   int rank = kNoRank;
   std::uint64_t version = 0;
