@@ -4,6 +4,7 @@ import traceback
 from functools import cache
 from itertools import product
 
+import hosts
 import pytest
 import tensor_checks  # noqa: F401  (adds to the table)
 import torch.distributed as dist
@@ -13,13 +14,18 @@ from ranks import join_ring, run, shrink_pieces
 CONFIGURATIONS = [
     *product(("shm", "tcp"), ("ring", "bidirectional"), (1, 2, 3, 5)),
     ("auto", "auto", 3),
+    ("hosts", "hierarchical", 5),
+    ("two cables", "ring", 3),
 ]
+# Each rank's host. Neither a host's ranks nor the leaders are in a row.
+PLACES = {"hosts": (0, 1, 0, 2, 1), "two cables": (0, 1, 2)}
 
 
-def run_checks(rank, transport, topology, size):
-    if transport != "auto":
+def run_checks(rank, size, options):
+    if options != {"transport": "auto", "topology": "auto"}:
         shrink_pieces()
-    join_ring(transport=transport, topology=topology)
+    join_ring(**options)
+    assert dist.group.WORLD.description.count("eth0+eth1") == ("interfaces" in options)
     failures = {}
     for name, check in CHECKS.items():
         try:
@@ -30,15 +36,26 @@ def run_checks(rank, transport, topology, size):
             # The peers fail in this check too, at its barrier if not before, and all start afresh.
             dist.group.WORLD.abort()
             dist.destroy_process_group()
-            join_ring(transport=transport, topology=topology)
+            join_ring(**options)
     dist.destroy_process_group()
     return failures
+
+
+def run_on_hosts(places, options):
+    with hosts.cluster() as cluster:
+        machines = cluster.hosts(max(places) + 1)
+        for _ in range(2):
+            cluster.switch(machines)
+        return hosts.run(run_checks, [machines[place] for place in places], len(places), options)
 
 
 @cache
 def failures_by_rank(transport, topology, size):
     try:
-        return run(run_checks, size, transport, topology, size)
+        if transport not in PLACES:
+            return run(run_checks, size, size, {"transport": transport, "topology": topology})
+        cables = {"interfaces": ["eth0", "eth1"]} if transport == "two cables" else {}
+        return run_on_hosts(PLACES[transport], {"topology": topology, **cables})
     except AssertionError as crash:
         return [dict.fromkeys(CHECKS, str(crash))]
 
