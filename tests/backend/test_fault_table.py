@@ -252,14 +252,15 @@ def test_ranks_differ_in_a_call(transport, odd, blamed):
 def wait_in_different_groups(rank, transport):
     join_ring(transport=transport, **PATIENT)
     other = dist.new_group()
-    with pytest.raises(RingError) as caught:
+    try:
         if rank == 2:
             line = next_line()
             dist.all_reduce(torch.ones(5), group=other)
         else:
             line = next_line()
             dist.all_reduce(torch.ones(5))
-    return caught.value, line
+    except RingError as error:
+        return error, line
 
 
 def test_ranks_wait_for_each_other_in_different_groups(transport):
@@ -281,16 +282,14 @@ def be_signalled(rank, transport, number, folder):
     os.environ["LIGHTNING_RING_TRANSPORT"] = transport
     dist.init_process_group("ring", store=store, rank=rank, world_size=RANKS)
     reduce_and_check(rank)
-    with pytest.raises((KeyboardInterrupt, RingError)) as caught:
+    try:
         if rank == 2:
             signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), number))
             signal.setitimer(signal.ITIMER_REAL, 0.1)
-        try:
-            reduce_for_ever(rank)
-        finally:
-            dist.destroy_process_group()
-    assert holdings() == before
-    raise caught.value
+        reduce_for_ever(rank)
+    finally:
+        dist.destroy_process_group()
+        assert holdings() == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
