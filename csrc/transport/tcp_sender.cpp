@@ -39,6 +39,11 @@ struct Connection {
   std::size_t ack_bytes = 0;
 
   bool owes_ack() const { return read < asked; }
+
+  // No call waits for a lost connection just to repeat a frame: the peer may have taken the first
+  // copy, and left. A borrowed frame holds its call until it is acknowledged in any case.
+  bool holds_up(const Frame& frame) const { return socket || frame.header.attempt == 0; }
+  bool flushed() const { return queue.empty() || !holds_up(queue.back()); }
 };
 
 // Acknowledgements come on request, so a small call costs one packet a hop. A call awaits those it
@@ -88,7 +93,7 @@ class TcpSender final : public Sender {
   bool flush() override {
     if (line_->has_news()) pick_up();
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) write(cable);
-    return std::ranges::all_of(cables_, [](const auto& cable) { return cable.queue.empty(); });
+    return std::ranges::all_of(cables_, &Connection::flushed);
   }
 
   bool settle(std::uint64_t pieces) override {
@@ -227,7 +232,8 @@ class TcpSender final : public Sender {
     std::uint64_t oldest = UINT64_MAX;
     for (const Connection& cable : cables_) {
       for (const Frame& frame : cable.queue) {
-        if (frame.header.number != 0) oldest = std::min(oldest, frame.header.number);
+        if (frame.header.number == 0 || !cable.holds_up(frame)) continue;
+        oldest = std::min(oldest, frame.header.number);
       }
     }
     return oldest;
