@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from ranks import join_ring
 
-from lightning_ringstrategy import PeerLostError, RingError
+from lightning_ringstrategy import PeerLostError, RingError, RingOptions
 
 
 @pytest.fixture
@@ -72,12 +72,12 @@ def test_a_black_hole_is_avoided(cluster):
     assert links_of([a, b]) == {(0, 1): ["eth0"], (1, 0): ["eth0"]}
 
 
-def cabled_ring(cluster, count):
+def cabled_ring(cluster, count, subnet=None):
     """Each cable is a subnet of its own. The shared network lets only the store's port through."""
     ring = cluster.hosts(count)
     cluster.switch(ring, name="wlan0")
     for index, host in enumerate(ring):
-        cluster.cable(host, ring[(index + 1) % count], name=["next", "previous"])
+        cluster.cable(host, ring[(index + 1) % count], subnet=subnet, name=["next", "previous"])
         host.drop('iifname "wlan0" tcp dport != 15000-32000 tcp flags & (syn | ack) == syn')
     return ring
 
@@ -97,13 +97,19 @@ def test_the_ring_follows_the_cables(cluster, seats):
 def call_across(rank, how):
     join_ring(peer_timeout=5)
     data = torch.full((4,), float(rank))
+    neighbours = dist.new_group([2, 3])
+    if rank >= 2:
+        dist.all_reduce(data, group=neighbours)
+        assert data.tolist() == [5] * 4
     if rank == 0:
         dist.send(data, 1)
     elif rank == 1:
         dist.recv(data, 0)
         assert data.tolist() == [0] * 4
     dist.barrier()
-    if how == "all_to_all":
+    if how == "subgroup":
+        dist.new_group([0, 2])
+    elif how == "all_to_all":
         dist.all_to_all_single(torch.empty(4), data)
     elif rank == 0:
         dist.send(data, 2)
@@ -112,14 +118,48 @@ def call_across(rank, how):
     dist.barrier()
 
 
-@pytest.mark.parametrize("how", ["send", "all_to_all"])
+@pytest.mark.parametrize("how", ["send", "all_to_all", "subgroup"])
 def test_a_direct_call_with_no_route_names_the_pair(cluster, how):
-    pairs = [(0, 2)] if how == "send" else [(0, 2), (1, 3)]
+    pairs = [(0, 2), (1, 3)] if how == "all_to_all" else [(0, 2)]
     for outcome in hosts.outcomes(call_across, cabled_ring(cluster, 4), how):
         assert isinstance(outcome.error, RingError), outcome.trace
         text = str(outcome.error)
         assert "no route" in text
         assert any(all(f"rank {rank}" in text for rank in pair) for pair in pairs), text
+
+
+def call_strangers(rank):
+    join_ring()
+    if rank == 0:
+        assert dist.group.WORLD.description == (
+            "ring: 5 ranks on 4 hosts, topology hierarchical, links 0>4 shm, 4>1>2>3>0 tcp (eth0)"
+        )
+    for members, options in [([0, 2], None), ([0, 4], None), ([1, 3, 4], {"interfaces": ["eth1"]})]:
+        group = dist.new_group(members, pg_options=options and RingOptions(**options))
+        if rank in members:
+            data = values(rank)
+            dist.all_reduce(data, group=group)
+            assert torch.equal(data, sum(map(values, members)))
+            used = {name for link in group.links for name in link.interfaces}
+            assert used == {(0, 2): {"eth0"}, (0, 4): set(), (1, 3, 4): {"eth1"}}[tuple(members)]
+    received = torch.empty(5)
+    dist.all_to_all_single(received, torch.arange(5.0) + 10 * rank)
+    assert received.tolist() == [rank + 10 * source for source in range(5)]
+    dist.destroy_process_group()
+
+
+def test_subgroups_and_direct_calls_reach_hosts_that_are_not_neighbours(cluster):
+    switched = cluster.hosts(4)
+    cluster.switch(switched)
+    cluster.switch(switched, mbit=20)
+    for host in switched:
+        add_docker(cluster, host)
+    hosts.run(call_strangers, [*switched, switched[0]])
+
+
+def test_cables_with_only_link_local_addresses(cluster):
+    ring = cabled_ring(cluster, 3, subnet="")
+    assert links_of(ring) == {(0, 1): ["next"], (1, 2): ["next"], (2, 0): ["next"]}
 
 
 def test_a_firewall_needs_port_range_and_says_so(cluster):

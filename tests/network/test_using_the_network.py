@@ -18,23 +18,28 @@ def cluster():
         yield made
 
 
-def count_bytes(rank, placement, options):
+def count_bytes(rank, placement, compression, options):
     """What each of its host's interfaces sends during one call, in units of the message."""
     join_ring(**options)
     host, pattern = placement[rank], torch.arange(BYTES / 4) % 251
-    data = pattern + rank
+    data = pattern + 32 * rank
     before = {name: host.sent(name) for name in host.addresses}
     dist.barrier()
-    dist.all_reduce(data)
+    total = len(placement) * pattern + 32 * sum(range(len(placement)))
+    if compression:
+        dist.group.WORLD.start_average([data], compression)()
+        assert (len(placement) * data - total).abs().max() < 0.02 * total.max()
+    else:
+        dist.all_reduce(data)
+        assert torch.equal(data, total)
     dist.barrier()
-    assert torch.equal(data, len(placement) * pattern + sum(range(len(placement))))
     sent = [(host.sent(name) - start) / BYTES for name, start in before.items()]
     dist.destroy_process_group()
     return sent
 
 
-def traffic(placement, **options):
-    return hosts.run(count_bytes, placement, placement, options)
+def traffic(placement, compression=None, **options):
+    return hosts.run(count_bytes, placement, placement, compression, options)
 
 
 @pytest.mark.parametrize(("mbits", "low", "high"), [((200, 200), 0.25, 0.75), ((200, 20), 0, 0.25)])
@@ -45,6 +50,17 @@ def test_listed_cables_share_one_call_by_what_they_can_take(cluster, mbits, low,
     for first, second in traffic([a, b], interfaces=CABLES):
         assert 1 < first + second < 1.2
         assert low < second < high
+
+
+def test_listed_cables_on_one_subnet_share_one_call(cluster):
+    a, b = cluster.hosts(2)
+    for index, name in enumerate(CABLES):
+        cluster.cable(a, b, mbit=200, subnet="")
+        for number, host in enumerate([a, b], 1):
+            host.addresses[name] = f"10.0.0.{10 * index + number}"
+            host.ip(f"address add {host.addresses[name]}/24 dev {name}")
+    for sent in traffic([a, b], interfaces=["10.0.0.0/24"]):
+        assert min(sent) > 0.25
 
 
 def test_unlisted_cables_are_not_shared(cluster):
@@ -69,6 +85,14 @@ def test_the_hierarchy_crosses_the_network_once(cluster, seats, topology, share)
     cluster.cable(*both)
     for (sent,) in traffic([both[seat] for seat in seats], topology=topology):
         assert share < sent < 1.15 * share
+
+
+@pytest.mark.parametrize(("compression", "share"), [("bf16", 1 / 2), ("int8", 1 / 4)])
+def test_compression_shrinks_what_the_hierarchy_sends(cluster, compression, share):
+    a, b = cluster.hosts(2)
+    cluster.cable(a, b)
+    for (sent,) in traffic([a, a, b], compression):
+        assert share < sent < 1.2 * share
 
 
 def run_checks(rank, size, options):
