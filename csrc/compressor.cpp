@@ -1,12 +1,36 @@
 #include "compressor.h"
 
+#include <array>
+
 namespace ring {
 namespace {
 
 // Elements that go through all of a step's passes together, and stay in the first-level cache.
-constexpr std::size_t kTile = 16 * kCodecBlock;
+constexpr std::size_t kTile = 4 * kCodecBlock;
+
+// Adding them changes no value, not even a zero.
+alignas(64) constexpr auto kMinusZeros = [] {
+  std::array<float, kTile> zeros{};
+  zeros.fill(-0.0f);
+  return zeros;
+}();
 
 std::byte* bytes_of(float* values) { return reinterpret_cast<std::byte*>(values); }
+
+// Asks for the next tile's memory between this one's passes, which leave the memory bus idle.
+struct Lookahead {
+  static constexpr std::size_t kParts = 4, kLine = 64;
+  Span data{}, residual{};
+
+  [[gnu::always_inline]] void fetch(std::size_t first, std::size_t last) const {
+    for (const Span span : {data, residual}) {
+      const std::size_t part = span.size() / kParts;
+      for (std::size_t at = first * part; at < last * part; at += kLine) {
+        __builtin_prefetch(span.data() + at);
+      }
+    }
+  }
+};
 
 }  // namespace
 
@@ -57,20 +81,27 @@ void Compressor::compute(const Step& step, Hops hops, int own, const SpanList& d
     tile.count = std::min(kTile, step.count - done);
     const std::byte* const source = step.receive ? received + encoded_bytes(in, done) : nullptr;
     std::byte* const target = step.send ? outgoing + encoded_bytes(out, done) : nullptr;
+    Lookahead next;
+    if (done + 2 * kTile <= step.count) {
+      next.data = data.at((tile.offset + kTile) * element_, kTile * element_);
+      std::byte* const residual = step.load ? residual_at(tile.offset + kTile) : nullptr;
+      if (residual) next.residual = {residual, kTile * sizeof(float)};
+    }
     if (step.load) {
-      if (source) {
-        codecs_.decode(in, source, sum, tile.count);
-      } else {
-        std::fill_n(sum, tile.count, -0.0f);  // adding to it changes no value, not even a zero
-      }
+      next.fetch(0, 1);
+      if (source) codecs_.decode(in, source, sum, tile.count);
       add_own(tile, own, data, sum, decoded);
+      next.fetch(1, 2);
       codecs_.encode(out, sum, target, tile.count);
       std::byte* const residual = residual_at(tile.offset);
+      next.fetch(2, 3);
       if (residual || step.store) codecs_.decode(out, target, decoded, tile.count);
+      next.fetch(3, 4);
       if (residual) {
         codecs_.keep_error(sum, decoded, step.store ? result_to_sum_ : 1, residual, tile.count);
       }
     } else {
+      next.fetch(0, 4);
       codecs_.decode(in, source, decoded, tile.count);
       if (target) best_kernels().copy(target, source, encoded_bytes(in, tile.count));
     }
@@ -83,19 +114,23 @@ void Compressor::compute(const Step& step, Hops hops, int own, const SpanList& d
 
 void Compressor::add_own(const Step& tile, int own, const SpanList& data, float* sum,
                          float* spare) const {
-  if (const std::byte* const residual = residual_at(tile.offset)) {
-    add_({bytes_of(sum), nullptr, bytes_of(sum), residual, tile.count * sizeof(float)});
+  const std::byte* const residual = residual_at(tile.offset);
+  const std::byte* so_far = bytes_of(sum);
+  if (!tile.receive) {
+    so_far = residual ? residual : std::as_bytes(std::span(kMinusZeros)).data();
+  } else if (residual) {
+    add_({bytes_of(sum), nullptr, so_far, residual, tile.count * sizeof(float)});
   }
   const std::size_t begin = tile.offset * element_;
   data.each(begin, tile.count * element_, [&](Span part, std::size_t position) {
     const std::size_t count = part.size() / element_;
     const bool wide = dtype_ == DType::Float32;
     if (!wide) codecs_.widen(dtype_, part.data(), spare, count);
-    std::byte* const partial = bytes_of(sum + position / element_);
+    const std::size_t at = position / element_ * sizeof(float);
     Flaws flaws;
-    reducer_.fold({.out = partial,
+    reducer_.fold({.out = bytes_of(sum) + at,
                    .copy = nullptr,
-                   .partial = partial,
+                   .partial = so_far + at,
                    .local = wide ? part.data() : bytes_of(spare),
                    .bytes = count * sizeof(float),
                    .flaws = &flaws},
