@@ -1,9 +1,12 @@
 """Awkward networks, through torch.distributed, with no setting that a user would not need."""
 
+import re
+
 import hosts
 import pytest
 import torch
 import torch.distributed as dist
+from programs import ROOT
 from ranks import join_ring
 
 from lightning_ringstrategy import PeerLostError, RingError, RingOptions
@@ -128,6 +131,27 @@ def test_a_direct_call_with_no_route_names_the_pair(cluster, how):
         assert any(all(f"rank {rank}" in text for rank in pair) for pair in pairs), text
 
 
+def send_across(rank):
+    join_ring()
+    data = values(rank)
+    if rank < 2:
+        (dist.recv if rank else dist.send)(data, 1 - rank)
+        assert torch.equal(data, values(0))
+    used = {name for link in dist.group.WORLD.links for name in link.interfaces}
+    dist.barrier()
+    dist.destroy_process_group()
+    return used
+
+
+def test_a_slow_shared_network_carries_only_what_the_cables_cannot(cluster):
+    ring = cabled_ring(cluster, 4)
+    for host in ring:
+        host.nft("flush ruleset")
+        host.shape("wlan0", 50)
+    for used in hosts.run(send_across, [ring[seat] for seat in (0, 2, 1, 3)]):
+        assert used in ({"next"}, {"previous"})
+
+
 def call_strangers(rank):
     join_ring()
     if rank == 0:
@@ -166,15 +190,14 @@ def test_a_firewall_needs_port_range_and_says_so(cluster):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)
     cluster.cable(a, b, subnet="fd00:1::/64")
-    b.drop("tcp dport != 9600-9601 tcp flags & (syn | ack) == syn")
+    b.drop("tcp dport != 9600 tcp flags & (syn | ack) == syn")
     impatient = dict.fromkeys(range(2), {"peer_timeout": 2})  # noqa: RUF024
     errors = [outcome.error for outcome in hosts.outcomes(exercise, [a, b], impatient)]
     assert all(isinstance(error, PeerLostError) for error in errors), errors
     assert str(errors[0]) == str(errors[1])
-    for words in ["rank 0 (node0) cannot reach rank 1 (node1)", "10.0.0.2:", "[fd00:1::2]:"]:
-        assert words in str(errors[0])
-    assert "set `port_range`" in str(errors[0])
-    assert len(links_of([a, b], {1: {"port_range": "9600-9601"}})) == 2
+    manual = (ROOT / "docs/clusters.md").read_text()
+    assert re.sub(r":\d+ from", ":41877 from", str(errors[0])) in manual
+    assert len(links_of([a, b], {1: {"port_range": "9600-9600"}})) == 2
 
 
 def test_containers_behind_nat_with_the_same_address(cluster):
