@@ -52,7 +52,10 @@ CASES = {
     ),
     "four": (Setting(hosts=4), [Comparison(target=0.98)]),
     "cables": (Setting(hosts=2, mbits=(1000, 1000)), [Comparison(target=1.85)]),
-    "unequal": (Setting(hosts=2, mbits=(1000, 100)), [Comparison(rival="first cable", target=1)]),
+    "unequal": (
+        Setting(hosts=2, mbits=(1000, 100)),
+        [Comparison(rival="first cable", size=size, target=1) for size in (BUCKET, MIB)],
+    ),
     "compression": (
         Setting(hosts=2),
         [Comparison(arm="bf16", target=1.85), Comparison(arm="int8", target=3.4)],
