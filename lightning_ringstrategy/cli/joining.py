@@ -1,0 +1,196 @@
+"""The steps up to a running ring. They are a job's own, with a look at each stage between."""
+
+import logging
+import os
+import platform
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from datetime import timedelta
+from difflib import get_close_matches
+from functools import partial
+from importlib.metadata import version
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.agreement import Card, expect_same, labels
+from lightning_ringstrategy.backend.errand import Errand
+from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.backend.rendezvous import meet
+from lightning_ringstrategy.backend.store import open_store
+from lightning_ringstrategy.backend.survey.interfaces import offered, own_addresses
+from lightning_ringstrategy.backend.wiring import machine
+from lightning_ringstrategy.cli.place import Place
+from lightning_ringstrategy.cli.report import Report
+from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
+from lightning_ringstrategy.options import RingOptions, Settings, resolve
+
+T = TypeVar("T")
+
+_PREFIX = "LIGHTNING_RING_"
+_SECRET = f"{_PREFIX}SECRET"
+_VARIABLES = [*(_PREFIX + field.name.upper() for field in fields(RingOptions)), _SECRET]
+_PACKAGE = "lightning-ringstrategy"
+# From less than any packet to more than any.
+_PROBE_BYTES = [2**power for power in range(9, 17)]
+
+
+def join(place: Place, options: RingOptions, report: Report) -> tuple[RingGroup, list[Card]]:
+    """The default group, and a card that describes each rank."""
+    with report.step("environment") as step:
+        settings = resolve(options)
+        step.summary = _environment(place, report)
+    with report.step("store") as step:
+        store = open_store(
+            place.address, place.port, place.rank, place.world_size, settings.timeout
+        )
+        cards = _roll_call(store, place, settings)
+        step.summary = f"{labels(cards)} met at {place.address}, port {store.port}"
+    with report.step("versions") as step:
+        one_release = partial(_expect_one_version, _PACKAGE)
+        cards = _meet(store, place, _describe_this_rank(), settings.timeout, one_release)
+        report.facts["ranks"] = cards
+        step.summary = _compare_versions(cards, report)
+    with report.step("ring") as step:
+        os.environ.update(MASTER_ADDR=place.address, MASTER_PORT=str(store.port))
+        group = bounded("the ring's set-up", settings, lambda: _open_ring(store, place, options))
+        step.summary = group.description.removeprefix("ring: ")
+    return group, cards
+
+
+def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
+    """For calls that wait on the store, which has no deadline once its host has dropped off."""
+    seconds = 2 * (settings.timeout + settings.peer_timeout).total_seconds() + 10
+    with Errand(lambda _: function()) as errand:
+        if not errand.ends_by(seconds):
+            raise RingTimeoutError(
+                f"{what} is still running on {socket.gethostname()} after {seconds:g} s.\n"
+                "Check that no host is frozen or cut off, starting with rank 0's."
+            )
+        return errand.result()
+
+
+def _environment(place: Place, report: Report) -> str:
+    host = socket.gethostname()
+    variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_PREFIX) and v}
+    for name in variables.keys() - _VARIABLES:
+        names = [known.removeprefix(_PREFIX) for known in _VARIABLES]
+        near = get_close_matches(name.removeprefix(_PREFIX).upper(), names, n=1)
+        hint = "".join(f" Did you mean {_PREFIX}{known}?" for known in near)
+        report.warn(f"{name} is set on {host}, but nothing reads it.{hint}")
+    addresses = [f"{a.interface} {a.ip}" for a in offered(own_addresses(), None) if a.up]
+    lines = [
+        f"rank {place.rank} of {place.world_size} on {host}, started by {place.launcher}",
+        f"addresses: {', '.join(addresses) or 'only loopback'}",
+    ]
+    if place.launcher != "--ranks" and place.address == "127.0.0.1":
+        lines.append("MASTER_ADDR is unset or 127.0.0.1, so only this host's ranks can meet")
+    for name in _VARIABLES:
+        if name in variables:
+            lines.append(f"{name} is set" if name == _SECRET else f"{name}={variables[name]}")
+    return "\n".join(lines)
+
+
+def _meet(
+    store: dist.Store,
+    place: Place,
+    facts: Card,
+    timeout: timedelta,
+    check: Callable[[list[Card]], None],
+) -> list[Card]:
+    """Every rank's facts. What `check` raises, all ranks raise before the store can close."""
+    card = {"rank": place.rank, "host": socket.gethostname(), **facts}
+    _, cards = meet(
+        dist.PrefixStore("lightning-ring", store),
+        card,
+        rank=place.rank,
+        members=range(place.world_size),
+        timeout=timeout,
+        check=check,
+        watch=lambda: None,
+    )
+    return [{key: other.get(key) for key in card} for other in cards]
+
+
+def _roll_call(store: dist.TCPStore, place: Place, settings: Settings) -> list[Card]:
+    if lost := _first_size_lost(store, place.rank, settings):
+        # Its short card tells the others. Their reply may well be too long to arrive.
+        with suppress(RingError):
+            _meet(store, place, {"lost": lost}, timedelta(seconds=1), _expect_no_black_hole)
+        _expect_no_black_hole([{"rank": place.rank, "host": socket.gethostname(), "lost": lost}])
+    return _meet(store, place, {}, settings.timeout, _expect_no_black_hole)
+
+
+def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int | None:
+    """A path that drops large packets would stall the meeting itself, with no word of why."""
+    passed: list[int] = []
+
+    def probe(_: threading.Event) -> None:
+        # A connection that loses a packet is of no more use.
+        spare = store.clone()  # type: ignore[attr-defined]
+        for size in _PROBE_BYTES:
+            spare.set(f"lightning-ring/probe/{rank}", "x" * size)
+            spare.get(f"lightning-ring/probe/{rank}")
+            passed.append(size)
+
+    with Errand(probe) as errand:
+        # Rank 0 has to hear of it before it gives up.
+        ended = errand.ends_by(min(settings.peer_timeout, settings.timeout / 2).total_seconds())
+    # Any other trouble with the store is the meeting's to name.
+    return None if ended or not passed else 2 * passed[-1]
+
+
+def _expect_no_black_hole(cards: Sequence[Card]) -> None:
+    if victims := [card for card in cards if "lost" in card]:
+        lost = min(card["lost"] for card in victims)
+        raise PeerLostError(
+            f"between {labels(victims)} and rank 0's store, messages of {lost // 2} bytes pass and "
+            f"those of {lost} vanish (an MTU black hole).\n"
+            "Give the interfaces and switches on that path the same MTU, or lower it on the hosts, "
+            "as with `ip link set eth0 mtu 1280`.",
+            [card["rank"] for card in victims],
+        )
+
+
+def _describe_this_rank() -> Card:
+    return {
+        "machine": machine(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "kernels": _core.KERNELS,
+        "versions": {
+            _PACKAGE: f"{version(_PACKAGE)} (protocol {_core.PROTOCOL_VERSION})",
+            "torch": torch.__version__.partition("+")[0],  # builds for any device work together
+            "lightning": version("lightning"),
+            "Python": ".".join(platform.python_version_tuple()[:2]),
+        },
+    }
+
+
+def _expect_one_version(name: str, cards: Sequence[Card]) -> None:
+    found = [card["versions"][name] for card in cards]
+    expect_same(f"the version of {name}", cards, found, "Install the same on every host.")
+
+
+def _compare_versions(cards: Sequence[Card], report: Report) -> str:
+    for name in cards[0]["versions"]:
+        try:
+            _expect_one_version(name, cards)
+        except MismatchError as error:
+            report.warn(str(error), error.ranks)
+    return ", ".join(f"{name} {number}" for name, number in cards[0]["versions"].items())
+
+
+def _open_ring(store: dist.Store, place: Place, options: RingOptions) -> RingGroup:
+    # The step's summary takes the place of the start-up line.
+    logging.getLogger("lightning_ringstrategy").setLevel(logging.WARNING)
+    dist.init_process_group(
+        NAME, store=store, rank=place.rank, world_size=place.world_size, pg_options=options
+    )
+    dist.new_group()  # as a Trainer does for its gradients
+    assert isinstance(dist.group.WORLD, RingGroup)
+    return dist.group.WORLD

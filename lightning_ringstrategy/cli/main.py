@@ -1,0 +1,101 @@
+"""Starts this host's ranks, takes each through a command, and sets the exit status."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.cli.arguments import parse
+from lightning_ringstrategy.cli.bench import bench
+from lightning_ringstrategy.cli.doctor import examine
+from lightning_ringstrategy.cli.joining import join
+from lightning_ringstrategy.cli.place import Place, places
+from lightning_ringstrategy.cli.report import Report
+from lightning_ringstrategy.errors import CorruptionError
+
+# Launchers kill every rank once one has failed. The one that speaks must get its word in first.
+_LINGER_SECONDS = 1.0
+
+
+def run() -> NoReturn:
+    # The ranks hold nothing that outlives them, so Ctrl-C can simply end each.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Python's own shutdown could wait for good on a store, or on Gloo, whose peer has gone.
+    os._exit(main())
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """0 if the ring works, even with warnings, and 1 if not. A bad command line exits with 2."""
+    arguments = parse(words)
+    try:
+        own, *others = places(arguments.ranks, arguments.hosts)
+    except ValueError as error:
+        report = Report(speaks=True, as_json=arguments.json)
+        with suppress(ValueError), report.step("environment"):
+            raise error
+        report.conclude()
+        return 1
+    # Forking saves each rank the seconds that torch takes to load, but macOS does not bear it.
+    process = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn").Process  # type: ignore[attr-defined]
+    children = [process(target=_run_child, args=(place, arguments)) for place in others]
+    try:
+        for child in children:
+            child.start()
+        return _run_rank(own, arguments)
+    finally:
+        # The verdict is in, but other hosts may be waiting for these ranks' last word.
+        deadline = time.monotonic() + _LINGER_SECONDS
+        for child in filter(lambda child: child.pid, children):
+            child.join(max(0, deadline - time.monotonic()))
+            child.kill()
+            child.join()
+
+
+def _run_child(place: Place, arguments: Namespace) -> NoReturn:
+    os._exit(_run_rank(place, arguments))
+
+
+def _run_rank(place: Place, arguments: Namespace) -> int:
+    torch.set_num_threads(1)
+    report = Report(speaks=place.speaks, as_json=arguments.json)
+    report.facts.update(rank=place.rank, world_size=place.world_size)
+    try:
+        _run_steps(place, arguments, report)
+    except Exception as error:
+        if report.failure is None:
+            raise
+        _leave(error)
+    report.conclude()
+    if (failure := report.failure) and not place.speaks and place.launcher != "--ranks":
+        # The others know only that this rank is missing, or the one that would speak is lost.
+        if failure.step in ("environment", "store") or 0 in failure.ranks:
+            print(f"[rank {place.rank}] {failure.error}: {failure.message}", file=sys.stderr)
+        time.sleep(_LINGER_SECONDS)
+    return 1 if failure else 0
+
+
+def _leave(error: Exception) -> None:
+    """Lets the other ranks end with this cause, and not with the loss of this rank."""
+    if isinstance(error, CorruptionError):  # they are about to raise it too
+        dist.destroy_process_group()
+    elif isinstance(dist.group.WORLD, RingGroup):
+        dist.group.WORLD.world.announce_failure(f"{type(error).__name__}: {error}")
+
+
+def _run_steps(place: Place, arguments: Namespace, report: Report) -> None:
+    group, cards = join(place, arguments.options, report)
+    if arguments.command == "doctor":
+        examine(group, cards, report)
+    else:
+        sizes, rounds, compare = arguments.sizes, arguments.rounds, arguments.compare
+        bench(group, cards, report, sizes=sizes, rounds=rounds, compare=compare)
+    dist.destroy_process_group()
