@@ -9,12 +9,14 @@ import time
 import warnings
 from datetime import timedelta
 
+import lightning.pytorch as pl
 import pytest
 import torch.distributed as dist
 from collective_checks import data, same, total
+from lightning.pytorch.demos.boring_classes import BoringModel
 from ranks import join_ring, outcomes, run
 
-from lightning_ringstrategy import RingOptions
+from lightning_ringstrategy import RingOptions, RingStrategy, _core
 from lightning_ringstrategy.backend import rendezvous
 from lightning_ringstrategy.backend.agreement import check_cards
 from lightning_ringstrategy.backend.errand import WaitingWarning
@@ -101,6 +103,27 @@ def test_a_plain_init_names_the_missing_rank_while_torch_holds_up_rank_0(tmp_pat
     for result in outcomes(miss_one_under_torchs_store, 3, tmp_path)[1:]:
         assert result.returned, result.trace
         assert "at set-up for rank 3." in one_error([result.value], RingTimeoutError, (3,))
+
+
+def fit_as(process, claims, folder):
+    rank, size = claims[process]
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
+    strategy = RingStrategy(timeout=2 if len(claims) < size else PATIENT)
+    trainer = pl.Trainer(strategy=strategy, accelerator="cpu", barebones=True, max_steps=1)
+    line_up(folder, "ready", process, len(claims))
+    return failure(trainer.fit, BoringModel())[0]
+
+
+@pytest.mark.parametrize(
+    ("claims", "kind", "words"),
+    [
+        ([(0, 4), (1, 4), (3, 4)], RingTimeoutError, "at set-up for rank 2."),
+        ([(0, 4), (2, 4), (2, 4), (3, 4)], MismatchError, "2 processes claim rank 2"),
+        ([(0, 4), (1, 4), (2, 3), (3, 4)], MismatchError, "disagree on world size"),
+    ],
+)
+def test_the_trainer_names_the_rank_too(claims, kind, words, tmp_path):
+    assert words in one_error(run(fit_as, len(claims), claims, tmp_path), kind, (2,))
 
 
 def miss_set_up(rank, absent, folder):
@@ -240,6 +263,50 @@ def test_mismatched_options_are_named_on_every_rank(name, values, at_fault):
     text = one_error(errors, MismatchError, at_fault)
     assert f"disagree on {name}" in text
     assert all(repr(value) in text for value in values)
+
+
+def differ(rank, subject, transport, start):
+    odd = rank == 2
+    os.environ["LIGHTNING_RING_TRANSPORT"] = transport
+    if subject == "protocol version":
+        _core.PROTOCOL_VERSION += odd
+    elif subject == "topology":
+        os.environ["LIGHTNING_RING_TOPOLOGY"] = "bidirectional" if odd else "ring"
+    elif subject == "LIGHTNING_RING_SECRET":
+        os.environ[subject] = "open barley" if odd else "open sesame"
+    elif not odd:
+        os.environ["LIGHTNING_RING_SECRET"] = "open sesame"
+    return failure(start)[0]
+
+
+def fit():
+    strategy = RingStrategy(timeout=PATIENT)
+    pl.Trainer(strategy=strategy, accelerator="cpu", barebones=True, max_steps=1).fit(BoringModel())
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        "protocol version",
+        "topology",
+        "whether LIGHTNING_RING_SECRET is set",
+        "LIGHTNING_RING_SECRET",
+    ],
+)
+@pytest.mark.parametrize(
+    ("transport", "start"),
+    [
+        ("shm", join_ring),
+        ("tcp", fit),
+        pytest.param("tcp", join_ring, marks=pytest.mark.long),
+        pytest.param("shm", fit, marks=pytest.mark.long),
+    ],
+)
+def test_the_one_rank_of_four_that_differs_is_named(subject, transport, start):
+    for error in run(differ, 4, subject, transport, start):
+        assert (type(error), error.ranks) == (MismatchError, (2,)), error
+        assert f"ranks disagree on {subject}" in str(error)
+        assert "open " not in str(error)
 
 
 def test_a_rank_that_knows_only_the_first_releases_keys_is_named():
