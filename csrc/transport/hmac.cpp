@@ -1,22 +1,32 @@
 #include "transport/hmac.h"
 
+#ifdef __APPLE__
+#include <CommonCrypto/CommonHMAC.h>
+#else
 #include <dlfcn.h>
+#endif
 
 #include <stdexcept>
-#include <string>
 
 namespace ring {
+
+#ifdef __APPLE__
+
+Digest hmac(std::string_view key, std::span<const std::uint8_t> message) {
+  Digest digest{};
+  CCHmac(kCCHmacAlgSHA256, key.data(), key.size(), message.data(), message.size(), digest.data());
+  return digest;
+}
+
+#else
+
 namespace {
 
 template <class Function>
 Function* crypto_function(const char* name) {
-#ifdef __APPLE__
-  void* const found = dlsym(RTLD_DEFAULT, name);
-#else
   void* library = dlopen("libcrypto.so.3", RTLD_NOW);
   if (!library) library = dlopen("libcrypto.so.1.1", RTLD_NOW);
   void* const found = library ? dlsym(library, name) : nullptr;
-#endif
   if (!found) {
     throw std::runtime_error(
         "LIGHTNING_RING_SECRET needs OpenSSL's libcrypto, version 3 or 1.1, which is not "
@@ -28,23 +38,18 @@ Function* crypto_function(const char* name) {
 }  // namespace
 
 Digest hmac(std::string_view key, std::span<const std::uint8_t> message) {
-  Digest digest{};
-#ifdef __APPLE__
-  constexpr std::uint32_t kSha256 = 2;  // kCCHmacAlgSHA256
-  static const auto compute = crypto_function<void(std::uint32_t, const void*, std::size_t,
-                                                   const void*, std::size_t, void*)>("CCHmac");
-  compute(kSha256, key.data(), key.size(), message.data(), message.size(), digest.data());
-#else
   static const void* const sha256 = crypto_function<const void*()>("EVP_sha256")();
   static const auto compute = crypto_function<void*(const void*, const void*, int, const void*,
                                                     std::size_t, void*, unsigned*)>("HMAC");
+  Digest digest{};
   if (!compute(sha256, key.data(), static_cast<int>(key.size()), message.data(), message.size(),
                digest.data(), nullptr)) {
     throw std::runtime_error("OpenSSL could not compute an HMAC");
   }
-#endif
   return digest;
 }
+
+#endif
 
 bool same_bytes(std::span<const std::uint8_t> a, std::span<const std::uint8_t> b) {
   volatile int difference = a.size() != b.size();

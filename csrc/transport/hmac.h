@@ -1,4 +1,4 @@
-// HMAC-SHA256 from the system's library: OpenSSL, or CommonCrypto on macOS. It is loaded on first
+// HMAC-SHA256 from the system's library: CommonCrypto on macOS, or OpenSSL. That is loaded on first
 // use, so only a job with a secret needs it, and building needs no headers.
 #pragma once
 

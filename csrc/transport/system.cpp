@@ -14,6 +14,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#include <mach/vm_inherit.h>
+#endif
+
 #include <cerrno>
 #include <cstring>
 #include <mutex>
@@ -152,6 +156,10 @@ Descriptor prepare(Descriptor socket, bool tcp) {
   if (tcp) setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 #ifdef __APPLE__
   setsockopt(socket.get(), SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+  // A local socket holds 8 KiB, and would cut off the last report of a rank that exits.
+  const int room = 256 * 1024;
+  if (!tcp) setsockopt(socket.get(), SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
+  if (!tcp) setsockopt(socket.get(), SOL_SOCKET, SO_RCVBUF, &room, sizeof room);
 #endif
   return socket;
 }
