@@ -1,6 +1,7 @@
 """This host's addresses and routes, and the socket on which a rank listens."""
 
 import errno
+import re
 import socket
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ import psutil
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _MOST_ADDRESSES = 32  # a container host has one for every container
+# A Mac has about ten of these, for AirDrop, iCloud and its own chips. Their link-local addresses
+# lead to no peer, and their pairs would use up the attempts before a Thunderbolt cable's turn.
+_APPLES_OWN = re.compile(r"(anpi|ap|awdl|llw|utun)\d+")
 
 
 class Address(NamedTuple):
@@ -71,6 +75,7 @@ def offered(own: Sequence[Address], listed: Sequence[str] | None) -> list[Addres
         address
         for address in own
         if address.link_local
+        and (listed or not _APPLES_OWN.fullmatch(address.interface))
         and (
             address.interface in sharing
             or (address in chosen and address.interface not in numbered)
