@@ -141,9 +141,13 @@ std::optional<News> decode(std::string_view bytes, int ranks) {
   Reader reader(bytes, ranks);
   reader(report);
   if (!reader.succeeded()) return std::nullopt;
-  if (report.rank != kNoRank) return report;
-  if (report.complaint) return *report.complaint;
-  return std::nullopt;
+  if (report.rank == kNoRank) {
+    if (report.complaint) return *report.complaint;
+    return std::nullopt;
+  }
+  // The diagnosis hears only those who testify, and needs a complaint from one of them.
+  if (report.complaint && !report.testifies) return std::nullopt;
+  return report;
 }
 
 }  // namespace ring
