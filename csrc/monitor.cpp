@@ -234,10 +234,12 @@ bool Monitor::may_decide() const {
     }
   }
   // The majority is plain only once every rank has made its call.
-  const auto versions = scene_.disagreement();
-  if (!versions.empty() && versions.size() < versions.front().group->members.size()) {
-    needed = kForWitnesses;
-  }
+  auto calls = scene_.disagreement();
+  if (calls.empty()) calls = scene_.deadlock();
+  const auto lacks_some = [&](const Stand& stand) {
+    return calls.size() < stand.group->members.size();
+  };
+  if (std::ranges::any_of(calls, lacks_some)) needed = kForWitnesses;
   return inquiry_ >= needed;
 }
 
