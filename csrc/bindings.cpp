@@ -71,9 +71,14 @@ void translate(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Fault& fault) {
-    const py::object type = py::module_::import("lightning_ringstrategy.errors")
-                                .attr(kTypes[static_cast<int>(fault.kind)]);
-    py::set_error(type, type(python::text(fault.what()), fault.ranks));
+    try {
+      const py::object type = py::module_::import("lightning_ringstrategy.errors")
+                                  .attr(kTypes[static_cast<int>(fault.kind)]);
+      py::set_error(type, type(python::text(fault.what()), fault.ranks));
+    } catch (py::error_already_set& interruption) {
+      // A pending signal's handler has run, as when Ctrl-C reached a peer just before this rank.
+      interruption.restore();
+    }
   }
 }
 

@@ -246,6 +246,12 @@ def press_ctrl_c_as_a_call_is_queued(rank):
             dist.irecv(blank(2**20), 1)
     with pytest.raises(RingError):
         dist.barrier()
+    # A signal that is pending is handled in the first Python code to run: the fault's constructor.
+    with (
+        mock.patch.object(RingError, "__init__", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        dist.barrier()
     return True
 
 
