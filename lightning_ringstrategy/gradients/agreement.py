@@ -1,12 +1,9 @@
 """Finds where ranks differ, and which of them are at fault."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import zip_longest
 
 from lightning_ringstrategy.errors import MismatchError
-from lightning_ringstrategy.gradients.exchange import Exchange
 
 
 def sides(values: Sequence[Hashable]) -> list[list[int]]:
@@ -36,10 +33,3 @@ def expect_same(values: Sequence[Hashable], what: str, advice: str) -> None:
         width = max(len(name_ranks(side)) for side in groups)
         lines = "".join(f"  {name_ranks(side):{width}}  {values[side[0]]}\n" for side in groups)
         raise MismatchError(f"ranks disagree on {what}\n{lines}{advice}", at_fault(values))
-
-
-def compare(exchange: Exchange, entries: list[str], what: str, advice: str) -> None:
-    """Raises on every rank, with the first entry that differs, unless all have the same."""
-    if len(set(exchange.gather(zlib.crc32(repr(entries).encode())))) > 1:
-        for values in zip_longest(*exchange.gather(entries), fillvalue="nothing more"):
-            expect_same(values, what, advice)

@@ -36,7 +36,8 @@ class DriftCheck:
         self._replicas.adopt()
         named = self._replicas.parameters()
         hashes = [fingerprint(tensor) for tensor in named.values()]
-        if len(set(self._exchange.gather(zlib.crc32(repr(hashes).encode())))) == 1:
+        digest = zlib.crc32(repr(hashes).encode())
+        if len(set(self._exchange.gather(digest, "compares the replicas"))) == 1:
             return
         self._replicas.check_alike("the model", named)
         alike = len(set(self._exchange.gather(_arithmetic(named)))) == 1

@@ -1,7 +1,9 @@
 """The few ways in which this package moves data, on the ring or on a foreign backend."""
 
 import pickle
+import zlib
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.gradients.agreement import expect_same
 
 T = TypeVar("T")
 
@@ -19,6 +22,11 @@ Wait = Callable[[], list[tuple[int, int]]]
 # of turn, from passing for it.
 _NOTE_BYTES = 509
 _LENGTH_BYTES = 8
+
+_KEEP_STEP = (
+    "Every rank must run the same loops, with the same limits. Look for a condition on the rank "
+    "or the clock."
+)
 
 
 class Exchange:
@@ -31,15 +39,24 @@ class Exchange:
         self.size = group.size()
         self.uses_tcp = isinstance(group, RingGroup) and group.uses_tcp
 
-    def gather(self, note: T) -> list[T]:
-        """Every rank's picklable note."""
-        text = pickle.dumps(note)
+    def gather(self, note: T, doing: str = "does other work", advice: str = _KEEP_STEP) -> list[T]:
+        """Every rank's picklable note, once it is certain that all are `doing` the same."""
+        text = pickle.dumps((doing, note))
         framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
         rows = self._gather_bytes(framed[:_NOTE_BYTES], _NOTE_BYTES)
         longest = _LENGTH_BYTES + max(int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows)
         if longest > _NOTE_BYTES:
             rows = self._gather_bytes(framed, longest)
-        return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
+        doings, notes = zip(*(pickle.loads(row[_LENGTH_BYTES:]) for row in rows), strict=True)
+        expect_same(doings, "what comes next", advice)
+        return list(notes)
+
+    def compare(self, entries: list[str], what: str, advice: str) -> None:
+        """Raises on every rank, with the first entry that differs, unless all have the same."""
+        doing = f"compares {what}"
+        if len(set(self.gather(zlib.crc32(repr(entries).encode()), doing))) > 1:
+            for values in zip_longest(*self.gather(entries, doing), fillvalue="nothing more"):
+                expect_same(values, what, advice)
 
     def broadcast(self, note: T, source: int = 0) -> T:
         box: list[Any] = [note]

@@ -82,7 +82,7 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         exchange = Exchange(group or dist.group.WORLD, tensor.device)  # type: ignore[arg-type]
-        shapes = exchange.gather(tuple(tensor.shape))
+        shapes = exchange.gather(tuple(tensor.shape), "calls all_gather")
         if len(set(rests := [shape[1:] for shape in shapes])) > 1:
             members = dist.get_process_group_ranks(exchange.group)
             found = (

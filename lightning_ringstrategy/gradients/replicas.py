@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from torch import Tensor, nn
 
 from lightning_ringstrategy.errors import MismatchError
-from lightning_ringstrategy.gradients.agreement import at_fault, compare, name_ranks
+from lightning_ringstrategy.gradients.agreement import at_fault, name_ranks
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.fingerprint import fingerprint
 
@@ -65,7 +65,7 @@ class Replicas:
 
     def check_alike(self, what: str, tensors: dict[str, Tensor]) -> None:
         """Raises on every rank, naming the first difference, unless all have the same tensors."""
-        compare(self.exchange, describe(tensors), what, SAME_MODEL)
+        self.exchange.compare(describe(tensors), what, SAME_MODEL)
 
     def _copy(self, tensors: dict[str, Tensor], *, always: bool = False) -> None:
         if tensors or always:

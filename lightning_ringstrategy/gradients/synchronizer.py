@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.gradients.agreement import compare, expect_same
 from lightning_ringstrategy.gradients.compression import Compressor
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
@@ -99,14 +98,12 @@ class Synchronizer:
 
     def meet(self, doing: str, note: T) -> list[T]:
         """Every rank's note, once it is certain that all are `doing` the same."""
-        doings, notes = zip(*self._exchange.gather((doing, note)), strict=True)
-        expect_same(
-            doings,
-            "what comes next",
+        return self._exchange.gather(
+            note,
+            doing,
             "Under manual optimisation every rank must make the same backward calls and optimizer "
             "steps. To leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'.",
         )
-        return list(notes)
 
     def set_by_hand(self, parameters: list[Tensor]) -> bool:
         """Whether any gradient comes from no backward pass since the last call that named it."""
@@ -137,7 +134,8 @@ class Synchronizer:
         for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
             for rank, position in self._exchange.start_mean([tensors[i] for i in bucket])():
                 culprits.setdefault(rank, names[bucket[position]])
-        findings = [found for own in self._exchange.gather(culprits) for found in own.items()]
+        everyones = self._exchange.gather(culprits, "averages the parameters")
+        findings = [found for own in everyones for found in own.items()]
         self._overflows.report(findings, "parameter")
         self._diverged.clear()
 
@@ -187,7 +185,7 @@ class Synchronizer:
         return weight if 0 <= weight < math.inf else f"it must be finite and >= 0; got {weight}"
 
     def _compare_plans(self, plan: Plan) -> None:
-        compare(self._exchange, plan.entries, "the trainable parameters", SAME_MODEL)
+        self._exchange.compare(plan.entries, "the trainable parameters", SAME_MODEL)
 
 
 def _check_weights(weights: tuple[float | str, ...]) -> None:

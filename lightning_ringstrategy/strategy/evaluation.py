@@ -161,7 +161,7 @@ class _InStep:
             self._ahead = next(self._fetcher, None)
             self._exhausted = self._ahead is None
         own = None if self._ahead is None else (self._ahead[2], self._ahead[1], self._fetcher.done)
-        places = self._exchange.gather(own)
+        places = self._exchange.gather(own, "fetches a batch to evaluate")
         if not any(places):
             raise StopIteration
         loader, index, _ = min(place for place in places if place)

@@ -13,7 +13,7 @@ def count_by_longest(patches: Patches, loop_module: ModuleType, exchange: Exchan
     """Otherwise Lightning refuses a rank with no batch, or lets it skip the loop and its hooks."""
 
     def count(original: Callable[..., float], stage: object, length: float, limit: float) -> float:
-        return original(stage, max(exchange.gather(length)), limit)
+        return original(stage, max(exchange.gather(length, "counts its batches")), limit)
 
     patches.wrap(loop_module, "_parse_num_batches", count)
     patches.wrap(loop_module, "has_len_all_ranks", _has_len)

@@ -76,7 +76,8 @@ class NamedLogging:
         results = self._trainer._results
         assert results is not None
         held = [tuple(entry) for entry in self._held.pop(id(results), [])]
-        arrivals, everyones = zip(*self._exchange.gather((arrived, held)), strict=True)
+        notes = self._exchange.gather((arrived, held), "shares what it has logged")
+        arrivals, everyones = zip(*notes, strict=True)
         # A key logged twice in a step stays two values.
         merged: defaultdict[tuple[object, ...], list[_Entry]] = defaultdict(list)
         for entries in everyones:
@@ -188,7 +189,7 @@ class NamedLogging:
     def _monitor_value(self, get: Callable[[str], Any], key: str) -> float | None:
         """The ranks' mean, or a value without sync_dist would split their ReduceLROnPlateau."""
         own = get(key)
-        values = self._exchange.gather(None if own is None else float(own))
+        values = self._exchange.gather(None if own is None else float(own), "steps a scheduler")
         found = [value for value in values if value is not None]
         if not found:
             return None

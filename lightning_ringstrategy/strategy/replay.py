@@ -63,7 +63,7 @@ class ReplayedTraining:
         item = None if self._fetcher.done else next(self._fetcher, None)
         batch = None if item is None else item[0]
         own = item is not None, batch is not None, self._spare is not None, self._fetcher.done
-        supplies = [_Supply(*supply) for supply in self._exchange.gather(own)]
+        supplies = list(map(_Supply._make, self._exchange.gather(own, "fetches a training batch")))
         self.done = all(supply.done for supply in supplies)
         if not any(supply.fetched for supply in supplies):
             raise StopIteration
@@ -82,7 +82,7 @@ class ReplayedTraining:
         return batch, 0, 0  # the loop counts batches itself
 
     def _longest(self, sized_len: Callable[[Any], int | None], loader: Any) -> int | None:
-        lengths = self._exchange.gather(sized_len(loader))
+        lengths = self._exchange.gather(sized_len(loader), "measures its loader")
         return None if None in lengths else max(length or 0 for length in lengths)
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
