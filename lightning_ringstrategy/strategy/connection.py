@@ -4,10 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from types import FrameType
 from weakref import WeakKeyDictionary
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
@@ -60,20 +58,9 @@ def gradient_group(options: RingOptions) -> dist.ProcessGroup:
     return groups[options]
 
 
-def tame_lightning(patches: internals.Patches, trainer: pl.Trainer) -> None:
+def keep_gloo_out(patches: internals.Patches) -> None:
     if isinstance(dist.group.WORLD, RingGroup):
         patches.set(internals.data_connector, "_InfiniteBarrier", _patient_barrier)
-
-    # Lightning's handler broadcasts, which would land between any two of this rank's calls.
-    # The broadcast that it makes before each batch spreads the news anyway.
-    signals = trainer._signal_connector
-
-    def on_sigterm(signum: int, frame: FrameType | None) -> None:
-        if not signals.received_sigterm and trainer.strategy.launcher is not None:
-            trainer.strategy.launcher.kill(signum)
-        signals.received_sigterm = True
-
-    patches.set(signals, "_sigterm_notifier_fn", on_sigterm)
 
 
 @contextmanager
@@ -83,11 +70,5 @@ def _patient_barrier() -> Iterator[Callable[[], object]]:
     def barrier() -> None:
         dist.barrier(timeout=timedelta(days=10_000))
 
-    try:
-        yield barrier
-    except BaseException:
-        # The others would wait for as long as this process lives.
-        assert dist.group.WORLD is not None
-        dist.group.WORLD.abort()
-        raise
+    yield barrier
     barrier()

@@ -15,6 +15,7 @@ from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as IterFetcher
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as SpawnLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
+from lightning.pytorch.strategies.launchers import subprocess_script
 from lightning.pytorch.strategies.launchers.launcher import _Launcher as Launcher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors import data_connector
@@ -40,6 +41,7 @@ __all__ = [
     "init_dist_connection",
     "prediction_loop",
     "share_cores",
+    "subprocess_script",
 ]
 
 

@@ -1,7 +1,10 @@
 """How the ranks of a run are started."""
 
 import os
+import signal
+import subprocess
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.environment import Launched
+from lightning_ringstrategy.strategy.family import family
 
 
 def choose_launcher(strategy: DDPStrategy) -> internals.Launcher:
@@ -21,7 +25,7 @@ def choose_launcher(strategy: DDPStrategy) -> internals.Launcher:
         return _AlreadyStarted()
     if method == "popen":
         return _Scripts(environment, strategy.num_processes, strategy.num_nodes)
-    return internals.SpawnLauncher(strategy, start_method=method)
+    return _Workers(strategy, start_method=method)
 
 
 def follow_launcher(strategy: DDPStrategy, exchange: Exchange) -> None:
@@ -41,9 +45,42 @@ def follow_launcher(strategy: DDPStrategy, exchange: Exchange) -> None:
 
 
 class _Scripts(internals.ScriptLauncher):
-    def _call_children_scripts(self) -> None:
+    def launch(
+        self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kw: Any
+    ) -> Any:
+        self.cluster_environment.validate_settings(self.num_processes, self.num_nodes)
+        ranks = family()
+        if not self.cluster_environment.creates_processes_externally:
+            ranks.start(self._spawn)
+        internals.share_cores(self.num_processes)
+        ranks.run_starts()
+        try:
+            return _as_rank(trainer, function, *args, **kw)
+        except BaseException as error:
+            ranks.run_fails(error)
+            raise
+
+    def kill(self, signum: int) -> None:
+        family().signal(signum)
+
+    def _spawn(self) -> list[subprocess.Popen[bytes]]:
         os.environ.pop("RANK", None)  # a scheduler's number for this host; no child's rank
-        super()._call_children_scripts()
+        self._call_children_scripts()
+        return self.procs
+
+
+class _Workers(internals.SpawnLauncher):
+    def launch(
+        self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kw: Any
+    ) -> Any:
+        try:
+            return super().launch(
+                partial(_as_rank, trainer, function), *args, trainer=trainer, **kw
+            )
+        except KeyboardInterrupt:
+            # A notebook interrupts this process alone, and the ranks would train on.
+            self.kill(signal.SIGKILL)
+            raise
 
 
 class _AlreadyStarted(internals.Launcher):
@@ -54,7 +91,17 @@ class _AlreadyStarted(internals.Launcher):
     def launch(
         self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kw: Any
     ) -> Any:
-        return function(*args, **kw)
+        return _as_rank(trainer, function, *args, **kw)
 
     def kill(self, signum: int) -> None:
         """It has no children."""
+
+
+def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The strategy's `on_exception` comes after the user's, and never in a spawned rank."""
+    try:
+        return function(*args, **kwargs)
+    except BaseException as error:
+        if trainer is not None:
+            trainer.strategy._report(error)
+        raise

@@ -26,13 +26,15 @@ from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
 from lightning_ringstrategy.gradients.exchange import Exchange, float64_device
 from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.options import RingOptions, choice, given, unknown_option
+from lightning_ringstrategy.options import RingOptions, choice, given, resolve, unknown_option
 from lightning_ringstrategy.strategy import connection
 from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
+from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.internals import Patches
 from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_launcher
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.signals import AgreedSignals
 from lightning_ringstrategy.strategy.training import Training, scaled
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
@@ -127,6 +129,8 @@ class RingStrategy(DDPStrategy):
         self._patches: Patches | None = None
         self._training: Training | None = None
         self._evaluation: UnpaddedEvaluation | None = None
+        self._failure: FailureReport | None = None
+        self._signals: AgreedSignals | None = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -162,13 +166,16 @@ class RingStrategy(DDPStrategy):
         self._patches = patches = Patches()
         trainer = self.lightning_module.trainer
         exchange = self._exchange(dist.group.WORLD)
+        self._failure = FailureReport(patches, trainer)
         follow_launcher(self, exchange)
-        connection.tame_lightning(patches, trainer)
+        connection.keep_gloo_out(patches)
         # Before the `setup` hooks, which may already ask for the number of batches.
         logging = NamedLogging(patches, trainer, exchange)
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
         buffers = self._settings.broadcast_buffers
         ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
+        patience = resolve(self._options).peer_timeout
+        self._signals = AgreedSignals(patches, trainer, exchange, patience)
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
@@ -256,21 +263,32 @@ class RingStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._training is not None and self._aggregation.average_every is not None:
-            self._training.alignment.agree()
+            assert self._failure is not None
+            if self._failure.in_step():
+                self._training.alignment.agree()
         return super().lightning_module_state_dict()
 
     def on_exception(self, exception: BaseException) -> None:
-        if self._evaluation is not None:
-            self._evaluation.explain(exception)
+        self._report(exception)
 
     def teardown(self) -> None:
         self._end_run()
         super().teardown()
 
+    def _report(self, error: BaseException) -> None:
+        """Our launchers call it before any `on_exception` hook."""
+        if self._failure is None or self._failure.made:
+            return
+        if self._signals is not None:
+            self._signals.stand_down()
+        if self._evaluation is not None:
+            self._evaluation.explain(error)
+        self._failure.make(error)
+
     def _end_run(self) -> None:
         if self._patches is not None:
             self._patches.close()
-        self._patches = self._training = self._evaluation = None
+        self._patches = self._training = self._evaluation = self._failure = self._signals = None
 
     def _exchange(self, group: dist.ProcessGroup | None) -> Exchange:
         assert group is not None

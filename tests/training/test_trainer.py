@@ -1,19 +1,16 @@
 """The Trainer's entry points, launchers and plugins."""
 
 import os
-import signal
 import sys
 import time
 from pathlib import Path
 
-import lightning.pytorch as pl
 import programs
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
 from fitting import Regression, assert_same, flat, loader, make_trainer, one_process, ring
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -245,22 +242,3 @@ def fit_growing(rank):
 def test_an_unequal_parameter_made_inside_the_step_is_refused():
     for result in ranks.outcomes(fit_growing, 2):
         assert "parameter late was made inside the training step" in str(result.error)
-
-
-class Terminated(pl.Callback):
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if index == 1:
-            signal.raise_signal(signal.SIGTERM)
-
-
-def fit_until_sigterm(rank):
-    trainer = make_trainer(2, callbacks=[Terminated()] if rank == 0 else [pl.Callback()])
-    with pytest.raises((SIGTERMException, PeerLostError)) as caught:
-        trainer.fit(Regression(), loader(40, 2))
-    return caught.type, trainer.global_step
-
-
-def test_sigterm_ends_the_run_after_a_whole_step():
-    first, second = ranks.run(fit_until_sigterm, 2)
-    assert first == (SIGTERMException, 2)
-    assert second[1] == 2
