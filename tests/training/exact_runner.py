@@ -120,14 +120,15 @@ class Module(pl.LightningModule):
         return self.case.optimizers(self.model)
 
 
-def on_ranks(rank, case, strategy=None):
+def on_ranks(rank, case, strategy=None, options=None):
     """Returns this rank's final state and what its hooks saw."""
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(rank)  # the replicas start out different
     module = Module(case, stock=strategy is not None)
     trainer = make_trainer(
         RANKS,
-        strategy or ring(loss_aggregation=case.aggregation, bucket_cap_mb=300 / 2**20),
+        strategy
+        or ring(loss_aggregation=case.aggregation, bucket_cap_mb=300 / 2**20, **options or {}),
         max_epochs=EPOCHS,
         accumulate_grad_batches=case.accumulate,
         gradient_clip_val=case.clip,

@@ -1,8 +1,5 @@
 """Compression through the reducer, on three ranks over TCP, against one process."""
 
-import csv
-import sys
-
 import lightning.pytorch as pl
 import programs
 import pytest
@@ -189,18 +186,29 @@ def test_shared_memory_needs_no_residual(results):
     assert all(taken is None for taken, _ in results[0]["shm residuals"])
 
 
-def validation_loss(folder, codec):
-    overrides = "strategy/transport=tcp", f"strategy/compression={codec}", f"hydra.run.dir={codec}"
-    script = programs.ROOT / "examples/gpt/train.py"
-    programs.succeed(sys.executable, script, *overrides, cwd=folder, deadline=3600)
-    rows = csv.DictReader((folder / codec / "logs/metrics.csv").read_text().splitlines())
-    return [float(row["val_loss"]) for row in rows if row["val_loss"]][-1]
+def validation_loss(folder, codec, overrides):
+    (folder / codec).mkdir()
+    overrides = "strategy/transport=tcp", f"strategy/compression={codec}", *overrides
+    output, _ = programs.Recipe("gpt").train_forked(folder / codec, *overrides)
+    return programs.curve(output, "val_loss")[-1]
 
 
-@pytest.mark.long
-def test_the_gpt_recipe_ends_within_a_hundredth_of_the_uncompressed_loss(tmp_path):
-    """Prints, under `-s`, the losses in docs/configuration.md."""
-    losses = {codec: validation_loss(tmp_path, codec) for codec in ("none", *ROUNDING)}
+BRIEF = ["trainer.max_steps=20", "trainer.val_check_interval=1.0", "+trainer.limit_val_batches=2"]
+BRIEF += ["model.width=32", "model.layers=1", "sample.length=1"]
+
+
+@pytest.mark.parametrize(
+    ("codecs", "overrides"),
+    [
+        pytest.param(["int8"], BRIEF, id="brief"),
+        pytest.param(ROUNDING, [], id="whole", marks=pytest.mark.long),
+    ],
+)
+def test_the_gpt_recipe_ends_within_a_hundredth_of_the_uncompressed_loss(
+    tmp_path, codecs, overrides
+):
+    """Prints, under `-s`, the losses in docs/exactness.md."""
+    losses = {codec: validation_loss(tmp_path, codec, overrides) for codec in ("none", *codecs)}
     print(losses)
-    assert len(set(losses.values())) == 4
+    assert len(set(losses.values())) == len(losses)
     assert losses == pytest.approx(dict.fromkeys(losses, losses["none"]), rel=0.01)

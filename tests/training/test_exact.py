@@ -1,10 +1,13 @@
 """Three ranks compute what one process of plain torch would."""
 
+import os
 from datetime import timedelta
 
+import hosts
 import pytest
 import ranks
 import torch
+import torch.distributed as dist
 from exact_cases import CASES, Plain
 from exact_runner import RANKS, in_one_process, on_ranks
 from fitting import assert_same
@@ -19,8 +22,55 @@ def _restore_default_dtype():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_matches_one_process(case):
+    check(case, ranks.run(on_ranks, RANKS, case()))
+
+
+# Between them: weights, a changing plan, several dtypes and layouts, sparse and late gradients,
+# uneven data, and collectives inside backward.
+SAMPLED = {
+    *("Weighted", "Unfrozen", "MixedDtypes", "ChannelsLast", "SparseOnSomeRanks"),
+    *("ReentrantCheckpointing", "ContrastiveUneven", "SyncBatchNorm"),
+}
+NETWORKS = {
+    "hierarchical": {"topology": "hierarchical"},
+    "two cables": {"interfaces": ["eth0", "eth1"]},
+    "gloo": {"process_group_backend": "gloo"},
+}
+
+
+def train_each(rank, cases, options):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks.shrink_pieces()
+    results = [on_ranks(rank, case(), options=options) for case in cases]
+    links = getattr(dist.group.WORLD, "links", ())
+    return results, sorted((link.transport, len(link.interfaces)) for link in links)
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_matches_one_process_on_other_networks(network, every):
+    cases = [case for case in CASES if every or case.__name__ in SAMPLED]
+    arguments = cases, NETWORKS[network]
+    if network == "gloo":
+        found = ranks.run(train_each, RANKS, *arguments, deadline=900)
+    else:
+        with hosts.cluster() as cluster:
+            a, b, c = cluster.hosts(3)
+            for _ in range(2):
+                cluster.switch([a, b, c])
+            placement = [a, b, a if network == "hierarchical" else c]
+            found = hosts.run(train_each, placement, *arguments, deadline=900)
+    results, links = zip(*found, strict=True)
+    if network == "hierarchical":
+        assert {transport for transport, _ in links[0]} == {"shm", "tcp"}
+    if network == "two cables":
+        assert links[0] == [("tcp", 2)] * RANKS
+    for case, *by_rank in zip(cases, *results, strict=True):
+        check(case, by_rank)
+
+
+def check(case, results):
     state, steps = in_one_process(case())
-    results = ranks.run(on_ranks, RANKS, case())
     for own_state, seen in results:
         assert_same(own_state, results[0][0], tolerance=0)
         assert_same(own_state, state)
