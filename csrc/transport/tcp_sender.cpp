@@ -356,8 +356,12 @@ class TcpSender final : public Sender {
       text += (&path == &paths_[0] ? " to " : " or ") + path.address + " port " +
               std::to_string(path.port);
     }
-    const std::string reason = line_->status().reason;
-    return text + " (" + (reason.empty() ? "it connects, so check the MTU" : reason) + ")";
+    std::string reason = line_->status().reason;
+    if (reason.empty()) {
+      const bool reconnected = incident_ && working().any();
+      reason = reconnected ? "it connects, so check the MTU" : "no answer, or too small an MTU";
+    }
+    return text + " (" + reason + ")";
   }
 
   Fault unreachable(const std::string& reason) const { return lost(policy_.self, peer(), reason); }
