@@ -5,11 +5,11 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 CORE := $(shell find csrc -name '*.cpp' -o -name '*.h')
-CORE_TESTS := $(wildcard tests/core/*.cpp tests/core/*.h)
+CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune test test-setup sanitized pytest test-long bench bench-network lint format install clean
+.PHONY: train heat finetune test test-setup sanitized pytest test-long bench bench-network bench-faults lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -42,6 +42,9 @@ bench: install
 
 bench-network: install
 	python -m benchmarks.network $(ARGS)
+
+bench-faults: install
+	python -m benchmarks.faults $(ARGS)
 
 lint: .venv/dev
 	ruff check .
