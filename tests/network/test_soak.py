@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 from mixed_calls import MixedCalls
-from ranks import join_ring
+from ranks import join_ring, shrink_pieces
 
 from benchmarks.faults_network import alter_bytes, mend, reset_connections
 from lightning_ringstrategy import RingOptions
@@ -68,6 +68,8 @@ def resident_bytes():
 
 def soak(rank, calls, faults):
     """Returns how many links were resumed, and how many bytes the last four fifths have added."""
+    # A link's buffers take memory only as they are first used. Large ones would pass for a leak.
+    shrink_pieces(piece_bytes=32 * 1024, slots=4, small_bytes=32 * 1024)
     join_ring(interfaces=CABLES)
     groups = {
         (0, 1, 2, 3): dist.group.WORLD,
