@@ -56,12 +56,7 @@ def meet(
         if not errand.ends_by(warning_delay(seconds), watch):
             visit.warn()
         if not errand.ends_by(seconds + _STORE_SECONDS, watch):
-            raise PeerLostError(
-                f"{labels([card['seat']])} gets no answer from the store during set-up.\n"
-                "Rank 0 usually hosts it. Either its host is frozen or cut off, or the path "
-                "drops large packets: check the MTU.",
-                [0],
-            )
+            raise silent_store(labels([card["seat"]]))
         cards = errand.result()
     try:
         roster.check_roster(cards)
@@ -71,6 +66,15 @@ def meet(
             errand.ends_by(_GRACE_SECONDS)
         raise
     return bytes.fromhex(cards[0]["mark"]), cards
+
+
+def silent_store(who: str) -> PeerLostError:
+    return PeerLostError(
+        f"{who} gets no answer from the store during set-up.\n"
+        "Rank 0 usually hosts it. Either its host is frozen or cut off, or the path "
+        "drops large packets: check the MTU.",
+        [0],
+    )
 
 
 class _Visit:

@@ -10,6 +10,7 @@ from programs import ROOT
 from ranks import join_ring
 
 from lightning_ringstrategy import PeerLostError, RingError, RingOptions
+from lightning_ringstrategy.backend.survey.search import Search
 
 
 @pytest.fixture
@@ -73,6 +74,33 @@ def test_a_black_hole_is_avoided(cluster):
     cluster.cable(a, b)
     b.drop('iifname "eth1" meta length > 1400')
     assert links_of([a, b]) == {(0, 1): ["eth0"], (1, 0): ["eth0"]}
+
+
+def lose_the_store(rank, host, match):
+    """After the first round of probes, `host` drops what matches."""
+    share = Search._share
+
+    def late(search, *arguments):
+        if rank == 1:
+            host.drop(match)
+        share(search, *arguments)
+
+    Search._share = late
+    join_ring(timeout=8, peer_timeout=0.5)
+
+
+@pytest.mark.parametrize("match", ["meta length > 1400", pytest.param("", marks=pytest.mark.long)])
+def test_a_store_that_stops_answering_during_the_survey_ends_set_up(cluster, match):
+    a, b = cluster.hosts(2)
+    cluster.cable(a, b)
+    a.ip(*(f"address add 10.0.0.{number}/24 dev eth0" for number in range(10, 22)))  # a long post
+    first, second = (o.error for o in hosts.outcomes(lose_the_store, [a, b], a, match, deadline=60))
+    assert isinstance(first, PeerLostError)
+    assert isinstance(second, PeerLostError)
+    assert str(first).startswith("rank 1 (node1) went silent during set-up")
+    assert str(second).startswith("rank 1 gets no answer from the store")
+    assert "MTU" in str(first)
+    assert "MTU" in str(second)
 
 
 def cabled_ring(cluster, count, subnet=None):

@@ -178,7 +178,7 @@ def test_strangers_do_not_disturb_it(cluster):
 
 
 def die_while_probing(rank):
-    board._GRACE = 1.0
+    board._MOST_GRACE = 1.0
     if rank == 2:
         Prober.reach = lambda *_: os._exit(1)
 

@@ -59,10 +59,10 @@ def survey(
     alone = len(machines) == 1
     own = [] if alone and not settings.interfaces else interfaces.own_addresses()
     loopbacks = interfaces.loopbacks(settings.interfaces) or ["127.0.0.1"]
-    board = Board(store, cards, rank, token, watch)
+    board = Board(store, cards, rank, token, watch, settings.timeout.total_seconds())
 
     with ExitStack() as on_failure:
-        post = _introduce(settings, own, alone=alone)
+        post = _introduce(settings, own, alone=alone) | {"grace": board.grace}
         try:
             listener = interfaces.listen(settings.ports, loopbacks if alone else ())
             post["port"] = on_failure.enter_context(listener).getsockname()[1]
@@ -72,6 +72,7 @@ def survey(
                 "Widen it: each rank of a host needs a free port of its own."
             )
         posts = board.share(post, post["patience"])
+        board.grace = max(other["grace"] for other in posts)
         for card, other in zip(cards, posts, strict=True):
             if "problem" in other:
                 board.leave()
