@@ -224,7 +224,7 @@ bool Monitor::may_decide() const {
 
   const Ranks gone = scene_.gone();
   Seconds needed{};
-  for (const Member& member : scene_.members) {
+  for (const Member& member : scene_.present()) {
     const Report* const its = scene_.report(member.rank);
     if (gone.contains(member.rank) || (its && its->left)) continue;
     if (its && its->testifies) {

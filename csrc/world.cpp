@@ -8,6 +8,17 @@ namespace {
 // Closed groups that a rank's report still lists.
 constexpr std::size_t kRememberedGroups = 32;
 
+// Under another backend's default group, a world may lack some ranks. Their routes lead nowhere.
+std::vector<Route> by_rank(const std::vector<Route>& routes) {
+  std::vector<Route> all;
+  for (const Route& route : routes) {
+    const auto rank = static_cast<std::size_t>(route.member.rank);
+    all.resize(std::max(all.size(), rank + 1));
+    all[rank] = route;
+  }
+  return all;
+}
+
 }  // namespace
 
 World::~World() {
@@ -15,8 +26,9 @@ World::~World() {
   close(lock);
 }
 
-void World::open(const Monitor::Config& config, const Token& token, std::string secret) {
+void World::open(Monitor::Config config, const Token& token, std::string secret) {
   const Lock lock(mutex_);
+  config.routes = by_rank(config.routes);
   const Credentials self{config.rank, static_cast<int>(config.routes.size()), token,
                          std::move(secret)};
   alarm_ = std::make_shared<Alarm>();

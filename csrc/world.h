@@ -22,7 +22,7 @@ class World {
   ~World();
 
   // Once, before any group of several ranks is made. It lasts until the last group is closed.
-  void open(const Monitor::Config& config, const Token& token, std::string secret);
+  void open(Monitor::Config config, const Token& token, std::string secret);
   void listen(Listener listener, std::uint64_t group);
 
   // Throws the world's fault, if it has one.

@@ -205,9 +205,9 @@ class Inquest {
       others.insert(report.other_secret.begin(), report.other_secret.end());
     }
     if (others.empty()) return std::nullopt;
-    const bool outnumbered = 2 * heard_.size() < scene_.members.size();
-    Ranks culprits = outnumbered ? heard_ : others;
-    if (2 * heard_.size() == scene_.members.size()) culprits.insert(heard_.begin(), heard_.end());
+    const std::size_t all = scene_.present().size();
+    Ranks culprits = 2 * heard_.size() < all ? heard_ : others;
+    if (2 * heard_.size() == all) culprits.insert(heard_.begin(), heard_.end());
     return blame(Kind::Mismatch, culprits,
                  "ranks disagree on LIGHTNING_RING_SECRET: " + listed(scene_, heard_) + " and " +
                      listed(scene_, others) + " hold different ones.\nGive every rank the same.");
@@ -233,7 +233,7 @@ class Inquest {
     // Only the ends of a lost host have neighbours to miss them.
     const auto ours = hosts_of(heard_), theirs = hosts_of(silent);
     Ranks unheard;
-    for (const Member& member : scene_.members) {
+    for (const Member& member : scene_.present()) {
       if (scene_.report(member.rank) || gone.contains(member.rank)) continue;
       unheard.insert(member.rank);
       if (theirs.contains(member.host) && !ours.contains(member.host)) silent.insert(member.rank);

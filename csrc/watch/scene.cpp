@@ -33,6 +33,12 @@ bool lacks(const Stand& stand, int peer, const GroupReport& theirs, bool for_goo
 
 }  // namespace
 
+std::vector<Member> Scene::present() const {
+  std::vector<Member> all = members;
+  std::erase_if(all, [](const Member& member) { return member.rank == kNoRank; });
+  return all;
+}
+
 const Report* Scene::report(int rank) const {
   const auto found = reports.find(rank);
   return found == reports.end() ? nullptr : &found->second;

@@ -21,9 +21,10 @@ struct Stand {
 };
 
 struct Scene {
-  std::vector<Member> members;  // by rank
+  std::vector<Member> members;  // by rank; kNoRank for one that is not in this world
   std::map<int, Report> reports{};
 
+  std::vector<Member> present() const;
   const Report* report(int rank) const;
   const GroupReport* group(int rank, std::uint64_t id) const;
   static std::vector<Stand> stands(const Report& report);

@@ -88,9 +88,9 @@ def connect(
     peer_timeout = settings.peer_timeout.total_seconds()
     if not parent and len(members) > 1:
         world.open(
-            rank=rank,
+            rank=members[rank],
             routes=routes,
-            order=order,
+            order=[members[index] for index in order],
             token=list(token),
             secret=os.fsencode(os.environ.get(_SECRET, "")),
             peer_timeout=peer_timeout,

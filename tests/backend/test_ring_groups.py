@@ -62,6 +62,27 @@ def test_subsets_of_the_ranks():
     assert all(run(use_subsets, 4))
 
 
+def use_subsets_under_gloo(rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo")
+    blamed = []
+    for members, transport in ([1, 2], "shm"), ([3, 0, 2], "tcp"):
+        options = RingOptions(transport=transport, timeout=60)
+        group = dist.new_group(members, backend="ring", pg_options=options, sort_ranks=False)
+        if rank in members:
+            dist.all_reduce(tensor := data(rank, 99), group=group)
+            same(tensor, sum(data(member, 99) for member in members))
+            with pytest.raises(RingError) as caught:
+                dist.all_reduce(torch.ones(1 + (rank == 2)), group=group)
+            blamed.append(caught.value.ranks)
+    dist.barrier()
+    return blamed
+
+
+def test_ring_subgroups_of_a_gloo_world_name_its_ranks():
+    assert run(use_subsets_under_gloo, 4) == [[(2,)], [(1, 2)], [(1, 2), (2,)], [(2,)]]
+
+
 def cross_two_groups(rank):
     join_ring()
     groups, tensors = [dist.new_group(), dist.new_group()], [data(rank, 50, n) for n in (0, 1)]
