@@ -1,12 +1,18 @@
 """Compression of buckets, and the error that int8 carries into the next step."""
 
+import heapq
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from lightning_ringstrategy.gradients.exchange import Exchange, Wait
+
+# Clipping shrinks all gradients alike, so a few small ones show it.
+_SAMPLED = 4
+_MOST_CLIPPING = 8
 
 
 @dataclass(eq=False)
@@ -22,6 +28,7 @@ class Compressor:
         self._codec = codec if exchange.uses_tcp else None
         self._residuals: dict[int, _Residual] = {}  # by the id of each parameter
         self._scale: float | None = None
+        self._sample: tuple[list[Tensor], Tensor] | None = None  # parameters; their gradients' norm
 
     def start(self, parameters: list[Tensor], gradients: list[Tensor]) -> Wait:
         """Starts averaging a bucket."""
@@ -37,6 +44,22 @@ class Compressor:
             self.drop()
         for residual in set(self._residuals.values()):
             residual.values.mul_(scale / previous)
+
+    def note_means(self, parameters: list[Tensor]) -> None:
+        """Once their gradients are averaged, and before anything clips them."""
+        if self._residuals:
+            dense = (p for p in parameters if p.grad is not None and not p.grad.is_sparse)
+            sampled = heapq.nsmallest(_SAMPLED, dense, key=Tensor.numel)
+            self._sample = sampled, _norm_of_gradients(sampled)
+
+    def after_step(self) -> None:
+        """The error of a spike that was clipped would swamp the next gradient, so it is dropped."""
+        sample, self._sample = self._sample, None
+        if sample is None or any(parameter.grad is None for parameter in sample[0]):
+            return
+        parameters, before = sample
+        if _MOST_CLIPPING * _norm_of_gradients(parameters) < before / (self._scale or 1):
+            self.drop()
 
     def drop(self) -> None:
         """Losing the error of one step is harmless. Adding it where it does not belong is not."""
@@ -56,3 +79,7 @@ class Compressor:
             residual = _Residual(layout, owners, values)
             self._residuals.update(dict.fromkeys(owners, residual))
         return residual.values
+
+
+def _norm_of_gradients(parameters: list[Tensor]) -> Tensor:
+    return get_total_norm([p.grad for p in parameters if p.grad is not None], torch.inf).float()

@@ -123,6 +123,11 @@ class Synchronizer:
             with self._reducer.reducing(plan):
                 pass
             self._diverged.clear()
+            self._compressor.note_means(plan.parameters)
+
+    def after_step(self) -> None:
+        """After an optimizer's step, while its gradients still stand."""
+        self._compressor.after_step()
 
     def average_parameters(self) -> None:
         named = self._replicas.parameters()
@@ -144,6 +149,7 @@ class Synchronizer:
 
     def _settle(self, parameters: list[Tensor]) -> None:
         self._diverged.clear()
+        self._compressor.note_means(parameters)
         self._reduced.update((id(p), weakref.ref(p.grad)) for p in parameters if p.grad is not None)
 
     def _share_of_backward(

@@ -129,6 +129,7 @@ class Training:
             result = None
         finally:
             self._in_optimizer = False
+        self._synchronizer.after_step()
         self._after_step()
         return result
 

@@ -109,6 +109,12 @@ def every_case(rank):
     growing = scaler(init_scale=1, growth_interval=1)
     module, seen["growing residuals"] = fit(constant, compression="int8", trainer=growing)
     seen["growing"] = values(module)
+    spiked = [batch * (1e4 if step == 1 else 1) for step, batch in enumerate(varied)]
+    for scaled in False, True:
+        # The other steps' norms are about 35, so only the spike is clipped.
+        clipping = {"gradient_clip_val": 100} | (scaler(init_scale=64) if scaled else {})
+        module, residuals = fit(spiked, compression="int8", trainer=clipping)
+        seen["spike", scaled] = module.gradients[2], [bool(taken.any()) for taken, _ in residuals]
     seen["thawed"] = values(fit(constant[:8], module=Thaws(), compression="int8")[0])
     seen["large"] = values(fit([varied[0] * 1e5], compression="fp16")[0])
     seen["local"] = values(fit(varied, compression="int8", loss_aggregation=LossOnly(2))[0])
@@ -170,6 +176,13 @@ def test_a_skipped_step_drops_the_residual(results):
     for seen in results:
         assert not any(taken.any() for taken, _ in seen["int8", "residuals"][2:])
         assert all(taken is None for taken, _ in seen["bf16", "residuals"])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_error_of_a_clipped_spike_is_not_carried(results, scaled):
+    for gradient, carried in (seen["spike", scaled] for seen in results):
+        assert error(gradient, mean_gradient(2)) < bound("int8")
+        assert carried[2:] == [False, True]
 
 
 def test_a_changing_plan_puts_no_error_in_the_wrong_place(results):
