@@ -26,7 +26,8 @@ def launched() -> Launch | None:
     outer = _by_mpirun() or _by_srun()
     if not _is_set("RANK"):
         return outer
-    if not _is_set("WORLD_SIZE") and (outer or _is_set("NODE_RANK") or _is_set("LOCAL_RANK")):
+    explained = outer or _is_set("NODE_RANK") or _is_set("LOCAL_RANK") or os.environ["RANK"] == "0"
+    if explained and not _is_set("WORLD_SIZE"):
         return outer
     # A task that starts ranks by hand makes more of them than there are tasks. Otherwise RANK is
     # only a copy of the launcher's, or was exported before it, with one value for every task.

@@ -20,7 +20,7 @@ DEFAULT_PORT = 29500  # torchrun's
 
 def choose_environment(num_nodes: int) -> ClusterEnvironment:
     launch = launched()
-    if launch is not None and launch.launcher == "hand" and _numbers_hosts(launch, num_nodes):
+    if launch is not None and _numbers_hosts(launch, num_nodes):
         launch = None
     if launch is None or (launch.launcher == "mpirun" and "MASTER_ADDR" not in os.environ):
         for kind in LSFEnvironment, MPIEnvironment:  # these find rank 0's address themselves
@@ -40,8 +40,12 @@ def choose_environment(num_nodes: int) -> ClusterEnvironment:
 
 def _numbers_hosts(launch: Launch, num_nodes: int) -> bool:
     """Some schedulers set RANK and WORLD_SIZE once a host, and Lightning starts its ranks."""
-    by_node = num_nodes > 1 and "NODE_RANK" in os.environ and "LOCAL_RANK" not in os.environ
-    return by_node or launch.world_size == 1
+    if launch.world_size == 1:
+        return launch.launcher in ("hand", "mpirun")
+    numbered = "NODE_RANK" in os.environ or "GROUP_RANK" in os.environ
+    return (
+        launch.launcher == "hand" and num_nodes > 1 and numbered and "LOCAL_RANK" not in os.environ
+    )
 
 
 class _SeveralHosts(LightningEnvironment):

@@ -56,6 +56,7 @@ def test_the_innermost_launcher_gives_the_rank(variables, expected):
         "RANK= WORLD_SIZE=",
         "NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=4",
         "RANK=1 LOCAL_RANK=1",
+        "RANK=0",
         SBATCH,
         f"{SBATCH} SLURM_STEP_ID=4294967290",
         f"{SRUN} SLURM_JOB_NAME=bash",

@@ -41,6 +41,7 @@ def together(folder, *jobs):
         return [run.result() for run in runs]
 
 
+@pytest.mark.long  # tests/network has the same on separate hosts
 def test_torchrun_with_two_ranks_on_one_host_and_one_on_another(tmp_path):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nnodes=2"
     common = "--master-addr=127.0.0.1", f"--master-port={ranks.free_port()}", SCRIPT, tmp_path
@@ -124,6 +125,23 @@ def environ(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]})
     monkeypatch.setattr(pl.utilities.rank_zero_only, "rank", 0)
     return lambda variables: os.environ.update((k, str(v)) for k, v in variables.items())
+
+
+@pytest.mark.parametrize(
+    ("variables", "hosts", "host"),
+    [
+        ({"RANK": 0}, 1, 0),
+        ({"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 1}, 1, 0),
+        ({"RANK": 1, "WORLD_SIZE": 2, "GROUP_RANK": 1}, 2, 1),
+    ],
+)
+def test_a_process_that_stands_for_its_host_starts_that_hosts_ranks(
+    environ, variables, hosts, host
+):
+    environ(variables)
+    trainer = pl.Trainer(strategy="ring", accelerator="cpu", devices=4, num_nodes=hosts)
+    assert (trainer.world_size, trainer.global_rank) == (4 * hosts, 4 * host)
+    assert not trainer.strategy.cluster_environment.creates_processes_externally
 
 
 @pytest.mark.parametrize(
