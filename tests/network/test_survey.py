@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+import subprocess
 import time
 from contextlib import suppress
 
@@ -105,6 +106,33 @@ def test_a_ring_with_only_link_local_addresses_is_found_by_search(cluster):
     results = surveying.run([ring[0], ring[2], ring[1], ring[3]])
     assert all(found.order == [0, 2, 1, 3] for found in results)
     assert [results[0].interfaces(peer) for peer in (1, 2, 3)] == [[], ["next"], ["previous"]]
+
+
+def mount_sysfs(rank):
+    """A rank's mounts are its own, and /sys still shows the machine's interfaces."""
+    subprocess.run(["mount", "-n", "-t", "sysfs", "sysfs", "/sys"], check=True)
+
+
+def test_containers_do_not_crowd_out_a_routed_address(cluster):
+    a, b, router = cluster.hosts(3)
+    router.sysctl("ipv4/ip_forward", 1)
+    for index, host in enumerate([a, b]):
+        cluster.cable(host, router)
+        lines = [f"route add default via 10.0.{index}.2", "link add docker0 up type bridge"]
+        lines += [f"address add 172.17.{number}.1/24 dev docker0" for number in range(40)]
+        for number in range(3):
+            lines += [
+                f"link add cali{number} up type veth peer pod{number}",
+                f"link add port{number} up master docker0 type veth peer box{number}",
+                f"link set pod{number} up",
+                f"link set box{number} up",
+            ]
+        host.ip(*lines)
+    first, second = surveying.run([a, b], before=mount_sysfs, peer_timeout=5)
+    assert (first.addresses(1), second.addresses(0)) == ([b.address], [a.address])
+    guesses = [attempt for attempt in first.attempts if "%" in attempt.address]
+    assert len(guesses) == 32
+    assert not any("port" in guess.interface + guess.far_interface for guess in guesses)
 
 
 def test_a_black_hole_loses_to_a_slow_path_and_is_named_when_alone(cluster):

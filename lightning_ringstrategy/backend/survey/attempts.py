@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from ipaddress import ip_address, ip_network
+from itertools import count
 
 from lightning_ringstrategy.backend.survey.interfaces import Address, source_towards
 
-_MOST_ATTEMPTS = 32  # for one peer
+_MOST_GUESSES = 32  # for one peer: any interface might lead to any of its link-local addresses
 _AS_FAST = 0.8  # of the best speed: closer than this is noise, and preference decides
 
 _subnet = cache(ip_network)
@@ -41,6 +42,10 @@ class Attempt:
     outcome: str = Outcome.PLANNED
     detail: str = ""
     speed: float = 0.0  # bytes a second; 0 if it was not measured
+
+    @property
+    def link_local(self) -> bool:
+        return bool(self.subnet) and _subnet(self.subnet).is_link_local
 
     def record(self, outcome: Outcome, detail: str = "") -> None:
         self.outcome, self.detail = outcome, detail
@@ -87,7 +92,12 @@ class Planner:
         # Hosts behind one NAT may not reach its outer address.
         if peer.advertise in (None, self._here.advertise):
             attempts += [way for address in peer.addresses for way in self._ways(peer, address)]
-        return sorted(attempts, key=self._preference)[:_MOST_ATTEMPTS]
+        guesses = count()
+        return [
+            attempt
+            for attempt in sorted(attempts, key=self._preference)
+            if not attempt.link_local or next(guesses) < _MOST_GUESSES
+        ]
 
     def _preference(self, attempt: Attempt) -> tuple[int, ...]:
         """A cable of their own comes before a switch, and that before a router."""

@@ -4,15 +4,18 @@ import errno
 import re
 import socket
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
-_MOST_ADDRESSES = 32  # a container host has one for every container
+# Of one interface, and link-local ones in all: a container host has one for every container.
+_MOST_ADDRESSES = 32
 # A Mac has about ten of these, for AirDrop, iCloud and its own chips. Their link-local addresses
 # lead to no peer, and their pairs would use up the attempts before a Thunderbolt cable's turn.
 _APPLES_OWN = re.compile(r"(anpi|ap|awdl|llw|utun)\d+")
@@ -75,14 +78,17 @@ def offered(own: Sequence[Address], listed: Sequence[str] | None) -> list[Addres
         address
         for address in own
         if address.link_local
-        and (listed or not _APPLES_OWN.fullmatch(address.interface))
+        and (listed or not _leads_to_no_peer(address.interface))
         and (
             address.interface in sharing
             or (address in chosen and address.interface not in numbered)
         )
     ]
-    usable = [address for address in ordinary + local if not ip_address(address.ip).is_loopback]
-    return sorted(usable, key=lambda address: not address.up)[:_MOST_ADDRESSES]
+    kinds: dict[str, list[Address]] = defaultdict(list)
+    for address in sorted(ordinary + local, key=lambda address: not address.up):
+        if not ip_address(address.ip).is_loopback:
+            kinds["" if address.link_local else address.interface].append(address)
+    return [address for kind in kinds.values() for address in kind[:_MOST_ADDRESSES]]
 
 
 def loopbacks(listed: Sequence[str] | None) -> list[str]:
@@ -134,6 +140,17 @@ def listen(ports: range, loopback_only: Sequence[str] = ()) -> socket.socket:
             listener.setblocking(False)
             return listener
     raise OSError(errno.EADDRINUSE, "every port is taken")
+
+
+def _leads_to_no_peer(interface: str) -> bool:
+    """What arrives at a bridge's port, such as a container's cable, goes to the bridge."""
+    folder = Path("/sys/class/net", interface)
+    try:
+        # /sys may show another network namespace than this process's.
+        ours = int((folder / "ifindex").read_text()) == socket.if_nametoindex(interface)
+    except OSError:
+        ours = False
+    return bool(_APPLES_OWN.fullmatch(interface)) or (ours and (folder / "brport").exists())
 
 
 def _subnets(listed: Sequence[str]) -> list[IPv4Network | IPv6Network]:
