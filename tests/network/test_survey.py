@@ -99,6 +99,45 @@ def test_listed_cables_on_one_subnet_are_pinned(cluster):
         assert sorted((p.interface, p.pinned) for p in paths) == [("eth0", True), ("eth1", True)]
 
 
+def fast_and_slow_on_one_switch(cluster, count):
+    """Every host's route takes its slow interface. The names sort differently on every other."""
+    placement = cluster.hosts(count)
+    names = [("eth0", "eth1") if index % 2 else ("eth1", "eth0") for index in range(count)]
+    ends = [(host, name) for host, pair in zip(placement, names, strict=True) for name in pair]
+    switch = cluster.switch([host for host, _ in ends], name=[name for _, name in ends])
+    for port, (host, name) in enumerate(ends):
+        mbit = 200 if port % 2 else 10
+        host.shape(name, mbit)
+        switch.shape(f"port{port}", mbit)
+    return placement, [fast for _, fast in names]
+
+
+@pytest.mark.parametrize(
+    ("count", "ipv6", "interfaces"),
+    [
+        (2, False, None),
+        (2, True, ["eth0", "eth1"]),
+        pytest.param(2, False, ["eth0", "eth1"], marks=pytest.mark.long),
+        (4, True, None),
+    ],
+)
+def test_fast_interfaces_are_paired_on_a_shared_subnet(cluster, count, ipv6, interfaces):
+    placement, fast = fast_and_slow_on_one_switch(cluster, count)
+    for host in placement:
+        host.sysctl("ipv4/conf/all/rp_filter", 2)
+        if not ipv6:
+            host.sysctl("ipv6/conf/all/disable_ipv6", 1)
+            host.sysctl("ipv4/conf/all/arp_ignore", 1)
+            host.sysctl("ipv4/conf/all/arp_announce", 2)
+    for rank, found in enumerate(surveying.run(placement, interfaces=interfaces)):
+        for peer in set(range(count)) - {rank}:
+            assert len(found.paths[peer]) == (2 if interfaces else 1)
+            path = max(found.paths[peer], key=lambda path: path.speed)
+            assert path.interface == fast[rank]
+            far = placement[peer].run("ip", "address", "show", fast[peer])
+            assert f" {path.address.partition('%')[0]}/" in far
+
+
 def test_a_ring_with_only_link_local_addresses_is_found_by_search(cluster):
     ring = cluster.hosts(4)
     for index, host in enumerate(ring):

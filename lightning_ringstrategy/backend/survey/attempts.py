@@ -128,10 +128,12 @@ class Planner:
                 attempt.record(Outcome.UNREACHABLE, "no route")
                 return [attempt]
             if attempt.interface in near:
-                attempt.subnet = near[attempt.interface].subnet
-            elif here.listed and near:
+                attempt.subnet = near.pop(attempt.interface).subnet
+                # The route takes one interface to a subnet, and another there may be faster.
+                return [attempt, *(self._pinned(peer, far, address) for address in near.values())]
+            if here.listed and near:
                 return [self._pinned(peer, far, address) for address in near.values()]
-            elif here.listed and all(a.interface != attempt.interface for a in here.addresses):
+            if here.listed and all(a.interface != attempt.interface for a in here.addresses):
                 attempt.record(Outcome.SKIPPED, "that interface is not in `interfaces`")
         return [attempt]
 
@@ -155,21 +157,27 @@ def working(attempts: Sequence[Attempt]) -> list[Attempt]:
     return [attempt for attempt in attempts if attempt.outcome == Outcome.OK]
 
 
-def cables(attempts: Sequence[Attempt], *, listed: bool) -> list[Attempt]:
-    """The first attempt for each cable. Cables that work together have no interface in common."""
-    kept: list[Attempt] = []
-    same = any if listed else all
-    for new in attempts:
-        if not any(
-            same((new.interface == old.interface, new.far_interface == old.far_interface))
-            for old in kept
-        ):
-            kept.append(new)
-    return kept
+def cables(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """One attempt for each pair of interfaces: the first, unless another is sure of both ends."""
+    kept: dict[tuple[str, str], Attempt] = {}
+    for attempt in attempts:
+        ends = attempt.interface, attempt.far_interface
+        if ends not in kept or "%" in attempt.address:
+            kept[ends] = attempt
+    return list(kept.values())
 
 
 def choose(attempts: Sequence[Attempt], *, listed: bool) -> list[Attempt]:
-    """Every listed cable, or else the fastest."""
-    options = cables(attempts, listed=listed)
-    best = max((option.speed for option in options), default=0.0)
-    return options if listed else [o for o in options if o.speed >= _AS_FAST * best][:1]
+    """The fastest cable. If they are listed, also the fastest on other interfaces, and so on."""
+    options = free = cables(attempts)
+    taken: list[Attempt] = []
+    while free and (listed or not taken):
+        best = max(option.speed for option in free)
+        new = next(option for option in free if option.speed >= _AS_FAST * best)
+        taken.append(new)
+        free = [
+            option
+            for option in free
+            if option.interface != new.interface and option.far_interface != new.far_interface
+        ]
+    return [option for option in options if option in taken]

@@ -62,15 +62,15 @@ def offered(own: Sequence[Address], listed: Sequence[str] | None) -> list[Addres
     """The addresses that other hosts may try, the likeliest first.
 
     Every interface has a link-local address. It is offered only where there is no other, or where
-    listed cables share a subnet: replies to that subnet all take one cable, and replies to a
-    link-local address go back the way that they came.
+    cables share a subnet. Linux answers ARP for that subnet on any of them and sends all replies by
+    one, while IPv6 link-local traffic keeps to its own interface both ways.
     """
     chosen = [address for address in own if not listed or is_listed(address, listed)]
     ordinary = [address for address in chosen if not address.link_local]
     numbered = {address.interface for address in ordinary}
     sharing = {
         one.interface
-        for one in (chosen if listed else [])
+        for one in chosen
         for other in chosen
         if one.subnet == other.subnet and one.interface != other.interface and not one.scoped
     }

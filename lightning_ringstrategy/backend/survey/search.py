@@ -103,8 +103,10 @@ class Search:
         # The routes say nothing about a pinned interface, but one that leads to two hosts is on a
         # switch.
         reached = defaultdict(set)
+        own_speeds: dict[str, float] = defaultdict(float)
         for attempt in working(self.own_attempts()):
             reached[attempt.interface].add(attempt.target)
+            own_speeds[attempt.interface] = max(attempt.speed, own_speeds[attempt.interface])
         options = [
             attempt
             for attempt in self._planner.plan(peer, advertised)
@@ -115,7 +117,8 @@ class Search:
         # Any default route seems to lead everywhere, so a shared subnet is the better sign.
         options = [attempt for attempt in options if attempt.subnet] or options
         for attempt in options:
-            attempt.speed = speeds[attempt.address.partition("%")[0]]
+            far = speeds[attempt.address.partition("%")[0]]
+            attempt.speed = min(far, own_speeds[attempt.interface] or far)
         return options
 
     def _probe(self, pairs: set[order.Pair], wait: float) -> None:
@@ -140,7 +143,7 @@ class Search:
         return bool(working(self._tried.get((source, target), [])))
 
     def _cables(self, source: int, target: int) -> list[Attempt]:
-        return cables(working(self._tried[source, target]), listed=self._hosts[source].listed)
+        return cables(working(self._tried[source, target]))
 
 
 def _waits(patience: float) -> Iterator[float]:
