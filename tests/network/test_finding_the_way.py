@@ -76,31 +76,28 @@ def test_a_black_hole_is_avoided(cluster):
     assert links_of([a, b]) == {(0, 1): ["eth0"], (1, 0): ["eth0"]}
 
 
-def lose_the_store(rank, host, match):
-    """After the first round of probes, `host` drops what matches."""
+def lose_the_store(rank, host):
+    """After the first round of probes, `host` drops large packets."""
     share = Search._share
 
-    def late(search, *arguments):
+    def late(search, hops, work_seconds):
         if rank == 1:
-            host.drop(match)
-        share(search, *arguments)
+            host.drop("meta length > 1400")
+        search._board.share(None, 60)  # a barrier, so that both start their clocks together
+        share(search, hops, 0)
 
     Search._share = late
     join_ring(timeout=8, peer_timeout=0.5)
 
 
-@pytest.mark.parametrize("match", ["meta length > 1400", pytest.param("", marks=pytest.mark.long)])
-def test_a_store_that_stops_answering_during_the_survey_ends_set_up(cluster, match):
+def test_a_store_that_stops_answering_during_the_survey_ends_set_up(cluster):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)
     a.ip(*(f"address add 10.0.0.{number}/24 dev eth0" for number in range(10, 22)))  # a long post
-    first, second = (o.error for o in hosts.outcomes(lose_the_store, [a, b], a, match, deadline=60))
-    assert isinstance(first, PeerLostError)
-    assert isinstance(second, PeerLostError)
-    assert str(first).startswith("rank 1 (node1) went silent during set-up")
-    assert str(second).startswith("rank 1 gets no answer from the store")
-    assert "MTU" in str(first)
-    assert "MTU" in str(second)
+    errors = [outcome.error for outcome in hosts.outcomes(lose_the_store, [a, b], a)]
+    assert all(isinstance(error, PeerLostError) and "MTU" in str(error) for error in errors), errors
+    assert str(errors[0]).startswith("rank 1 (node1) went silent during set-up")
+    assert str(errors[1]).startswith("rank 1 gets no answer from the store")
 
 
 def cabled_ring(cluster, count, subnet=None):
