@@ -12,7 +12,8 @@ import pytest
 import surveying
 
 from lightning_ringstrategy import PeerLostError, RingError
-from lightning_ringstrategy.backend.survey import NoRingError, Outcome, board
+from lightning_ringstrategy.backend.survey import Attempt, NoRingError, Outcome, board
+from lightning_ringstrategy.backend.survey.attempts import cables, choose
 from lightning_ringstrategy.backend.survey.interfaces import listen
 from lightning_ringstrategy.backend.survey.probes import Prober
 
@@ -116,7 +117,7 @@ def fast_and_slow_on_one_switch(cluster, count):
     ("count", "ipv6", "interfaces"),
     [
         (2, False, None),
-        (2, True, ["eth0", "eth1"]),
+        pytest.param(2, True, ["eth0", "eth1"], marks=pytest.mark.long),
         pytest.param(2, False, ["eth0", "eth1"], marks=pytest.mark.long),
         (4, True, None),
     ],
@@ -136,6 +137,16 @@ def test_fast_interfaces_are_paired_on_a_shared_subnet(cluster, count, ipv6, int
             assert path.interface == fast[rank]
             far = placement[peer].run("ip", "address", "show", fast[peer])
             assert f" {path.address.partition('%')[0]}/" in far
+
+
+def test_listed_interfaces_are_paired_by_speed_and_not_by_name():
+    speeds = {("a0", "b0"): 20, ("a1", "b0"): 19, ("a0", "b1"): 200, ("a1", "b1"): 21}
+    attempts = [
+        Attempt(source=0, target=1, address=b, port=1, interface=a, far_interface=b, speed=speed)
+        for (a, b), speed in speeds.items()
+    ]
+    assert cables(attempts) == attempts
+    assert [cable.speed for cable in choose(attempts, listed=True)] == [19, 200]
 
 
 def test_a_ring_with_only_link_local_addresses_is_found_by_search(cluster):
