@@ -32,6 +32,9 @@ add_library(ring_core STATIC ${core_sources})
 target_include_directories(ring_core PUBLIC csrc)
 find_package(Threads REQUIRED)
 target_link_libraries(ring_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# Most of the build time goes on standard headers, so compile them once a target. The vector
+# kernels stay apart, as they have options of their own.
+set_target_properties(ring_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 # Only these files may use instructions beyond the baseline; kernels.cpp picks one at run time.
 function(add_kernels name)
@@ -56,7 +59,5 @@ else()
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE ring_core)
   target_compile_options(core_tests PRIVATE -Og)  # only the core is worth optimising
-  # Most of the build time goes on standard headers, so compile them once a target. The vector
-  # kernels stay apart, as they have options of their own.
-  set_target_properties(ring_core core_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(core_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
