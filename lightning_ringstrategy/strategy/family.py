@@ -57,12 +57,13 @@ class Family:
 
     def run_starts(self) -> None:
         self._failed = False
+        if self._pipe is not None and not self._hooked:
+            self._hooked = True
+            sys.excepthook = partial(self._print_once, sys.excepthook)
 
     def run_fails(self, error: BaseException) -> None:
         self._failed = True
-        if isinstance(error, RingError) and self._pipe is not None and not self._hooked:
-            self._hooked = True
-            sys.excepthook = partial(self._print_once, sys.excepthook)
+        if isinstance(error, RingError) and self._hooked:
             os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints it, and not through the hook
 
     def _print_once(
