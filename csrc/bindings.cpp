@@ -31,8 +31,11 @@ bool wait(Communicator& group, const Work& work, std::optional<double> seconds) 
     python::show_notices(group.world());
     return group.wait(work, {});
   }
+  using enum Communicator::Waiter;
+  auto waiter = seconds ? Passing : Persistent;
   const auto start = Clock::now();
-  for (auto slice = kSlice;;) {
+  for (std::size_t slices = 1;; ++slices) {
+    auto slice = kSlice;
     if (seconds) {
       slice = std::min<Seconds>(kSlice, Seconds(*seconds) - (Clock::now() - start));
       if (slice.count() <= 0) return false;
@@ -40,16 +43,18 @@ bool wait(Communicator& group, const Work& work, std::optional<double> seconds) 
     bool done;
     {
       const py::gil_scoped_release release;
-      done = group.wait(work, std::chrono::ceil<Clock::duration>(slice), !seconds);
+      done = group.wait(work, std::chrono::ceil<Clock::duration>(slice), waiter);
     }
     python::show_notices(group.world());
     if (done) return true;
-    if (PyErr_CheckSignals() != 0) {
+    try {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (!seconds && slices % 4 == 0) waiter = python::thread_is_alone() ? Alone : Persistent;
+    } catch (const py::error_already_set& error) {
       // The caller's tensors may be freed as the exception unwinds.
-      const py::error_already_set error;
       group.abandon(work,
                     "it was interrupted by " + error.type().attr("__name__").cast<std::string>());
-      throw error;
+      throw;
     }
   }
 }
@@ -232,6 +237,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(&translate);
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("KERNELS") = best_kernels().name;
+  module.def("ask_if_alone", &python::ask_if_alone, "question"_a);
   module.def("look_past", &python::look_past, "prefixes"_a);
   bind_enums(module);
   bind_set_up(module);

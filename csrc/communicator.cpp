@@ -14,6 +14,8 @@ constexpr auto kSpin = 2us;
 constexpr auto kYield = 200us;
 
 constexpr auto kLinger = 4s;  // enough to find one dead cable, and take another
+// A host goes on sending what a process wrote before it ended, and then closes the connection.
+constexpr auto kLastBytes = 3s;
 
 Clock::duration from_seconds(double seconds) {
   constexpr double kCentury = 3.2e9;  // leaves the clock's arithmetic room
@@ -100,12 +102,15 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background, Sou
   return work;
 }
 
-bool Communicator::wait(const Work& work, Clock::duration patience, bool persists) {
+bool Communicator::wait(const Work& work, Clock::duration patience, Waiter waiter) {
   if (!work.done()) {
     refuse_if_inherited();
     const auto now = Clock::now(), until = now + patience;
     Lock lock(mutex_);
-    if (persists) work.waiter_ = this_thread_number();
+    if (waiter != Waiter::Passing) {
+      work.waiter_ = this_thread_number();
+      work.alone_ = waiter == Waiter::Alone;
+    }
     if (work.header_.is_message() && work.awaited_at_ == Clock::time_point()) {
       moved_at_.store(work.awaited_at_ = now, std::memory_order_relaxed);
       if (alarm_) alarm_->ring();
@@ -153,7 +158,12 @@ void Communicator::linger() {
 Monitor::Status Communicator::status(Clock::time_point since) {
   const std::lock_guard lock(mutex_);
   const auto moved_at = moved_at_.load(std::memory_order_relaxed);
-  return {ledger_.report(halted_ || blocked_at_ > std::max(since, moved_at)),
+  using enum Ledger::Awaited;
+  const auto from = std::max(since, moved_at);
+  const bool long_blocked = halted_ || blocked_at_ > from + kLastBytes;
+  return {ledger_.report(long_blocked         ? All
+                         : blocked_at_ > from ? OffTheWire
+                                              : None),
           ledger_.expects_progress() ? Clock::now() - moved_at : Clock::duration()};
 }
 
@@ -294,7 +304,11 @@ Clock::time_point Communicator::note_waits(Clock::time_point now) {
   std::size_t wait = 0;
   for (const auto& work : running_) {
     work->awaited_.assign(work->task_ ? 0 : 1, first_member_);  // it owes the common memory
-    for (; wait < work->waits_end_; ++wait) work->awaited_.push_back(waits_[wait]->peer().rank);
+    work->awaited_on_wire_.clear();
+    for (; wait < work->waits_end_; ++wait) {
+      work->awaited_.push_back(waits_[wait]->peer().rank);
+      if (waits_[wait]->on_wire()) work->awaited_on_wire_.push_back(work->awaited_.back());
+    }
 
     if (work->header_.is_message() && work->awaited_at_ == Clock::time_point()) continue;
     const double seconds = work->request_.timeout.value_or(timeout_);

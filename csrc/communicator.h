@@ -33,9 +33,12 @@ class Communicator {
   // Queues a call, or throws without queueing it. Unless `background`, the caller must wait next.
   std::shared_ptr<Work> submit(Request request, bool background, Source source = {});
 
-  // False if `patience` ran out, or a signal arrived, first. Throws the work's fault. A caller that
-  // `persists` will wait again until the work is done, and so may be part of a deadlock.
-  bool wait(const Work& work, Clock::duration patience, bool persists = false);
+  // One that persists will wait again until the work is done. One that is alone also knows of no
+  // other thread that may make a call, and so can be part of a deadlock.
+  enum class Waiter { Passing, Persistent, Alone };
+
+  // False if `patience` ran out, or a signal arrived, first. Throws the work's fault.
+  bool wait(const Work& work, Clock::duration patience, Waiter waiter = Waiter::Passing);
 
   // Fails the world because this rank gave up on `work`, and returns once that is done.
   void abandon(const Work& work, const std::string& reason);

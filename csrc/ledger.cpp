@@ -71,7 +71,7 @@ bool Ledger::expects_progress() const {
   });
 }
 
-GroupReport Ledger::report(bool with_awaited) const {
+GroupReport Ledger::report(Awaited listed) const {
   GroupReport report = counts_;
   report.last.source = text_of(last_made_at_);
   for (const auto& [peer, counts] : traffic_) report.traffic.emplace_back(counts).peer = peer;
@@ -79,8 +79,12 @@ GroupReport Ledger::report(bool with_awaited) const {
     const bool running = !work->header_.is_message() && work->header_.sequence == counts_.finished;
     const bool awaited = work->waiter_ != 0 || work->awaited_at_ != Clock::time_point();
     if (report.pending.size() >= kListedCalls && !running && !awaited) continue;
+    std::vector<int> ranks = listed == Awaited::None ? std::vector<int>() : work->awaited_;
+    if (listed != Awaited::All) {
+      for (const int rank : work->awaited_on_wire_) std::erase(ranks, rank);
+    }
     report.pending.push_back({work->header_, text_of(work->made_at_), work->peer_, work->waiter_,
-                              work->overdue_, with_awaited ? work->awaited_ : std::vector<int>()});
+                              work->overdue_, std::move(ranks), work->alone_});
   }
   return report;
 }

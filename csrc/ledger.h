@@ -47,7 +47,9 @@ class Work {
   mutable Clock::time_point
       awaited_at_{};  // of a message, which may rightly stand for ever unawaited
   mutable std::uint64_t waiter_ = 0;
+  mutable bool alone_ = false;
   std::vector<int> awaited_;
+  std::vector<int> awaited_on_wire_;  // those of them whose last bytes may still be on their way
   double overdue_ = 0;
   std::optional<Fault> fault_;
 
@@ -70,8 +72,9 @@ class Ledger {
   bool idle() const { return unfinished_.empty(); }
   // Whether a call is unfinished that should not stay so.
   bool expects_progress() const;
-  // Whom the calls' links await is given only if `with_awaited`.
-  GroupReport report(bool with_awaited) const;
+  // Which of the ranks that the calls' links await are listed.
+  enum class Awaited { None, OffTheWire, All };
+  GroupReport report(Awaited listed) const;
 
  private:
   GroupReport counts_;

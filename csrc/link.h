@@ -56,6 +56,9 @@ class LinkEnd {
   virtual void arm(std::vector<pollfd>& descriptors) = 0;
   virtual void disarm() = 0;
 
+  // Whether bytes may still arrive though the peer has ended.
+  virtual bool on_wire() const { return false; }
+
   // Upkeep, about once a tick, whether or not a call is running. Throws Fault.
   virtual void tend(Seconds /*elapsed*/) {}
 

@@ -92,6 +92,7 @@ void Monitor::act_on(const Gossip::Loss& loss) {
   const Member& peer = scene_.members[static_cast<std::size_t>(loss.rank)];
   switch (loss.kind) {
     case Gossip::Loss::Kind::Gone: return note_gone(loss.rank);
+    case Gossip::Loss::Kind::Barred: return;
     case Gossip::Loss::Kind::OtherSecret:
       own_.other_secret.push_back(loss.rank);
       urgent_ = true;
@@ -126,6 +127,7 @@ void Monitor::expect_alive(const std::vector<int>& members) {
 void Monitor::note_exception(const std::string& text, bool announced) {
   if (!announced && own_.failing) return;  // the first is the cause
   own_.exception = text.substr(0, kLongestException);
+  entered_at_exception_.reset();
   if (!announced) return;
   ++own_.failures;
   own_.failing = urgent_ = true;
@@ -152,10 +154,7 @@ void Monitor::review(std::vector<Status> groups) {
     status.report.stalled = status.still > kStalled;
     own_.groups.push_back(status.report);
   }
-  if (own_.failing) {
-    if (!calls_at_failure_) calls_at_failure_ = calls_in(own_);
-    own_.failing = *calls_at_failure_ == calls_in(own_);
-  }
+  age_exception();
   if (!own_.testifies) {
     if (const auto trouble = find_trouble(scene_, own_)) complain(*trouble);
     worry(groups);
@@ -177,6 +176,22 @@ void Monitor::review(std::vector<Status> groups) {
   if (urgent_ || closed(own_) != closed(published_) || (ticked_ && (asked_ || changed))) publish();
   ticked_ = false;
   if (own_.testifies && may_decide()) pronounce(diagnose(scene_));
+}
+
+// A rank is failing until its next call. Once a later collective has ended, it has recovered.
+void Monitor::age_exception() {
+  if (own_.failing) {
+    if (!calls_at_failure_) calls_at_failure_ = calls_in(own_);
+    own_.failing = *calls_at_failure_ == calls_in(own_);
+  }
+  if (own_.exception.empty()) return;
+  if (!entered_at_exception_) {
+    entered_at_exception_.emplace();
+    for (const auto& group : own_.groups) (*entered_at_exception_)[group.id] = group.entered;
+  }
+  for (const GroupReport& group : own_.groups) {
+    if (group.finished > (*entered_at_exception_)[group.id]) own_.exception.clear();
+  }
 }
 
 void Monitor::publish() {

@@ -54,6 +54,7 @@ class Monitor {
   void act_on(const Gossip::Loss& loss);
   void note_gone(int rank);
   void worry(const std::vector<Status>& groups);
+  void age_exception();
   void publish();
   bool may_decide() const;
 
@@ -71,6 +72,7 @@ class Monitor {
   bool ticked_ = false;
   Clock::time_point last_departure_{};
   std::optional<std::uint64_t> calls_at_failure_;
+  std::optional<std::map<std::uint64_t, std::uint64_t>> entered_at_exception_;  // by group
   Seconds inquiry_{};
   std::optional<Fault> verdict_;
 };

@@ -1,6 +1,6 @@
 """The native core. It sees addresses, sizes and dtypes, and never a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, final
 
 PROTOCOL_VERSION: int
@@ -29,6 +29,9 @@ class Operation:
 class Transport:
     SHM: ClassVar[Transport]
     TCP: ClassVar[Transport]
+
+def ask_if_alone(question: Callable[[], bool]) -> None:
+    """A thread that has waited a while asks it whether no other thread may make a call."""
 
 def look_past(prefixes: Sequence[str]) -> None:
     """A call's source line is the innermost whose file's path starts with none of these."""

@@ -65,6 +65,15 @@ inline Source source_line() {
   return {};
 }
 
+inline py::handle& alone_question() {
+  static py::handle question;  // never released, as it must not outlive the interpreter
+  return question;
+}
+
+inline void ask_if_alone(py::function question) { alone_question() = question.release(); }
+
+inline bool thread_is_alone() { return alone_question() && alone_question()().cast<bool>(); }
+
 inline std::optional<std::string> exception_in_hand() {
   const auto error = py::reinterpret_steal<py::object>(PyErr_GetHandledException());
   if (!error) return std::nullopt;

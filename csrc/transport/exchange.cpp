@@ -1,12 +1,16 @@
 #include "transport/exchange.h"
 
 #include <algorithm>
+#include <system_error>
 
 namespace ring {
 namespace {
 
 // A fresh attempt finds a mended link sooner than the kernel's back-off does.
 constexpr Seconds kToConnect(1), kToShakeHands(5);
+
+// How long a connection may wait because this process has run out of descriptors.
+constexpr Seconds kLongestShortage(10);
 
 // Connections that have yet to prove themselves. Beyond it, a new one pushes out an old one.
 constexpr std::size_t kMostUnproven = 128;
@@ -126,10 +130,18 @@ void Exchange::advance(std::vector<pollfd>& descriptors) {
   const std::lock_guard lock(mutex_);
   const auto now = Clock::now();
   inbound_.remove_if([&](Inbound& inbound) { return advance(inbound, now); });
+  bool accepted_all = true;
   for (const auto& [_, listener] : listeners_) {
-    accept(listener, now);
-    descriptors.push_back({listener.fd(), POLLIN, 0});
+    try {
+      accept(listener, now);
+      descriptors.push_back({listener.fd(), POLLIN, 0});
+    } catch (const std::system_error&) {
+      if (now - accepted_all_at_ > kLongestShortage) throw;
+      drop_one_unproven();
+      accepted_all = false;  // and it is not polled, or it would wake the thread at once
+    }
   }
+  if (accepted_all) accepted_all_at_ = now;
   for (const Inbound& inbound : inbound_) {
     descriptors.push_back({inbound.answering.socket.fd(), POLLIN, 0});
   }
@@ -148,15 +160,18 @@ void Exchange::accept(const Listener& listener, Clock::time_point now) {
     if (!socket) return;
     inbound_.push_back({{self_, std::move(socket), listener.is_local()}, now});
     if (advance(inbound_.back(), now)) inbound_.pop_back();
-    if (inbound_.size() <= kMostUnproven) continue;
-    auto victim = std::ranges::find_if(
-        inbound_, [](const Inbound& inbound) { return !inbound.answering.greeted(); });
-    if (victim == inbound_.end()) {
-      victim = std::ranges::find_if(
-          inbound_, [](const Inbound& inbound) { return inbound.answering.may_be_dropped(); });
-    }
-    if (victim != inbound_.end()) inbound_.erase(victim);
+    if (inbound_.size() > kMostUnproven) drop_one_unproven();
   }
+}
+
+void Exchange::drop_one_unproven() {
+  auto victim = std::ranges::find_if(
+      inbound_, [](const Inbound& inbound) { return !inbound.answering.greeted(); });
+  if (victim == inbound_.end()) {
+    victim = std::ranges::find_if(
+        inbound_, [](const Inbound& inbound) { return inbound.answering.may_be_dropped(); });
+  }
+  if (victim != inbound_.end()) inbound_.erase(victim);
 }
 
 // These return true when there is nothing more to do.
@@ -194,8 +209,16 @@ bool Exchange::advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::
   const Transport transport = outbound.route.transport;
   if (!attempt.dialling) {
     attempt.at = now;
-    attempt.dialling.emplace(self_, connect_by(transport, outbound.route.paths.at(attempt.cable)),
-                             transport == Transport::Shm, outbound.link, attempt.cable);
+    try {
+      attempt.dialling.emplace(self_, connect_by(transport, outbound.route.paths.at(attempt.cable)),
+                               transport == Transport::Shm, outbound.link, attempt.cable);
+    } catch (const std::system_error& shortage) {
+      attempt.short_since = std::min(attempt.short_since, now);
+      if (now - attempt.short_since > kLongestShortage) throw;
+      line.set_status({State::Trying, shortage.what()});
+      return false;
+    }
+    attempt.short_since = Clock::time_point::max();
   }
   Dialling& dialling = *attempt.dialling;
   const Socket& socket = dialling.socket;

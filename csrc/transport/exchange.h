@@ -87,6 +87,7 @@ class Exchange {
     std::uint32_t cable;
     Clock::time_point at;  // when it starts, or has started
     std::optional<Dialling> dialling{};
+    Clock::time_point short_since = Clock::time_point::max();  // of descriptors
   };
 
   struct Outbound {
@@ -107,6 +108,7 @@ class Exchange {
   bool advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now);
   bool advance(Inbound& inbound, Clock::time_point now);
   void accept(const Listener& listener, Clock::time_point now);
+  void drop_one_unproven();
 
   const Credentials self_;
   const std::shared_ptr<Alarm> alarm_;
@@ -115,6 +117,7 @@ class Exchange {
   std::multimap<std::uint64_t, Listener> listeners_;
   std::list<Outbound> outbound_;
   std::list<Inbound> inbound_;  // yet to prove themselves, oldest first
+  Clock::time_point accepted_all_at_ = Clock::now();
   std::map<LinkName, std::shared_ptr<Line>> lines_;
   std::set<std::uint64_t> retired_;
   std::set<int> forgotten_;

@@ -275,6 +275,8 @@ int Listener::port() const {
 
 // Any error but a shortage on this host belongs to the one connection.
 Socket Listener::accept() const {
+  pollfd watch{fd(), POLLIN, 0};
+  if (poll(&watch, 1, 0) <= 0) return {};  // Linux reports a shortage even if nobody is waiting
   const int accepted = ::accept(fd(), nullptr, nullptr);
   const bool shortage = errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM;
   if (accepted < 0 && !shortage) return {};

@@ -11,6 +11,11 @@ namespace {
 // Read along with a header, so that a small piece takes one system call.
 constexpr std::size_t kLookahead = 8 * 1024;
 
+// On a slow cable, one frame can take longer than the sender's patience, so progress is reported
+// unasked. But no sooner than this: a sender that has exited answers with a reset, and its host
+// then drops what it had yet to send.
+constexpr Seconds kUnasked(1.2);
+
 // A piece as its parts come in.
 struct Assembly {
   Call call{};
@@ -35,6 +40,7 @@ struct Inlet {
 
   std::uint64_t read = 0;
   std::uint64_t reported = 0;
+  Seconds in_mid_frame{};  // since the last acknowledgement
   bool damaged = false;
 
   bool open() const { return socket && !damaged; }
@@ -55,6 +61,8 @@ class TcpReceiver final : public Receiver {
   }
 
   void disarm() override {}
+
+  bool on_wire() const override { return std::ranges::any_of(inlets_, &Inlet::open); }
 
   std::optional<Piece> peek(std::span<std::byte> home) override {
     if (line_->has_news()) pick_up();
@@ -79,14 +87,13 @@ class TcpReceiver final : public Receiver {
     for (Inlet& inlet : inlets_) acknowledge(inlet);
   }
 
-  void tend(Seconds) override {
+  void tend(Seconds elapsed) override {
     pick_up();
     for (Inlet& inlet : inlets_) {
-      const std::uint64_t before = inlet.reported;
       while (read_frame(inlet, {})) {
       }
-      // On a slow cable, one frame can take longer than the sender's patience.
-      if (inlet.header && inlet.reported == before && inlet.read > before) acknowledge(inlet);
+      inlet.in_mid_frame = inlet.header ? inlet.in_mid_frame + elapsed : Seconds();
+      if (inlet.in_mid_frame > kUnasked && inlet.read > inlet.reported) acknowledge(inlet);
     }
   }
 
@@ -221,6 +228,7 @@ class TcpReceiver final : public Receiver {
     const Ack ack = sealed(Ack{verified_, taken_, inlet.read, inlet.damaged});
     inlet.socket.write(&ack, sizeof ack);
     inlet.reported = inlet.read;
+    inlet.in_mid_frame = {};
     unreported_ = 0;
   }
 

@@ -73,6 +73,8 @@ class TcpSender final : public Sender {
 
   void disarm() override { read_acks(); }
 
+  bool on_wire() const override { return working().any(); }
+
   std::byte* reserve(std::size_t bytes) override {
     if (cables_.empty()) throw unreachable("set-up found no route between them");
     if (!find_room(bytes)) read_acks();

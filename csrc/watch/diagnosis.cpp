@@ -95,9 +95,13 @@ Fault disagreement_of(const Scene& scene, const std::vector<Stand>& versions) {
     table.add(rank->rank, call, pending->source);
   }
   const Stand& first = versions.front();
+  Ranks absent(first.group->members.begin(), first.group->members.end());
+  for (const Stand& stand : versions) absent.erase(stand.rank->rank);
+  const std::string rest =
+      absent.empty() ? "" : "  " + listed(scene, absent) + " had not made it\n";
   return blame(Kind::Mismatch, table.at_fault(),
                "ranks disagree on " + which(first.call->call, first.group->name) + "\n" +
-                   table.text(scene) + kSameCalls);
+                   table.text(scene) + rest + kSameCalls);
 }
 
 Fault deadlock_of(const Scene& scene, const std::vector<Stand>& waits) {
@@ -114,8 +118,10 @@ Fault deadlock_of(const Scene& scene, const std::vector<Stand>& waits) {
 std::string last_collective_of(const Scene& scene, int rank) {
   const Report* const report = scene.report(rank);
   if (!report) return "It does not answer, so it may be frozen or cut off.";
-  const auto group = std::ranges::max_element(report->groups, {}, &GroupReport::turn);
-  if (group == report->groups.end() || group->turn == 0) return "It has made no collective.";
+  // A group's first collective is part of its set-up.
+  const auto turn = [](const GroupReport& group) { return group.entered > 1 ? group.turn : 0; };
+  const auto group = std::ranges::max_element(report->groups, {}, turn);
+  if (group == report->groups.end() || turn(*group) == 0) return "It has made no collective.";
   return "Its last collective was " + call_in(*group, group->last) + ".";
 }
 
@@ -261,7 +267,8 @@ class Inquest {
     const Stand& healthy = *std::ranges::min_element(involved, {}, failures);
     Ranks raised;
     for (const Stand& stand : involved) {
-      if (failures(stand) > failures(healthy)) raised.insert(stand.rank->rank);
+      const bool recovered = stand.rank->exception.empty();
+      if (!recovered && failures(stand) > failures(healthy)) raised.insert(stand.rank->rank);
     }
     return raised.empty() ? fault : desertion(scene_, raised, &healthy);
   }
@@ -280,6 +287,9 @@ class Inquest {
   Finding timeout() const {
     for (const Stand& stand : scene_.stands()) {
       if (stand.call->overdue == 0) continue;
+      const auto waits = scene_.deadlock(Scene::Proof::Timeout);
+      if (std::ranges::count(waits, stand.call, &Stand::call) != 0)
+        return deadlock_of(scene_, waits);
       const Ranks late = scene_.latecomers(stand);
       return blame(Kind::Timeout, late,
                    member_of(scene_, stand.rank->rank).label() + " waited " +

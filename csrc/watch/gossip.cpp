@@ -87,7 +87,9 @@ void Gossip::choose_neighbours() {
       const Route& route = routes_.at(static_cast<std::size_t>(peer));
       if (passed_over_.contains(peer) || route.paths.empty()) continue;
       if (!neighbours_.contains(peer)) {
-        const bool proven = steps == 1 || route.transport == Transport::Shm;
+        if (steps == 1) proven_addresses_.insert(route.paths.front().address);
+        const bool proven = route.transport == Transport::Shm ||
+                            proven_addresses_.contains(route.paths.front().address);
         neighbours_.emplace(peer,
                             Neighbour{exchange_.dial({kGossipGroup, peer}, route, alarm_), proven});
       }
@@ -164,7 +166,7 @@ std::optional<Gossip::Loss> Gossip::examine(int rank, Neighbour& neighbour, Seco
   const bool in_contact = std::ranges::count(contacts_, rank, &Contact::peer) != 0;
   const bool local = routes_[static_cast<std::size_t>(rank)].transport == Transport::Shm;
   if (refused && !in_contact && (local || neighbour.refusing > kRefusalsOfTheDead)) {
-    return Loss{rank, Loss::Kind::Gone};
+    return Loss{rank, neighbour.must_answer ? Loss::Kind::Gone : Loss::Kind::Barred};
   }
 
   neighbour.silence += elapsed;

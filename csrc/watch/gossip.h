@@ -44,7 +44,8 @@ class Gossip {
  public:
   // What has become of a neighbour.
   struct Loss {
-    enum class Kind { Gone, Silent, OtherSecret };
+    // Barred: a way that never worked refuses, which may be a firewall's doing.
+    enum class Kind { Gone, Barred, Silent, OtherSecret };
 
     int rank;
     Kind kind;
@@ -93,6 +94,7 @@ class Gossip {
   const std::vector<int> order_;
   const Seconds peer_timeout_;
   std::set<int> passed_over_;
+  std::set<std::string> proven_addresses_;
   std::map<int, Neighbour> neighbours_;
   std::list<Contact> contacts_;
 };

@@ -16,7 +16,7 @@ struct FaultFields {
 // The format: each record's fields in this order. Numbers are as in memory, and a list or a text
 // starts with its length.
 void fields(auto& io, Pending& it) {
-  io(it.call, it.source, it.peer, it.waiter, it.overdue, it.awaited);
+  io(it.call, it.source, it.peer, it.waiter, it.overdue, it.awaited, it.alone);
 }
 void fields(auto& io, Traffic& it) {
   io(it.peer, it.sends, it.sent, it.open_receives, it.received);

@@ -20,6 +20,7 @@ struct Pending {
   std::uint64_t waiter = 0;    // a thread that does nothing until the call ends
   double overdue = 0;          // the timeout that it has passed, if it has
   std::vector<int> awaited{};  // the ranks at the other end of the links that hold it up
+  bool alone = false;          // no thread but the waiter looks able to make a call
 
   bool operator==(const Pending&) const = default;
 };

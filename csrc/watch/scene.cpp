@@ -19,11 +19,27 @@ bool from_any_source(const Stand& stand) {
   return stand.call->call.is_message() && stand.call->peer == kNoRank;
 }
 
-// With `for_good`, the peer's unfinished calls will stay so. Tags are ignored, so a message that
-// might match counts as matching.
+// Whether no message is under way between the two, and all that the peer has ready have other tags.
+bool only_other_tags(const Stand& stand, int peer, const GroupReport& theirs) {
+  const int rank = stand.rank->rank;
+  const bool sending = stand.call->call.operation == Operation::Send;
+  const Traffic mine = stand.group->with(peer), its = theirs.with(rank);
+  if (sending ? its.received != mine.sent : its.sent != mine.received) return false;
+  const auto others = std::ranges::count_if(theirs.pending, [&](const Pending& other) {
+    return other.call.operation == (sending ? Operation::Receive : Operation::Send) &&
+           (other.peer == rank || other.peer == kNoRank) &&
+           other.call.root != stand.call->call.root;
+  });
+  const auto ready =
+      sending ? its.open_receives + theirs.with(kNoRank).open_receives : its.sends - its.sent;
+  return static_cast<std::uint64_t>(others) == ready;
+}
+
+// With `for_good`, the peer's unfinished calls will stay so.
 bool lacks(const Stand& stand, int peer, const GroupReport& theirs, bool for_good) {
   const Call& call = stand.call->call;
   if (!call.is_message()) return (for_good ? theirs.finished : theirs.entered) <= call.sequence;
+  if (only_other_tags(stand, peer, theirs)) return true;
   const Traffic mine = stand.group->with(peer), its = theirs.with(stand.rank->rank);
   if (call.operation == Operation::Receive)
     return (for_good ? its.sent : its.sends) <= mine.received;
@@ -150,8 +166,8 @@ std::vector<Stand> Scene::disagreement() const {
 }
 
 // A rank that waits can still make another call from another thread. It is taken not to if the
-// thread that waits is the one that last used the other group.
-std::vector<Stand> Scene::deadlock() const {
+// thread that waits is alone, and is the one that last used the other group.
+std::vector<Stand> Scene::deadlock(Proof proof) const {
   struct Wait {
     Stand stand;
     Ranks lacking;
@@ -166,7 +182,9 @@ std::vector<Stand> Scene::deadlock() const {
     const auto is_held = [&](int peer) {
       const auto [begin, end] = stuck.equal_range(peer);
       return std::any_of(begin, end, [&](const auto& its) {
-        return its.second.stand.call->waiter == group(peer, wait.stand.group->id)->user;
+        const Pending& call = *its.second.stand.call;
+        return proof == Proof::Timeout ||
+               (call.alone && call.waiter == group(peer, wait.stand.group->id)->user);
       });
     };
     if (!from_any_source(wait.stand)) return std::ranges::none_of(wait.lacking, is_held);

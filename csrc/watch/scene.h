@@ -45,7 +45,9 @@ struct Scene {
   // Every rank's version of the first collective on which two differ, or nothing.
   std::vector<Stand> disagreement() const;
   // The waits that can never end, as they wait for each other or for those that do.
-  std::vector<Stand> deadlock() const;
+  // That a waiting rank will make no other call is shown by its threads, or by the time it has had.
+  enum class Proof { Threads, Timeout };
+  std::vector<Stand> deadlock(Proof proof = Proof::Threads) const;
 };
 
 }  // namespace ring

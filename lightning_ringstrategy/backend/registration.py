@@ -16,6 +16,7 @@ import torch.distributed as dist
 from lightning_ringstrategy import _core
 from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.backend.store import served_by_rank_0
+from lightning_ringstrategy.backend.threads import is_alone
 from lightning_ringstrategy.backend.wiring import connect
 from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.options import RingOptions, resolve
@@ -36,6 +37,7 @@ _last_store: dict[int, dist.Store | None] = {}
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda", "mps"])
     _core.look_past(_libraries())
+    _core.ask_if_alone(is_alone)
     atexit.register(_abort_all)
 
 

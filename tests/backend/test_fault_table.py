@@ -19,7 +19,13 @@ from collective_checks import blank, data, same, total
 from ranks import join_ring, outcomes, run
 from torch.utils.data import DataLoader
 
-from lightning_ringstrategy import MismatchError, PeerLostError, RingError, RingTimeoutError
+from lightning_ringstrategy import (
+    MismatchError,
+    PeerLostError,
+    RingError,
+    RingOptions,
+    RingTimeoutError,
+)
 from lightning_ringstrategy.backend import wiring
 
 RANKS = 4
@@ -267,6 +273,49 @@ def test_ranks_wait_for_each_other_in_different_groups(transport):
     errors, lines = zip(*run(wait_in_different_groups, RANKS, transport), strict=True)
     text = the_one(errors, MismatchError, (2,))
     assert all(line in text for line in lines)
+
+
+def wait_through_futures(rank):
+    join_ring(**PATIENT)
+    groups = [dist.new_group(pg_options=RingOptions(timeout=4)) for _ in range(2)]
+    work = dist.all_reduce(torch.ones(5), group=groups[rank == 2], async_op=True)
+    with suppress(RuntimeError):
+        work.get_future().wait()
+    work.wait()
+
+
+def test_a_deadlock_through_futures_is_named_at_the_timeout():
+    the_one(errors_of(outcomes(wait_through_futures, RANKS)), MismatchError, (2,))
+
+
+def cross_tags(rank, transport):
+    join_ring(transport=transport, **PATIENT)
+    for tag in (1, 2) if rank else (2, 1):
+        (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank, tag=tag)
+
+
+def test_messages_wait_for_each_other_under_other_tags(transport):
+    text = the_one(errors_of(outcomes(cross_tags, 2, transport)), MismatchError, (0, 1))
+    assert "send(tag 1" in text
+    assert "recv(tag 2" in text
+
+
+def recover_and_then_leave(rank):
+    join_ring(**PATIENT)
+    group = dist.new_group()
+    try:
+        raise KeyError("handled long ago")
+    except KeyError:
+        dist.destroy_process_group(group)
+    dist.barrier()
+    if rank == 2:
+        return dist.destroy_process_group()
+    dist.barrier()
+
+
+def test_an_exception_from_which_a_rank_recovered_is_not_given_as_the_cause():
+    results = outcomes(recover_and_then_leave, RANKS)
+    assert "left the job" in the_one(errors_of(results, without=2), PeerLostError, (2,))
 
 
 def holdings():

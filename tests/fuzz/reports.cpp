@@ -30,7 +30,8 @@ struct Author {
             call.is_message() ? rank_or_none() : kNoRank,
             count(),
             script.one_in(4) ? 1.0 : 0.0,
-            some(&Author::rank, 2)};
+            some(&Author::rank, 2),
+            !script.one_in(8)};
   }
 
   Traffic traffic() { return {rank_or_none(), count(), count(), count(), count()}; }
