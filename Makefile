@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune test test-setup sanitized pytest test-long bench bench-network bench-faults lint format install clean
+.PHONY: train heat finetune test test-setup bytecode sanitized pytest test-long bench bench-network bench-faults lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -24,13 +24,17 @@ finetune: .venv/finetune
 test:
 	$(MAKE) --no-print-directory --jobs --keep-going lint pytest
 
-test-setup: .venv/dev sanitized
+test-setup: bytecode sanitized
+
+# Or each of pytest's workers would compile the same modules, at the same time.
+bytecode: .venv/dev
+	python -c 'import lightning_ringstrategy, pytest, torch._dynamo'
 
 sanitized: .venv/tools
 	python tests/core_builds.py
 
 # More workers than the two cores of CI, as many tests wait for a deadline.
-pytest: test-setup
+pytest: .venv/dev sanitized
 	python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 20
 
 test-long: .venv/dev

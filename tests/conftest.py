@@ -5,9 +5,28 @@ import os
 # Before torch loads. Its idle threads spin, on cores that the other workers' ranks need.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-# Rough seconds. A file that is not listed counts as middling.
-SECONDS = {"test_recipe_finetune.py": 45, "test_trainer.py": 35}
-UNLISTED = 30
+# Rough seconds. A file that is not listed counts as short.
+SECONDS = {
+    "test_core.py": 110,
+    "test_trainer.py": 100,
+    "test_exact.py": 95,
+    "test_recipes.py": 75,
+    "test_platforms.py": 65,
+    "test_collective_table.py": 60,
+    "test_fault_table.py": 60,
+    "test_hydra.py": 60,
+    "test_training_across_hosts.py": 50,
+    "test_benchmarks.py": 45,
+    "test_trainer_faults.py": 45,
+    "test_terminal.py": 45,
+    "test_recipe_finetune.py": 45,
+    "test_set_up_faults.py": 40,
+    "test_link_faults.py": 40,
+    "test_fuzz.py": 40,
+    "test_install.py": 35,
+    "test_doctor_across_hosts.py": 35,
+}
+UNLISTED = 20
 
 
 def pytest_collection_modifyitems(items):

@@ -69,6 +69,8 @@ def fuzz(program, target, corpus, *limits):
     for index in range(200):
         (corpus / str(index)).write_bytes(chance.randbytes(chance.randint(1, 512)))
     options = "-max_len=1024", "-timeout=60", "-print_funcs=0", f"-artifact_prefix={FOLDER}/"
+    # Linux passes on the peak memory of pytest, so the limit is on each allocation instead.
+    options += "-rss_limit_mb=0", "-malloc_limit_mb=256"
     output = run("env", f"FUZZ_TARGET={target}", program, *options, *limits, corpus)
     print(*re.findall(r"^#\d+\s+DONE.*", output, re.MULTILINE))
     return set(re.findall(r"^reached: (.*)", output, re.MULTILINE))

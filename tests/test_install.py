@@ -1,9 +1,10 @@
-"""Installed outside the checkout, from a wheel and from a git URL, the package trains."""
+"""Installed outside the checkout, from a wheel, an sdist and a git URL, the package trains."""
 
 import os
 import site
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -29,13 +30,21 @@ def repository(tmp_path_factory):
     return folder
 
 
+def build(source, folder, *options):
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
+    succeed(*command, *options, cwd=folder, env=TOOLS)
+
+
 def wheel(repository, folder):
-    """`build` makes an sdist, and the wheel from that: unoptimised and in few units, for speed."""
-    quick = ["-Ccmake.build-type=None", "-Ccmake.define.CMAKE_UNITY_BUILD=ON"]
-    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository]
-    succeed(*command, *quick, cwd=folder, env=TOOLS)
-    assert len(list(folder.glob("*.tar.gz"))) == 1
+    """From the checkout, where `make` has compiled it already."""
+    build(ROOT, folder, "--wheel", "-Cbuild-dir=build/extension")
     (built,) = folder.glob("*.whl")
+    return built
+
+
+def sdist(repository, folder):
+    build(repository, folder, "--sdist")
+    (built,) = folder.glob("*.tar.gz")
     return built
 
 
@@ -43,7 +52,10 @@ def git_url(repository, folder):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.fixture(scope="module", params=[wheel, pytest.param(git_url, marks=pytest.mark.long)])
+COMPILED_AFRESH = [pytest.param(source, marks=pytest.mark.long) for source in (sdist, git_url)]
+
+
+@pytest.fixture(scope="module", params=[wheel, *COMPILED_AFRESH])
 def installed(request, repository, tmp_path_factory):
     """A new environment's interpreter, and the package's folder in it."""
     folder = tmp_path_factory.mktemp(request.param.__name__)
@@ -71,6 +83,15 @@ def test_it_ships_types_and_configs(installed, repository):
     assert not (package / "conf").is_symlink()
     assert Path("strategy/ring.yaml") in configs(package / "conf")
     assert configs(package / "conf") == configs(repository / "conf")
+
+
+def test_the_sdist_holds_all_that_a_build_reads(repository, tmp_path):
+    with tarfile.open(sdist(repository, tmp_path)) as archive:
+        shipped = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
+    patterns = "CMakeLists.txt", "README.md", "csrc/**/*.*", "conf/**/*.yaml", "light*/**/*.py"
+    needed = {path.relative_to(repository) for each in patterns for path in repository.glob(each)}
+    assert Path("csrc/bindings.cpp") in needed
+    assert needed <= shipped
 
 
 def test_it_trains_a_users_hydra_app(installed, tmp_path):

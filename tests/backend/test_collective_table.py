@@ -12,7 +12,12 @@ from collective_checks import CHECKS
 from ranks import join_ring, run, shrink_pieces
 
 CONFIGURATIONS = [
-    *product(("shm", "tcp"), ("ring", "bidirectional"), (1, 2, 3, 5)),
+    *product(("shm", "tcp"), ("ring", "bidirectional"), (1, 2, 3)),
+    ("shm", "bidirectional", 5),
+    *(
+        pytest.param(*shape, 5, marks=pytest.mark.long)
+        for shape in [("shm", "ring"), ("tcp", "ring"), ("tcp", "bidirectional")]
+    ),
     ("auto", "auto", 3),
     ("hosts", "hierarchical", 5),
     ("two cables", "ring", 3),

@@ -2,6 +2,7 @@
 
 import os
 import time
+from datetime import timedelta
 
 import pytest
 import ranks
@@ -36,8 +37,8 @@ def standing_receive(rank):
     ranks.join_ring()
     group = dist.new_group(pg_options=ranks.RingOptions(timeout=2))
     if rank:
-        with pytest.raises(PeerLostError):
-            dist.recv(torch.zeros(1), 0)
+        with pytest.raises(RingTimeoutError, match="for rank 1"):
+            dist.irecv(torch.zeros(1), 0).wait(timedelta(hours=1))  # with no limit, a deadlock
         return
     work = dist.irecv(torch.zeros(1), 1, group)
     time.sleep(2.5)
