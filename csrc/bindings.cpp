@@ -87,6 +87,44 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+// The commonest call goes round pybind11's dispatch, which is a twentieth of a small one's time.
+PyObject* all_reduce(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    std::array<std::size_t, 4> numbers{};
+    if (count != std::ssize(numbers)) throw std::invalid_argument("all_reduce takes four integers");
+    std::transform(arguments, arguments + count, numbers.begin(), PyLong_AsSize_t);
+    if (PyErr_Occurred()) return nullptr;
+    const auto [address, bytes, dtype, reduction] = numbers;
+    auto& group = *static_cast<Communicator*>(PyCapsule_GetPointer(capsule, nullptr));
+    const auto work = group.submit({.operation = Operation::AllReduce,
+                                    .dtype = static_cast<DType>(dtype),
+                                    .reduction = static_cast<Reduction>(reduction),
+                                    .output = {to_span(address, bytes)}},
+                                   false, python::source_line());
+    wait(group, *work, std::nullopt);
+    Py_RETURN_NONE;
+  } catch (const Fault&) {
+    translate(std::current_exception());
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::invalid_argument& error) {
+    py::set_error(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    py::set_error(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+py::object bind_all_reduce(const py::object& group) {
+  static PyMethodDef method{"all_reduce",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(all_reduce)),
+                            METH_FASTCALL, nullptr};
+  const auto let_go = [](PyObject* capsule) { Py_DECREF(PyCapsule_GetContext(capsule)); };
+  const py::capsule capsule(group.cast<Communicator*>(), nullptr, let_go);
+  PyCapsule_SetContext(capsule.ptr(), group.inc_ref().ptr());
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, capsule.ptr()));
+}
+
 // A forked child has copies of the parent's locks and threads, which cannot be destroyed.
 struct UnlessInherited {
   void operator()(auto* object) const {
@@ -203,16 +241,7 @@ void bind_communicator(py::module_& module) {
           },
           "operation"_a, "dtype"_a, "reduction"_a, "root"_a, "tag"_a, "input"_a, "output"_a,
           "blocks"_a, "timeout"_a, "background"_a)
-      .def("all_reduce",
-           [](Communicator& self, std::uintptr_t address, std::size_t bytes, std::uint8_t dtype,
-              std::uint8_t reduction) {
-             const auto work = self.submit({.operation = Operation::AllReduce,
-                                            .dtype = DType{dtype},
-                                            .reduction = Reduction{reduction},
-                                            .output = {to_span(address, bytes)}},
-                                           false, python::source_line());
-             wait(self, *work, std::nullopt);
-           })
+      .def("bind_all_reduce", &bind_all_reduce)
       .def(
           "average",
           [](Communicator& self, const Spans& spans, std::uint8_t dtype, std::uint8_t compression,

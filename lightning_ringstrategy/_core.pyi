@@ -130,8 +130,8 @@ class Communicator:
         background: bool,
     ) -> Work:
         """Queues a call on (address, bytes) spans, which must stay valid until it is done."""
-    def all_reduce(self, address: int, bytes: int, dtype: int, reduction: int, /) -> None:
-        """Submits and waits in one step."""
+    def bind_all_reduce(self) -> Callable[[int, int, int, int], None]:
+        """A function of (address, bytes, dtype, reduction) that submits and waits in one step."""
     def average(
         self,
         spans: Sequence[tuple[int, int]],

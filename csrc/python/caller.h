@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <unordered_map>
 
 #include "ledger.h"
@@ -51,6 +52,25 @@ inline void look_past(std::vector<std::string> prefixes) {
   Files::all().libraries = std::move(prefixes);
 }
 
+// Python finds a line by reading its code's table from the start, so recent answers are kept.
+inline int line_of(PyFrameObject* frame, PyCodeObject* code) {
+  struct Known {
+    PyCodeObject* code;  // held, so that its address stays its own
+    int instruction;
+    int line;
+  };
+  static std::array<Known, 61> recent{};
+  const int instruction = PyFrame_GetLasti(frame);
+  const auto key = reinterpret_cast<std::uintptr_t>(code) + static_cast<unsigned>(instruction);
+  Known& known = recent[key % recent.size()];
+  if (known.code != code || known.instruction != instruction) {
+    Py_INCREF(code);
+    const Known old = std::exchange(known, {code, instruction, PyFrame_GetLineNumber(frame)});
+    Py_XDECREF(old.code);
+  }
+  return known.line;
+}
+
 // The innermost line that is not in a library.
 inline Source source_line() {
   auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
@@ -58,7 +78,7 @@ inline Source source_line() {
     PyCodeObject* const code = PyFrame_GetCode(frame);
     Py_DECREF(code);  // the frame holds it
     if (const std::string* file = Files::all().name_of(code->co_filename)) {
-      return {file, PyFrame_GetLineNumber(frame)};
+      return {file, line_of(frame, code)};
     }
     held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }

@@ -78,7 +78,7 @@ class Conveyor:
             raise type(self._fault)(self._fault.args[0], self._fault.ranks)
         if self._closed or self.context.communicator.inherited:
             # The core refuses any call now, and says why.
-            self.context.communicator.all_reduce(
+            self.context.communicator.bind_all_reduce()(
                 0, 0, _core.DTYPES["int8"], _core.REDUCTIONS["sum"]
             )
         self._world.check()

@@ -48,6 +48,7 @@ class RingGroup(dist.ProcessGroup):
         context = Context(communicator, rank, size, global_rank, settings.timeout.total_seconds())
         self._conveyor = Conveyor(context, world)
         self._works = Works(communicator, self._conveyor)
+        self._all_reduce = communicator.bind_all_reduce()
         self._rank = rank
         self._size = size
         self._name = self._description = ""
@@ -102,7 +103,7 @@ class RingGroup(dist.ProcessGroup):
                     or address > 8 * tensor.storage_offset()
                 )
             ):
-                self.communicator.all_reduce(address, tensor.nbytes, *codes)
+                self._all_reduce(address, tensor.nbytes, *codes)
                 return FINISHED
         return self.allreduce_coalesced([_only(tensors)], opts)  # type: ignore[no-any-return]
 
