@@ -1,5 +1,6 @@
 """Averages gradients in buckets, where autograd left them, while backward still runs."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,11 +21,16 @@ _BUCKETED, _DENSE, _SPARSE = 1, 2, 4
 # Enough for the optimizers of a GAN, each with its own trainable set.
 _PLANS_KEPT = 8
 
+# A network is idle until the first bucket leaves, so there it leaves once it holds this many bytes.
+_HEAD_START = 2**20
+
 
 class Plan:
     """The buckets for one set of trainable parameters. Every rank has the same."""
 
-    def __init__(self, named: dict[str, Tensor], cap: float, sparse: set[int]) -> None:
+    def __init__(
+        self, named: dict[str, Tensor], cap: float, head_start: float, sparse: set[int]
+    ) -> None:
         self.parameters = list(named.values())
         self.names = list(named)
         self.entries = [
@@ -36,14 +42,14 @@ class Plan:
         self.sparse = {self.index[key] for key in sparse & self.index.keys()}
         self.learned = False
         self.permutations: list[tuple[int, ...] | None] = [None] * len(named)
-        self._cap = cap
+        self._limits = cap, head_start
         # Backward tends to reach parameters in the reverse of the order they were made in.
         self.order = list(reversed(range(len(named))))
         self.arrange()
 
     def arrange(self) -> None:
         dense = (index for index in self.order if index not in self.sparse)
-        self.buckets = plan_buckets(self.parameters, dense, self._cap)
+        self.buckets = plan_buckets(self.parameters, dense, *self._limits)
 
 
 class Reducer:
@@ -74,7 +80,8 @@ class Reducer:
             embeddings = (nn.Embedding, nn.EmbeddingBag)
             modules = self._module.modules()
             sparse = {id(m.weight) for m in modules if isinstance(m, embeddings) and m.sparse}
-            self._plans[key] = Plan(named, self._cap, sparse)
+            head_start = _HEAD_START if self._exchange.uses_tcp else math.inf
+            self._plans[key] = Plan(named, self._cap, head_start, sparse)
             for parameter in named.values():
                 if parameter.requires_grad and id(parameter) not in self._hooks:
                     hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)

@@ -24,6 +24,11 @@ def test_a_tensor_over_the_cap_goes_alone():
     assert plan([1, 50, 0, 1], cap=10) == [[0], [1], [2, 3]]
 
 
+def test_only_the_first_bucket_leaves_early():
+    tensors = [torch.empty(size, dtype=torch.uint8) for size in (1, 4, 4, 4, 4)]
+    assert plan_buckets(tensors, range(5), 12, head_start=2) == [[0, 1], [2, 3, 4]]
+
+
 def test_a_cap_of_zero_is_one_tensor_a_bucket():
     assert plan([0, 0, 3], cap=0) == [[0], [1], [2]]
 
