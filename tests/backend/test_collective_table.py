@@ -20,17 +20,17 @@ CONFIGURATIONS = [
     ),
     ("auto", "auto", 3),
     ("hosts", "hierarchical", 5),
-    ("two cables", "ring", 3),
+    ("two cables", "auto", 3),
 ]
 # Each rank's host. Neither a host's ranks nor the leaders are in a row.
-PLACES = {"hosts": (0, 1, 0, 2, 1), "two cables": (0, 1, 2)}
+PLACES = {"hosts": (0, 1, 0, 2, 1), "two cables": (0, 1, 0)}
 
 
 def run_checks(rank, size, options):
     if options != {"transport": "auto", "topology": "auto"}:
         shrink_pieces()
     join_ring(**options)
-    assert dist.group.WORLD.description.count("eth0+eth1") == ("interfaces" in options)
+    assert ("eth0+eth1" in dist.group.WORLD.description) == ("interfaces" in options)
     failures = {}
     for name, check in CHECKS.items():
         try:

@@ -2,11 +2,9 @@
 
 import hosts
 import pytest
-import tensor_checks  # noqa: F401  (adds to the table)
 import torch
 import torch.distributed as dist
-from collective_checks import CHECKS
-from ranks import join_ring, shrink_pieces
+from ranks import join_ring
 
 BYTES = 8 * 2**20
 CABLES = ["eth0", "eth1"]
@@ -93,19 +91,3 @@ def test_compression_shrinks_what_the_hierarchy_sends(cluster, compression, shar
     cluster.cable(a, b)
     for (sent,) in traffic([a, a, b], compression):
         assert share < sent < 1.2 * share
-
-
-def run_checks(rank, size, options):
-    shrink_pieces()
-    join_ring(**options)
-    for check in CHECKS.values():
-        check(rank, size)
-        dist.barrier()
-    dist.destroy_process_group()
-
-
-def test_the_table_of_collectives_by_hosts_and_over_two_cables(cluster):
-    a, b = cluster.hosts(2)
-    cluster.cable(a, b)
-    cluster.cable(a, b)
-    hosts.run(run_checks, [a, b, a], 3, {"topology": "hierarchical", "interfaces": CABLES})
