@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
     add("--turn-ms", type=positive, default=250, help="rough length of a timed loop")
     add("--largest", type=size, default="25MiB", help="cuts messages to this size")
     add("--runs", type=positive, default=3, help="runs of each strategy in 'training'")
-    add("--steps", type=positive, default=4, help="timed steps in a run")
+    add("--steps", type=positive, default=10, help="timed steps in a run")
     add("--width", type=positive, default=network_ranks.WIDTH, help="of the trained model")
     add("--output", type=Path, default="outputs/benchmarks", help="folder for the results")
     args = parser.parse_args()
