@@ -25,6 +25,7 @@ DEFAULTS = {
     "timeout": None,
     "peer_timeout": None,
     "verify_every": 100,
+    "keep_freed_memory": True,
     "broadcast_buffers": True,
 }
 

@@ -70,7 +70,9 @@ def own_loss(network, texts):
     return network(labels.clamp(min=0), attention_mask=labels >= 0, labels=labels).loss
 
 
-def test_two_ranks_with_accumulation_have_the_curve_of_one_process(finetune, tokenizer, model_name, run):
+def test_two_ranks_with_accumulation_have_the_curve_of_one_process(
+    finetune, tokenizer, model_name, run
+):
     config = composed(FINETUNE.folder)
     assert (config.trainer.devices, config.trainer.accumulate_grad_batches) == (2, 2)
     steps, validation = batches(finetune, tokenizer)

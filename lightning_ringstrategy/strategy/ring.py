@@ -26,8 +26,8 @@ from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
 from lightning_ringstrategy.gradients.exchange import Exchange, float64_device
 from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.options import RingOptions, choice, given, resolve, unknown_option
-from lightning_ringstrategy.strategy import connection
+from lightning_ringstrategy.options import RingOptions, choice, flag, given, resolve, unknown_option
+from lightning_ringstrategy.strategy import allocator, connection
 from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
 from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.internals import Patches
@@ -60,6 +60,7 @@ class RingStrategy(DDPStrategy):
         advertise: The name or address that peers dial, for a host behind NAT.
         compression: None, "bf16", "fp16" or "int8", for gradients on TCP links.
         loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
+        keep_freed_memory: Whether glibc keeps a CPU step's freed memory for the next.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
         peer_timeout: The same, for a rank that is silent or cannot be reached.
         verify_every: Optimizer steps between comparisons of the replicas; 0 for never.
@@ -88,6 +89,7 @@ class RingStrategy(DDPStrategy):
         advertise: str | None = None,
         compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
+        keep_freed_memory: bool = True,
         timeout: float | timedelta | None = None,
         peer_timeout: float | timedelta | None = None,
         verify_every: int = 100,
@@ -114,6 +116,7 @@ class RingStrategy(DDPStrategy):
             verify_every=verify_every,
             broadcast_buffers=broadcast_buffers,
         )
+        self._keep_freed_memory = flag("keep_freed_memory", keep_freed_memory)
         backend = _check_backend(process_group_backend or NAME, self._options, compression)
         methods = ("popen", "spawn", "fork", "forkserver")
         super().__init__(
@@ -194,6 +197,8 @@ class RingStrategy(DDPStrategy):
         module = self.lightning_module
         exchange = self._exchange(connection.gradient_group(self._options))
         _check_agreement(exchange, module.trainer, self._settings)
+        if self._keep_freed_memory and self.root_device.type == "cpu":
+            allocator.keep_freed_memory()
         self.optimizers = []  # those of an earlier fit
         replicas = Replicas(module, exchange, self._optimized_parameters)
         replicas.start()
