@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -18,6 +19,7 @@ from lightning_ringstrategy.backend.agreement import Card, check_cards
 from lightning_ringstrategy.backend.rendezvous import meet
 from lightning_ringstrategy.backend.survey import Path, survey
 from lightning_ringstrategy.backend.topology import Layout, Link, transport_between
+from lightning_ringstrategy.errors import PeerLostError
 from lightning_ringstrategy.options import Settings
 
 # A call that stands still for this long brings a warning.
@@ -26,6 +28,7 @@ WARN_AFTER_SECONDS = 60.0
 _SECRET = "LIGHTNING_RING_SECRET"
 _WORLD = 0  # in place of a group's id
 _INTERFACES_BYTES = 256
+_VERDICT_SECONDS = 3  # the longest that an inquiry takes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,25 @@ def connect(
     members: Sequence[int],
 ) -> Wiring:
     """`members` are the group's global ranks, and `rank` is this one's index in them."""
+    try:
+        return _connect(store, settings, parent, name, rank, members)
+    except PeerLostError:
+        # The store is lost when rank 0 ends, which may be only the effect of the world's fault.
+        end = time.monotonic() + _VERDICT_SECONDS
+        while parent and time.monotonic() < end:
+            parent.world.expect_alive(members)
+            time.sleep(0.05)
+        raise
+
+
+def _connect(
+    store: Store,
+    settings: Settings,
+    parent: Wiring | None,
+    name: str,
+    rank: int,
+    members: Sequence[int],
+) -> Wiring:
     world = parent.world if parent else _core.World()
     world.check()
     watch = partial(world.expect_alive, members)

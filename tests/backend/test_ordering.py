@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import ranks
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import PeerLostError, RingTimeoutError
+from lightning_ringstrategy.backend import wiring
 
 
 def chain(rank):
@@ -63,3 +65,16 @@ def test_a_death_is_noticed_while_a_group_is_being_made(transport):
     first, second, _ = ranks.outcomes(die_before_new_group, 3, transport)
     assert isinstance(first.error, PeerLostError)
     assert second.error.ranks == (2,)
+
+
+def lose_the_store_before_the_verdict(rank):
+    ranks.join_ring(timeout=600)
+    if rank == 2:
+        os._exit(1)
+    with mock.patch.object(wiring, "meet", side_effect=PeerLostError("lost the store", [0])):
+        dist.new_group()
+
+
+def test_a_store_that_goes_with_rank_0_does_not_hide_the_first_death():
+    first, second, _ = ranks.outcomes(lose_the_store_before_the_verdict, 3)
+    assert first.error.ranks == second.error.ranks == (2,)
