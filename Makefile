@@ -24,7 +24,8 @@ finetune: .venv/finetune
 test:
 	$(MAKE) --no-print-directory --jobs --keep-going lint pytest
 
-test-setup: bytecode sanitized
+# With lint, so that mypy fills its cache on the core that `bytecode` leaves idle.
+test-setup: bytecode sanitized lint
 
 # Or each of pytest's workers would compile the same modules, at the same time.
 bytecode: .venv/dev
