@@ -89,6 +89,15 @@ def test_listed_cables_that_work_are_all_given_and_no_others(cluster):
     ]
 
 
+def test_an_address_that_answers_on_another_cable_displaces_neither():
+    def way(near, far, address, speed):
+        ends = {"interface": near, "far_interface": far}
+        return Attempt(source=0, target=1, address=address, port=1, speed=speed, **ends)
+
+    real = [way("eth0", "eth0", "fe80::1%eth0", 1), way("eth1", "eth1", "fe80::2%eth1", 1)]
+    assert choose([*real, way("eth0", "eth1", "10.0.0.12", 5)], listed=True) == real
+
+
 def test_listed_cables_on_one_subnet_are_pinned(cluster):
     a, b = cluster.hosts(2)
     for index in range(2):

@@ -164,7 +164,15 @@ def cables(attempts: Sequence[Attempt]) -> list[Attempt]:
         ends = attempt.interface, attempt.far_interface
         if ends not in kept or "%" in attempt.address:
             kept[ends] = attempt
-    return list(kept.values())
+    # Linux answers for any of its addresses on any interface, so an attempt may only seem to join
+    # two interfaces that are each known to be cabled elsewhere.
+    sure = [ends for ends, attempt in kept.items() if "%" in attempt.address]
+    nears, fars = {near for near, _ in sure}, {far for _, far in sure}
+    return [
+        attempt
+        for (near, far), attempt in kept.items()
+        if (near, far) in sure or near not in nears or far not in fars
+    ]
 
 
 def choose(attempts: Sequence[Attempt], *, listed: bool) -> list[Attempt]:
