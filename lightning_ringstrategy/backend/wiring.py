@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 
@@ -55,25 +56,6 @@ def connect(
     members: Sequence[int],
 ) -> Wiring:
     """`members` are the group's global ranks, and `rank` is this one's index in them."""
-    try:
-        return _connect(store, settings, parent, name, rank, members)
-    except PeerLostError:
-        # The store is lost when rank 0 ends, which may be only the effect of the world's fault.
-        end = time.monotonic() + _VERDICT_SECONDS
-        while parent and time.monotonic() < end:
-            parent.world.expect_alive(members)
-            time.sleep(0.05)
-        raise
-
-
-def _connect(
-    store: Store,
-    settings: Settings,
-    parent: Wiring | None,
-    name: str,
-    rank: int,
-    members: Sequence[int],
-) -> Wiring:
     world = parent.world if parent else _core.World()
     world.check()
     watch = partial(world.expect_alive, members)
@@ -150,6 +132,19 @@ def _connect(
         order=order,
         paths=paths,
     )
+
+
+@contextmanager
+def verdict_first(parent: Wiring | None, members: Sequence[int]) -> Iterator[None]:
+    """The store is lost when rank 0 ends, which may be only the effect of the world's fault."""
+    try:
+        yield
+    except PeerLostError:
+        end = time.monotonic() + _VERDICT_SECONDS
+        while parent and time.monotonic() < end:
+            parent.world.expect_alive(members)
+            time.sleep(0.05)
+        raise
 
 
 def machine() -> str:
