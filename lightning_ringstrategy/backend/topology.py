@@ -57,7 +57,7 @@ class Layout:
                 by = f" ({'+'.join(interfaces)})" if interfaces else ""
                 stretches.append(f"{ranks} {transport}{by}")
         return (
-            f"ring: {_counted(size, 'rank')} on {_counted(len(self.hosts), 'host')}, "
+            f"ring: {counted(size, 'rank')} on {counted(len(self.hosts), 'host')}, "
             f"topology {self.topology}, links {', '.join(stretches) or 'none'}"
         )
 
@@ -70,5 +70,5 @@ def uses_tcp(cards: Sequence[Card]) -> bool:
     return any(transport_between(cards[0], card) == "tcp" for card in cards[1:])
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

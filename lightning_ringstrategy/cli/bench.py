@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning_ringstrategy.backend.agreement import Card
 from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.backend.survey.interfaces import LOOPBACK
+from lightning_ringstrategy.backend.topology import counted
 from lightning_ringstrategy.cli import units
 from lightning_ringstrategy.cli.collectives import sample, verify
 from lightning_ringstrategy.cli.joining import bounded
@@ -48,7 +49,7 @@ def bench(
         by_size = [_time(groups, size, rounds) for size in sizes]
         report.facts["all_reduce"] = [asdict(figure) for row in by_size for figure in row]
         report.pool_warnings()
-        step.summary = f"float32 all_reduce, median of {units.counted(rounds, 'round')}"
+        step.summary = f"float32 all_reduce, median of {counted(rounds, 'round')}"
     report.say("\n" + "\n".join(_table(by_size)))
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from lightning_ringstrategy.backend.errand import WaitingWarning
 from lightning_ringstrategy.backend.survey import NoRingError
+from lightning_ringstrategy.backend.topology import counted
 from lightning_ringstrategy.cli.collectives import from_all
-from lightning_ringstrategy.cli.units import counted
 from lightning_ringstrategy.errors import RingError
 
 _MARGIN = " " * 22

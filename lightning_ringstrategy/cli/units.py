@@ -19,10 +19,6 @@ def rate(bytes_per_second: float) -> str:
     return _scaled(bytes_per_second * 8 / 1e3, ["kbit/s", "Mbit/s", "Gbit/s"])
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def table(rows: Sequence[Sequence[str]], *, labels: int) -> list[str]:
     """The first `labels` columns are text, and the others figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
