@@ -4,6 +4,7 @@ Each check runs on every rank. Any rank can work out any other's data, and so th
 """
 
 import time
+import traceback
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,23 @@ COUNTS = (0, 1, 2, 7, 64, 1021)
 def check(function):
     CHECKS[function.__name__] = function
     return function
+
+
+def run_table(rank, size, rejoin):
+    """Runs every check in the default group, and destroys it. Returns the failures by name."""
+    failures = {}
+    for name, function in CHECKS.items():
+        try:
+            function(rank, size)
+            dist.barrier()
+        except Exception:
+            failures[name] = f"rank {rank}: {traceback.format_exc()}"
+            # The peers fail in this check too, at its barrier if not before, and all start afresh.
+            dist.group.WORLD.abort()
+            dist.destroy_process_group()
+            rejoin()
+    dist.destroy_process_group()
+    return failures
 
 
 def data(rank, count, salt=0):

@@ -1,6 +1,5 @@
 """Runs the table of checks. One set of processes serves each configuration."""
 
-import traceback
 from functools import cache
 from itertools import product
 
@@ -8,7 +7,7 @@ import hosts
 import pytest
 import tensor_checks  # noqa: F401  (adds to the table)
 import torch.distributed as dist
-from collective_checks import CHECKS
+from collective_checks import CHECKS, run_table
 from ranks import join_ring, run, shrink_pieces
 
 CONFIGURATIONS = [
@@ -31,19 +30,7 @@ def run_checks(rank, size, options):
         shrink_pieces()
     join_ring(**options)
     assert ("eth0+eth1" in dist.group.WORLD.description) == ("interfaces" in options)
-    failures = {}
-    for name, check in CHECKS.items():
-        try:
-            check(rank, size)
-            dist.barrier()
-        except Exception:
-            failures[name] = f"rank {rank}: {traceback.format_exc()}"
-            # The peers fail in this check too, at its barrier if not before, and all start afresh.
-            dist.group.WORLD.abort()
-            dist.destroy_process_group()
-            join_ring(**options)
-    dist.destroy_process_group()
-    return failures
+    return run_table(rank, size, lambda: join_ring(**options))
 
 
 def run_on_hosts(places, options):

@@ -1,13 +1,11 @@
 """Runs the table of checks on a stand-in device, with buffers so small that most calls are cut."""
 
-import traceback
 from functools import cache
 
 import pytest
 import tensor_checks  # noqa: F401  (adds to the table)
-import torch.distributed as dist
-from collective_checks import CHECKS
-from late_device import HostMps, Late, install, leave
+from collective_checks import CHECKS, run_table
+from late_device import HostMps, Late, install
 from ranks import join_ring, run, shrink_pieces
 
 STAND_INS = {"late": Late, "mps": HostMps}
@@ -28,17 +26,7 @@ def run_checks(rank, name, transport, size, buffer_bytes):
     shrink_pieces()
     install(STAND_INS[name](), buffer_bytes)
     join_ring(transport=transport)
-    failures = {}
-    for check_name, check in CHECKS.items():
-        try:
-            check(rank, size)
-            dist.barrier()
-        except Exception:
-            failures[check_name] = f"rank {rank}: {traceback.format_exc()}"
-            leave()
-            join_ring(transport=transport)
-    dist.destroy_process_group()
-    return failures
+    return run_table(rank, size, lambda: join_ring(transport=transport))
 
 
 @cache
