@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune test test-setup bytecode sanitized pytest test-long bench bench-network bench-faults lint format install clean
+.PHONY: train heat finetune test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-faults lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -43,7 +43,9 @@ test-long: .venv/dev
 
 bench: install
 	python -m benchmarks.all_reduce $(ARGS)
-	python -m benchmarks.step_time
+
+bench-train: .venv/finetune
+	python -m benchmarks.train $(ARGS)
 
 bench-network: install
 	python -m benchmarks.network $(ARGS)

@@ -1,11 +1,10 @@
-"""Ranks on their hosts. They are forked, because importing torch and Lightning takes seconds."""
+"""Ranks on their hosts."""
 
 import logging
-import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,9 +17,10 @@ from torch.utils.data import DataLoader
 
 from benchmarks import torch_rank
 from benchmarks.cluster import Host
+from benchmarks.forks import forked
 from benchmarks.rank import Arm, Call, Rank
 from benchmarks.step_clock import StepClock
-from benchmarks.team import PATIENCE, Team
+from benchmarks.team import Team
 from examples.gpt.train import GPT
 from lightning_ringstrategy import RingOptions, RingStrategy
 
@@ -48,40 +48,19 @@ def model(width: int) -> GPT:
     return GPT(alphabet, TOKENS, width, HEADS, LAYERS, learning_rate=1e-4)
 
 
-@contextmanager
 def _forked(
     placement: Sequence[Host], work: Callable[[int, Connection], None]
-) -> Iterator[list[Connection]]:
-    context = multiprocessing.get_context("fork")
-    connections: list[Connection] = []
-
-    def main(rank: int, driver: Connection) -> None:
-        for connection in connections:
-            connection.close()  # or the ranks would outlive a driver that is killed
+) -> AbstractContextManager[list[Connection]]:
+    def on_host(rank: int, driver: Connection) -> None:
         placement[rank].enter()
         os.environ.update(
             MASTER_ADDR=placement[0].address,
             MASTER_PORT="29500",
-            OMP_NUM_THREADS="1",  # or Lightning would give each host all of the machine's cores
             GLOO_SOCKET_IFNAME=",".join(placement[rank].addresses),
         )
-        torch.set_num_threads(1)
         work(rank, driver)
 
-    with ExitStack() as stack:
-        processes = []
-        for rank in range(len(placement)):
-            ours, theirs = context.Pipe()
-            connections.append(stack.enter_context(ours))
-            with theirs:
-                processes.append(context.Process(target=main, args=(rank, theirs)))
-                processes[-1].start()
-            stack.callback(processes[-1].kill)
-        yield connections
-        for rank, process in enumerate(processes):
-            process.join(PATIENCE)
-            if process.exitcode != 0:
-                raise RuntimeError(f"rank {rank} failed or hung; see above")
+    return forked(len(placement), on_host)
 
 
 def _serve(placement: Sequence[Host], names: Sequence[str], rank: int, driver: Connection) -> None:

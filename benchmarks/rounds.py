@@ -1,10 +1,12 @@
 """Alternates arms over rounds, so that the machine's changing moods reach all of them."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
+Sample = TypeVar("Sample")
 
 
 def alternate(
@@ -16,4 +18,19 @@ def alternate(
         print(f"{title}: round {index + 1} of {rounds}", file=sys.stderr)
         for key in list(turns)[:: -1 if index % 2 else 1]:
             samples[key].append(turns[key]())
+    return samples
+
+
+def rotate(
+    title: str, turns: Mapping[Key, Callable[[], Sample]], rounds: int
+) -> dict[Key, list[Sample]]:
+    """For many short rounds. Each starts one turn further on, so all take every place."""
+    samples: dict[Key, list[Sample]] = {key: [] for key in turns}
+    order = deque(turns)
+    for index in range(rounds):
+        if index % max(10, rounds // 10) == 0:
+            print(f"{title}: round {index + 1} of {rounds}", file=sys.stderr)
+        for key in order:
+            samples[key].append(turns[key]())
+        order.rotate(-1)
     return samples

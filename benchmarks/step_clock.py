@@ -1,4 +1,4 @@
-"""A callback that the step-time benchmark adds to a recipe."""
+"""A callback that times the steps of a run."""
 
 import json
 import time

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 from benchmarks import mpi
 
@@ -31,19 +32,22 @@ class Team:
 
     def slowest(self, method: str, *args: object) -> float:
         """Calls a method of `Rank` on every rank, and returns the largest answer."""
+        return max(self.answers(method, *args))
+
+    def answers(self, method: str, *args: object) -> list[Any]:
         for connection in self.connections:
             connection.send((method, *args))
-        answers, pending = [], set(self.connections)
+        answers, pending = {}, set(self.connections)
         while pending:
             ready = wait(pending, PATIENCE)
             if not ready:
                 raise TimeoutError(f"{method}{args} took over {PATIENCE} s")
             try:
-                answers += [connection.recv() for connection in ready]
+                answers |= {connection: connection.recv() for connection in ready}
             except EOFError:
                 raise RuntimeError(f"a rank ended during {method}{args}; see above") from None
             pending.difference_update(ready)
-        return max(answers)
+        return [answers[connection] for connection in self.connections]
 
 
 def torch_team(ranks: int, binding: str) -> AbstractContextManager[Team]:

@@ -51,13 +51,13 @@ def succeed(*command, **options):
 
 
 def forked(script, *arguments, cwd, size=2):
-    """Runs a script on ranks that have torch loaded already, and returns what they printed.
+    """Runs a script, or `-m` and a module, on ranks that have torch loaded. Returns their output.
 
     To the script, an outside launcher started them. That saves ten seconds or more over `succeed`.
     """
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as log:
         try:
-            ranks.run(_run_script, size, cwd / script, arguments, cwd, log.name, deadline=600)
+            ranks.run(_run_script, size, script, arguments, cwd, log.name, deadline=600)
         except AssertionError as failure:
             failure.add_note(log.read())
             raise
@@ -70,10 +70,14 @@ def _run_script(rank, script, arguments, cwd, log):
         os.dup2(file.fileno(), 2)
     os.chdir(cwd)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    sys.path.insert(0, str(script.parent))
-    sys.argv[1:] = arguments
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        if script == "-m":
+            module, *sys.argv[1:] = arguments
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str((cwd / script).parent))
+            sys.argv[1:] = arguments
+            runpy.run_path(str(cwd / script), run_name="__main__")
     finally:
         sys.stdout.flush()
 

@@ -1,11 +1,8 @@
 """The benchmarks run and report honestly. Nothing here depends on how fast anything is."""
 
-import re
-import sys
-
 import pytest
 from matplotlib.image import imread
-from programs import ROOT, succeed
+from reports import benchmark, rows
 
 from benchmarks import arguments, report
 from benchmarks.rank import Arm, Rank
@@ -13,21 +10,6 @@ from benchmarks.rounds import alternate
 
 MIB = 2**20
 TINY = ["--sizes", "4KiB", "1MiB", "--rounds", "2", "--turn-ms", "2", "--late-ms", "20"]
-
-
-def benchmark(name, folder, *flags):
-    printed = succeed(
-        sys.executable, "-m", f"benchmarks.{name}", "--output", folder, *flags, cwd=ROOT
-    )
-    written = (folder / f"{name}.md").read_text()
-    assert written in printed
-    return written
-
-
-def rows(text, label):
-    """The cells of each table row that has this label and then a number."""
-    found = re.findall(rf"^\| {label} +\| (\d.*)\|$", text, re.MULTILINE)
-    return [[cell.strip() for cell in row.split("|")] for row in found]
 
 
 def test_all_reduce_reports_every_part(tmp_path):
@@ -46,13 +28,6 @@ def test_all_reduce_beside_both_mpis(tmp_path, binding):
     text = benchmark("all_reduce", tmp_path, *TINY, "--parts", "sizes", "--bind", binding)
     assert len(rows(text, "Open MPI")) == len(rows(text, "MPICH")) == 2
     assert "target 1.2" in rows(text, "the faster MPI, ours on shm")[0][1]
-
-
-@pytest.mark.long
-def test_step_time_reports_both_strategies(tmp_path):
-    text = benchmark("step_time", tmp_path, "--rounds", "1", "--steps", "3", "model.width=16")
-    assert len(rows(text, "ring")) == 1
-    assert rows(text, "ddp")[0][1] == "1.00"
 
 
 def test_a_wrong_sum_stops_the_benchmark():

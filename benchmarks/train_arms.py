@@ -1,0 +1,61 @@
+"""The ways to train that the training benchmark compares."""
+
+from argparse import ArgumentTypeError
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from omegaconf import OmegaConf
+
+from lightning_ringstrategy import RingStrategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    label: str
+    kind: type[Strategy] | None  # None: every rank is a Trainer of its own
+    options: dict[str, Any] = field(default_factory=dict)
+    lent_allocator: bool = False  # it gets the setting that the ring makes for itself
+
+    def strategy(self) -> Strategy | str:
+        return self.kind(**self.options) if self.kind else "auto"
+
+
+_VIEW = {"gradient_as_bucket_view": True}
+ARMS = {
+    "alone": Arm(label="no communication", kind=None, lent_allocator=True),
+    "ring": Arm(label="ring", kind=RingStrategy),
+    "ring-no-keep": Arm(
+        label="ring, keep_freed_memory off", kind=RingStrategy, options={"keep_freed_memory": False}
+    ),
+    "ddp": Arm(label="DDP", kind=DDPStrategy),
+    "ddp-view": Arm(label="DDP, bucket view", kind=DDPStrategy, options=_VIEW),
+    "ddp-keep": Arm(label="DDP, our allocator setting", kind=DDPStrategy, lent_allocator=True),
+    "ddp-view-keep": Arm(
+        label="DDP, bucket view, our allocator setting",
+        kind=DDPStrategy,
+        options=_VIEW,
+        lent_allocator=True,
+    ),
+}
+STOCK_DDP = ("ddp", "ddp-view")
+
+
+def arm(text: str) -> Arm:
+    """A name, and then any further arguments of its strategy: `ring,bucket_cap_mb=8`."""
+    name, *settings = text.split(",")
+    if name not in ARMS:
+        raise ArgumentTypeError(f"{name!r} is not one of {', '.join(ARMS)}")
+    base = ARMS[name]
+    if settings and base.kind is None:
+        raise ArgumentTypeError(f"{name} has no strategy to take {settings[0]}")
+    options = base.options | OmegaConf.to_object(OmegaConf.from_dotlist(settings))
+    return replace(base, label=", ".join([base.label, *settings]), options=options)
+
+
+def checked_name(text: str) -> str:
+    try:
+        arm(text).strategy()
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(str(error)) from None
+    return text

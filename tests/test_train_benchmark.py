@@ -1,0 +1,98 @@
+"""The training benchmark runs and reports honestly. Nothing here depends on any speed."""
+
+import re
+from argparse import ArgumentTypeError
+from dataclasses import fields
+
+import pytest
+from matplotlib.image import imread
+from reports import benchmark, rows
+
+from benchmarks import train_report
+from benchmarks.rounds import rotate
+from benchmarks.train_arms import ARMS, checked_name
+from benchmarks.train_ranks import Step
+from benchmarks.train_report import FASTER_DDP, Target
+from benchmarks.train_works import WORKS
+
+MIB = 2**20
+
+
+def steps(*seconds, **others):
+    blank = dict.fromkeys((field.name for field in fields(Step)), 1)
+    return [Step(**blank | others | {"seconds": value}) for value in seconds]
+
+
+def table(text):
+    return [re.split(r" *\| *", line)[1:-1] for line in text.splitlines()]
+
+
+def test_every_arm_that_communicates_trains_the_same_model(tmp_path):
+    text = benchmark("train", tmp_path, "--tiny", "--turns", 2, "--works", "transformer")
+    losses = {name: rows(text, ARMS[name].label)[0][-1] for name in WORKS["transformer"].arms}
+    assert losses.pop("alone") != losses["ring"]
+    assert set(losses.values()) == {losses["ring"]}
+    assert "at most 1.08" in text
+    assert imread(tmp_path / "train.png").std() > 0
+
+
+def test_the_long_run_and_the_set_up_are_reported(tmp_path):
+    works = ["--works", "varying-shapes", "set-up", "--arms", "ring,bucket_cap_mb=0"]
+    text = benchmark("train", tmp_path, "--tiny", "--turns", 1, "--ranks", 2, *works)
+    assert len(rows(text, "ring, bucket_cap_mb=0")) == len(rows(text, "1-1")) == 1
+    assert len(rows(text, "fit, to the end of the first step")) == 1
+
+
+@pytest.mark.long
+def test_every_work_is_reported(tmp_path):
+    text = benchmark("train", tmp_path, "--tiny", "--turns", 2, "--works", *WORKS, "import")
+    assert len(rows(text, "ring")) == len(WORKS)
+    assert len(rows(text, "import lightning_ringstrategy")) == 1
+
+
+def test_a_ratio_is_taken_within_each_round_and_against_the_faster_ddp():
+    measured = {
+        "alone": steps(1, 2, 4, peak=100 * MIB),
+        "ring": steps(3, 2, 8, peak=150 * MIB),
+        "ddp": steps(9, 9, 9),
+        "ddp-view": steps(6, 8, 8),
+        "ddp-keep": steps(1, 1, 1),
+    }
+    targets = [
+        Target("ring", "alone", 1.5),
+        Target("ring", FASTER_DDP, 0.5),
+        Target("ring", "alone", 48, memory=True),
+        Target("ring-no-keep", "alone", 1),
+    ]
+    assert table(train_report.comparison(measured, targets))[-3:] == [
+        ["ring", "no communication", "2.000 times (1.000-3.000)", "at most 1.5, MISSED"],
+        ["ring", "the faster DDP", "0.500 times (0.250-1.000)", "at most 0.5, met"],
+        ["ring", "no communication", "+50.0 MiB at the peak", "at most 48, MISSED"],
+    ]
+
+
+def test_growth_leaves_out_the_memory_of_the_imports():
+    small = {"ring": steps(1, parameters=5, inherited=300 * MIB, peak=310 * MIB)}
+    large = {"ring": steps(9, parameters=50, inherited=300 * MIB, peak=420 * MIB)}
+    cells = rows(train_report.growth(small, large), "ring")[0]
+    assert cells[1:] == ["9.00", "at most 10, met", "10.0 to 120", "12.0", "at most 10, MISSED"]
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(6, (1, 6)), (20, (6, 15)), (50, (18, 33))])
+def test_the_interval_is_that_of_the_sign_tests_tables(count, ranks):
+    assert train_report.interval(list(range(count, 0, -1))) == ranks
+
+
+def test_arms_take_every_place():
+    clock = iter(range(9)).__next__
+    taken = rotate("", dict.fromkeys("abc", clock), 3)
+    assert taken == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("rang", "not one of alone"), ("alone,x=1", "no strategy"), ("ring,transport=x", "transport")],
+)
+def test_a_bad_arm_is_refused(text, cause):
+    with pytest.raises(ArgumentTypeError, match=cause):
+        checked_name(text)
