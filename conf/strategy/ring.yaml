@@ -25,6 +25,7 @@ advertise: null # the name or address that peers dial, for a host behind NAT
 timeout: null # seconds to wait for set-up and for a late rank; 30 minutes by default
 peer_timeout: null # seconds to wait for a silent rank; 30 by default
 
+shard_optimizer: false # the ranks of a host split the optimizer's work and state
 keep_freed_memory: true # glibc keeps a CPU step's freed memory for the next
 verify_every: 100 # steps between comparisons of the replicas; 0 for never
 broadcast_buffers: true

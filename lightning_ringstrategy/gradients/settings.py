@@ -14,6 +14,7 @@ class TrainingSettings:
     bucket_cap_mb: float
     compression: str | None
     aggregation: LossAggregation
+    shard_optimizer: bool = False
     verify_every: int
     broadcast_buffers: bool
 
@@ -21,6 +22,7 @@ class TrainingSettings:
         self.bucket_cap_mb = non_negative("bucket_cap_mb", self.bucket_cap_mb)
         if self.compression is not None:
             self.compression = choice("compression", self.compression, COMPRESSIONS)
+        self.shard_optimizer = flag("shard_optimizer", self.shard_optimizer)
         self.verify_every = _steps("verify_every", self.verify_every)
         self.broadcast_buffers = flag("broadcast_buffers", self.broadcast_buffers)
 
@@ -31,6 +33,7 @@ class TrainingSettings:
             "compression": self.compression,
             "loss_aggregation": type(self.aggregation).__name__,
             "loss_aggregation's average_every": self.aggregation.average_every,
+            "shard_optimizer": self.shard_optimizer,
             "verify_every": self.verify_every,
             "broadcast_buffers": self.broadcast_buffers,
         }

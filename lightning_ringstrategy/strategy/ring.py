@@ -34,6 +34,7 @@ from lightning_ringstrategy.strategy.internals import Patches
 from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_launcher
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
 from lightning_ringstrategy.strategy.signals import AgreedSignals
 from lightning_ringstrategy.strategy.training import Training, scaled
 
@@ -60,6 +61,7 @@ class RingStrategy(DDPStrategy):
         advertise: The name or address that peers dial, for a host behind NAT.
         compression: None, "bf16", "fp16" or "int8", for gradients on TCP links.
         loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
+        shard_optimizer: Whether the ranks of a host split the optimizer's work and state.
         keep_freed_memory: Whether glibc keeps a CPU step's freed memory for the next.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
         peer_timeout: The same, for a rank that is silent or cannot be reached.
@@ -89,6 +91,7 @@ class RingStrategy(DDPStrategy):
         advertise: str | None = None,
         compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
+        shard_optimizer: bool = False,
         keep_freed_memory: bool = True,
         timeout: float | timedelta | None = None,
         peer_timeout: float | timedelta | None = None,
@@ -113,6 +116,7 @@ class RingStrategy(DDPStrategy):
             bucket_cap_mb=bucket_cap_mb,
             compression=compression,
             aggregation=self._aggregation,
+            shard_optimizer=shard_optimizer,
             verify_every=verify_every,
             broadcast_buffers=broadcast_buffers,
         )
@@ -204,6 +208,8 @@ class RingStrategy(DDPStrategy):
         replicas.start()
         self._patches.enter_context(portable_sync_batchnorm(module))
         self._training = Training(self._patches, module.trainer, replicas, exchange, self._settings)
+        if self._settings.shard_optimizer:
+            ShardedOptimizers(self._patches, module.trainer, exchange, self._options)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
