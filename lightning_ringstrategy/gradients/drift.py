@@ -9,13 +9,20 @@ from torch import Tensor
 from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.gradients.agreement import at_fault, name_ranks, sides
 from lightning_ringstrategy.gradients.fingerprint import fingerprint
+from lightning_ringstrategy.gradients.host import find_hosts
 from lightning_ringstrategy.gradients.replicas import Replicas
+
+ADVICE = (
+    "Look for code that changes parameters, gradients or the learning rate on some ranks only. "
+    "If a parameter is meant to differ, list it in _ddp_params_and_buffers_to_ignore."
+)
 
 
 class DriftCheck:
     """`every` is in optimizer steps, and 0 is never."""
 
-    def __init__(self, replicas: Replicas, every: int) -> None:
+    def __init__(self, replicas: Replicas, every: int, *, sharded: bool = False) -> None:
+        self._sharded = sharded
         self._replicas = replicas
         self._exchange = replicas.exchange
         self._every = every if self._exchange.size > 1 else 0
@@ -40,7 +47,10 @@ class DriftCheck:
         if len(set(self._exchange.gather(digest, "compares the replicas"))) == 1:
             return
         self._replicas.check_alike("the model", named)
-        alike = len(set(self._exchange.gather(_arithmetic(named)))) == 1
+        alike = len(set(self._exchange.gather(arithmetic(named)))) == 1
+        if self._sharded:
+            # Where a tensor is cut decides where a kernel's threads start, and so how it rounds.
+            alike &= len(set(map(len, find_hosts(self._exchange)))) == 1
         by_parameter = zip(*self._exchange.gather(hashes), strict=True)
         for (name, parameter), values in zip(named.items(), by_parameter, strict=True):
             if len(set(values)) > 1 and not alike:
@@ -63,7 +73,7 @@ class DriftCheck:
         return tuple(close)
 
 
-def _arithmetic(named: dict[str, Tensor]) -> object:
+def arithmetic(named: dict[str, Tensor]) -> object:
     """What decides the last bits of an optimizer step, apart from its inputs."""
     devices = {tensor.device for tensor in named.values()}
     kinds = sorted(torch.cuda.get_device_name(d) if d.type == "cuda" else d.type for d in devices)
@@ -79,8 +89,6 @@ def _drifted(name: str, hashes: tuple[int, ...], steps: int) -> MismatchError:
         who = f"differs between {' and '.join(map(name_ranks, groups))}"
     return MismatchError(
         f"the replicas have drifted apart within the last {steps} step{'s' * (steps != 1)}: "
-        f"parameter {name} {who}.\n"
-        "Look for code that changes parameters, gradients or the learning rate on some ranks only. "
-        "If a parameter is meant to differ, list it in _ddp_params_and_buffers_to_ignore.",
+        f"parameter {name} {who}.\n{ADVICE}",
         faulty,
     )

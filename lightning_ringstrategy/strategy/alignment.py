@@ -27,7 +27,7 @@ class Alignment:
         self._synchronizer = synchronizer
         self._period = settings.aggregation.average_every
         self._broadcast_buffers = settings.broadcast_buffers
-        self._drift = DriftCheck(replicas, settings.verify_every)
+        self._drift = DriftCheck(replicas, settings.verify_every, sharded=settings.shard_optimizer)
         self._parameters_differ = False
         self.buffers_differ = False
         self.steps = 0  # of the optimizers

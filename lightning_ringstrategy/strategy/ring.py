@@ -209,7 +209,15 @@ class RingStrategy(DDPStrategy):
         self._patches.enter_context(portable_sync_batchnorm(module))
         self._training = Training(self._patches, module.trainer, replicas, exchange, self._settings)
         if self._settings.shard_optimizer:
-            ShardedOptimizers(self._patches, module.trainer, exchange, self._options)
+            assert self._failure is not None
+            ShardedOptimizers(
+                self._patches,
+                module.trainer,
+                replicas,
+                self._failure,
+                self._settings,
+                self._options,
+            )
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None

@@ -1,0 +1,158 @@
+"""When, during a `fit`, optimizers are split among the ranks of a host, and made whole again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+import torch.distributed as dist
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.optim import Optimizer, SparseAdam
+
+from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.host import Host, find_hosts
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.settings import TrainingSettings
+from lightning_ringstrategy.gradients.sharding import ShardedOptimizer, check_splittable
+from lightning_ringstrategy.options import RingOptions
+from lightning_ringstrategy.strategy.failure import FailureReport, current_fault
+from lightning_ringstrategy.strategy.internals import Patches
+
+_ALL_SAVE = (
+    "With shard_optimizer each rank has a part of the optimizer's state. Call save_checkpoint, or "
+    "the optimizer's state_dict, on every rank."
+)
+_LOST = (
+    "With shard_optimizer each rank has a part of the optimizer's state, and the parts cannot be "
+    "put together after this failure. Resume from the last checkpoint."
+)
+
+
+class StateLost(RingError):
+    """A sharded optimizer's `state_dict` raises it when the run has failed."""
+
+
+class ShardedOptimizers:
+    """One `fit`. Before its loop, and once that has ended well, the optimizers are ordinary."""
+
+    def __init__(
+        self,
+        patches: Patches,
+        trainer: pl.Trainer,
+        replicas: Replicas,
+        failure: FailureReport,
+        settings: TrainingSettings,
+        options: RingOptions,
+    ) -> None:
+        if settings.aggregation.average_every is not None:
+            raise ValueError(
+                "shard_optimizer needs the same gradient on every rank, but with loss_only or "
+                "average_every each rank follows its own. Drop one of the two."
+            )
+        self._patches = patches
+        self._trainer = trainer
+        self._replicas = replicas
+        self._failure = failure
+        self._verify_every = settings.verify_every
+        self._shards: dict[Optimizer, ShardedOptimizer] = {}
+        self._raised = False
+        patches.wrap(trainer.strategy, "setup_optimizers", self._check_after)
+
+        everyone = replicas.exchange
+        hosts = find_hosts(everyone)
+        if len(hosts) == everyone.size:
+            rank_zero_info("shard_optimizer has no effect, as no two ranks share a host.")
+            return
+        self._host = Host(everyone, hosts, options)
+        assert dist.group.WORLD is not None
+        # A rank that saves alone meets the others here, at their next batch, and all raise.
+        self._world = Exchange(dist.group.WORLD, everyone.device)
+        patches.wrap(trainer.fit_loop, "run", self._run)
+        patches.wrap(trainer.strategy, "on_train_batch_start", self._follow_before)
+
+    def _check_after(self, setup_optimizers: Callable[..., None], *args: Any, **kw: Any) -> None:
+        setup_optimizers(*args, **kw)
+        for optimizer in self._optimizers():
+            check_splittable(optimizer)
+
+    def _run(self, run: Callable[[], None]) -> None:
+        try:
+            self._follow()
+            run()
+            # The state takes the gradients' place, so that the end is not the peak of memory.
+            for optimizer in self._shards:
+                optimizer.zero_grad()
+            self._release(list(self._shards))
+        except BaseException:
+            # No gathering now: it could keep a rank that has failed waiting for the others.
+            self._raised = True
+            for shard in self._shards.values():
+                shard.leave_split()
+            # Lightning would call no more hooks after one that raises, and hide the cause.
+            for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+                self._patches.wrap(callback, "on_exception", _unless_state_is_lost)
+            raise
+
+    def _follow_before(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._follow()
+        hook(*args, **kwargs)
+
+    def _follow(self) -> None:
+        """A script may replace its optimizers in mid-run."""
+        optimizers = self._optimizers()
+        self._release([old for old in self._shards if old not in optimizers])
+        for optimizer in optimizers:
+            if optimizer not in self._shards:
+                check_splittable(optimizer)
+                self._shards[optimizer] = ShardedOptimizer(
+                    optimizer,
+                    self._host,
+                    named=self._replicas.parameters,
+                    verify_every=self._verify_every,
+                    before_gathering=self._meet,
+                )
+
+    def _optimizers(self) -> list[Optimizer]:
+        """Without SparseAdam, whose few rows every rank steps, or Lightning's mock."""
+        return [
+            each.optimizer if isinstance(each, LightningOptimizer) else each
+            for each in self._trainer.optimizers
+            if type(each) is not SparseAdam and type(each).__name__ != "_MockOptimizer"
+        ]
+
+    def _meet(self, shard: ShardedOptimizer) -> None:
+        """Returns only if every rank is about to gather, and all stand at the end of one step."""
+        if not self._in_step():
+            raise StateLost(_LOST)
+        own = shard.steps, shard.in_mid_step
+        try:
+            notes = self._world.gather(own, "gathers an optimizer's state", _ALL_SAVE)
+        except RingError as error:
+            if self._raised:
+                raise StateLost(_LOST) from error
+            error.add_note(_ALL_SAVE)
+            raise
+        if len(set(notes)) > 1 or shard.in_mid_step:
+            raise StateLost(_LOST)
+
+    def _in_step(self) -> bool:
+        if dist.group.WORLD is not self._world.group:
+            return False
+        if isinstance(self._world.group, RingGroup):
+            return current_fault() is None and self._failure.in_step()
+        # A foreign backend cannot tell whether the others have raised too. SIGTERM is agreed on.
+        return not self._raised or self._trainer.received_sigterm
+
+    def _release(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self._shards[optimizer].release()
+            del self._shards[optimizer]
+
+
+def _unless_state_is_lost(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        hook(*args, **kwargs)
+    except StateLost as error:
+        rank_zero_warn(f"No checkpoint was saved on this exception. {error}")

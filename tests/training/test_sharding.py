@@ -1,0 +1,135 @@
+"""With shard_optimizer, ranks compute the bits that they compute without it."""
+
+import os
+import random
+import traceback
+
+import hosts
+import pytest
+import ranks
+import torch
+from sharded import CASES, Model, assert_identical, outcome, train
+from torch import nn
+
+from lightning_ringstrategy.gradients.shares import divide
+
+
+def compare(rank, size, names, options):
+    """For each case: what went wrong, and the elements of state here with sharding and without."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    results = {}
+    for name in names:
+        sharded, whole = (
+            train(CASES[name](), rank, size, {**options, "shard_optimizer": on})
+            for on in (True, False)
+        )
+        try:
+            assert_identical(outcome(sharded), outcome(whole))
+            problem = None
+        except AssertionError:
+            problem = traceback.format_exc()
+        results[name] = problem, sharded.lightning_module.held, whole.lightning_module.held
+    return results
+
+
+def check(results, name):
+    problems, held, whole = zip(*(own[name] for own in results), strict=True)
+    assert not any(problems), next(filter(None, problems))
+    return held, whole[0]
+
+
+@pytest.fixture(
+    scope="module", params=[2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))]
+)
+def results(request):
+    return ranks.run(compare, request.param, request.param, list(CASES), {}, deadline=600)
+
+
+# Every rank steps a parameter that cannot be split.
+PARTLY_SPLIT = {"LayoutsThatDiffer", "SharedMemory", "OwnOnEachRank", "Sparse"}
+WHOLE_TENSORS = {"Muon", "Adafactor"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gives_the_unsharded_result_with_a_part_of_the_state(results, name):
+    held, whole = check(results, name)
+    if name in PARTLY_SPLIT:
+        assert max(held) < whole < sum(held)
+    else:
+        assert sum(held) == whole
+        assert name in WHOLE_TENSORS or max(held) <= 1.15 * whole / len(held)
+
+
+@pytest.mark.parametrize(
+    "options", [{"transport": "tcp"}, {"process_group_backend": "gloo"}], ids=["tcp", "gloo"]
+)
+def test_other_ways_to_carry_gradients(options):
+    held, whole = check(ranks.run(compare, 2, 2, ["ChannelsLast"], options), "ChannelsLast")
+    assert sum(held) == whole > max(held)
+
+
+class Wide(Model):
+    def setup(self, stage):
+        self.sometimes = nn.Linear(23, 20_000)
+
+
+def count_bytes(rank, size):
+    def sent():
+        with open("/proc/thread-self/net/dev") as table:
+            return int(next(line for line in table if "eth0" in line).split()[9])
+
+    results, counts = compare(rank, size, ["Scheduled"], {}), []
+    for on in True, False:
+        before = sent()
+        train(Wide(), rank, size, {"shard_optimizer": on})
+        counts.append(sent() - before)
+    return results, counts
+
+
+@pytest.mark.parametrize("places", ["aba", pytest.param("aabb", marks=pytest.mark.long)])
+def test_each_host_splits_the_state_and_sends_no_more(places):
+    with hosts.cluster() as cluster:
+        named = dict(zip("ab", cluster.hosts(2), strict=True))
+        cluster.cable(*named.values())
+        found = hosts.run(count_bytes, [named[place] for place in places], len(places))
+    results, counts = zip(*found, strict=True)
+    held, whole = check(results, "Scheduled")
+    for host in "ab":
+        here = [count for count, place in zip(held, places, strict=True) if place == host]
+        assert sum(here) == whole
+        assert max(here) <= 1.15 * whole / len(here)
+    for sharded, unsharded in counts:
+        assert 5e6 < sharded < 1.02 * unsharded
+
+
+@pytest.mark.long
+def test_one_rank_on_each_host():
+    with hosts.cluster() as cluster:
+        pair = cluster.hosts(2)
+        cluster.cable(*pair)
+        held, whole = check(hosts.run(compare, pair, 2, ["AdamW"], {}), "AdamW")
+    assert held == (whole, whole)
+
+
+BLOCK = [768 * 2304, 2304, 768 * 768, 768, 768 * 3072, 3072, 768 * 3072, 768, *[768] * 4]
+SIZES = {
+    "distilgpt2": [50257 * 768, 1024 * 768, *BLOCK * 6, 768, 768],
+    "one tensor": [10**8 + 1],
+    "a few alike": [10**6] * 13,
+    "many small": [64] * 10_000,
+    "large and small": [10**6, *[100] * 10_000],
+    "any": [int(2 ** random.Random(seed).uniform(0, 20)) for seed in range(200)],
+}
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 8])
+@pytest.mark.parametrize("model", SIZES)
+def test_shares_are_even(model, count):
+    bounds = torch.tensor(divide(SIZES[model], [0] * count, cut=True))
+    pieces = bounds.diff()
+    assert pieces.min() >= 0
+    assert not bounds[:, 0].any()
+    assert bounds[:, -1].tolist() == SIZES[model]
+    assert pieces.sum(0).max() < 1.01 * sum(SIZES[model]) / count
+    tensors = pieces.count_nonzero(0)
+    assert tensors.max() < 1.2 * tensors.float().mean() + 8
