@@ -10,6 +10,9 @@ T = TypeVar("T")
 _FIRST_WARNING_SECONDS = 10
 _TICK_SECONDS = 0.05
 
+# Called during every wait. A launcher that knows a rank will never come sets one that raises.
+lookout: Callable[[], None] | None = None
+
 
 class WaitingWarning(RuntimeWarning):
     """Says for whom set-up is waiting. They may yet come."""
@@ -50,6 +53,8 @@ class Errand(Generic[T]):
         """Waits until it ends or is `seconds` old. `watch` may raise to end the wait."""
         for _ in self._attempts(seconds):
             watch()
+            if lookout:
+                lookout()
         return self._ended
 
     def result(self) -> T:

@@ -41,6 +41,11 @@ def register() -> None:
     atexit.register(_abort_all)
 
 
+def release_store() -> None:
+    """Gives up the store's port, for a caller who knows that no rank will init again."""
+    _last_store.pop(os.getpid(), None)
+
+
 def _create(request: Any, options: object) -> RingGroup:
     if dist.is_initialized():
         return _make_group(request, options, f"group {request.group_id}")

@@ -1,6 +1,7 @@
 """The ranks that Lightning's launcher starts on one host, which share a terminal and an end.
 
-They last from the first run until the script exits, whichever Trainers it makes.
+They last from the first run until the script exits or its job in a sweep ends, whichever Trainers
+it makes.
 """
 
 import atexit
@@ -14,10 +15,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from types import SimpleNamespace, TracebackType
+from typing import Any
 
 import torch.distributed as dist
 
-from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.backend.agreement import numbered
+from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.failure import current_fault
 
@@ -31,14 +34,88 @@ class Family:
 
     def __init__(self) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
+        self._first_rank = 0  # of this host
         self._pipe: int | None = None
         self._failed = False  # this rank's latest run raised
         self._hooked = False
+        self._needs_ending = True  # this rank may never notice that a child has failed
+        self._ended = threading.Event()
+        self._watcher = threading.Thread(target=self._watch_children, daemon=True)
+        self.is_child = _INHERITANCE in os.environ
         if inheritance := os.environ.pop(_INHERITANCE, None):
             parent, self._pipe = map(int, inheritance.split())
             threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
 
-    def start(self, spawn: Callable[[], list[subprocess.Popen[bytes]]]) -> None:
+    @property
+    def has_children(self) -> bool:
+        return bool(self._children)
+
+    def launch(
+        self, launcher: internals.ScriptLauncher, run: Callable[[], Any], *, swept: bool, ring: bool
+    ) -> Any:
+        """In a sweep, a child's failure is to end the job and not this process."""
+        environment = launcher.cluster_environment
+        environment.validate_settings(launcher.num_processes, launcher.num_nodes)
+        self._needs_ending = not (swept and ring)
+        if not environment.creates_processes_externally:
+            self._start(launcher)
+        internals.share_cores(launcher.num_processes)
+        self._failed = False
+        if self._pipe is not None and not self._hooked:
+            self._hooked = True
+            sys.excepthook = partial(self._print_once, sys.excepthook)
+        try:
+            return run()
+        except BaseException as error:
+            self._failed = True
+            if isinstance(error, RingError) and self._hooked:
+                os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints it, not the hook
+            raise
+        finally:
+            self._needs_ending = not swept
+
+    def signal(self, signum: int) -> None:
+        for child in self._children:
+            child.send_signal(signum)
+
+    def expect_alive(self) -> None:
+        for rank, child in self._by_rank():
+            if child.poll() is not None:
+                raise PeerLostError(
+                    f"rank {rank} {_fate(child)} before the ranks met. Look at its output.", [rank]
+                )
+
+    def end(self, error: BaseException | None, seconds: float) -> BaseException | None:
+        """Waits for the children to end. Returns `error`, or else one for a child that failed."""
+        if self._pipe is None:
+            return error
+        if isinstance(error, RingError):
+            self._is_first()  # the caller prints it
+        end = time.monotonic() + (_GRACE_SECONDS if error else seconds)
+        try:
+            while self._running() and time.monotonic() < end:
+                if not error and (error := self._first_failure()):
+                    end = time.monotonic() + _GRACE_SECONDS
+                time.sleep(_TICK_SECONDS / 5)
+            if not error and (late := self._running()):
+                return RingTimeoutError(
+                    f"waited {seconds:g} s for {numbered(late)} to end this job of the sweep.\n"
+                    "If there is work left, raise `timeout`.",
+                    late,
+                )
+            return error or self._first_failure()
+        finally:
+            self._ended.set()
+            for child in self._children:
+                child.kill()
+                child.wait()
+            atexit.unregister(self._at_exit)
+            self._watcher.join()
+            os.close(self._pipe)
+
+    def _start(self, launcher: internals.ScriptLauncher) -> None:
+        self._first_rank = launcher.cluster_environment.node_rank() * launcher.num_processes
+        os.environ.pop("RANK", None)  # a scheduler's number for this host; no child's rank
         self._pipe, writer = os.pipe()
         os.write(writer, b"!")
         os.close(writer)
@@ -47,24 +124,22 @@ class Family:
             patches.callback(os.environ.pop, _INHERITANCE)
             popen = partial(subprocess.Popen, pass_fds=[self._pipe])
             patches.set(internals.subprocess_script, "subprocess", SimpleNamespace(Popen=popen))
-            self._children = spawn()
-        threading.Thread(target=self._watch_children, daemon=True).start()
+            launcher._call_children_scripts()
+        self._children = launcher.procs
+        self._watcher.start()
         atexit.register(self._at_exit)
 
-    def signal(self, signum: int) -> None:
-        for child in self._children:
-            child.send_signal(signum)
+    def _by_rank(self) -> list[tuple[int, subprocess.Popen[bytes]]]:
+        return list(enumerate(self._children, self._first_rank + 1))
 
-    def run_starts(self) -> None:
-        self._failed = False
-        if self._pipe is not None and not self._hooked:
-            self._hooked = True
-            sys.excepthook = partial(self._print_once, sys.excepthook)
+    def _running(self) -> list[int]:
+        return [rank for rank, child in self._by_rank() if child.poll() is None]
 
-    def run_fails(self, error: BaseException) -> None:
-        self._failed = True
-        if isinstance(error, RingError) and self._hooked:
-            os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints it, and not through the hook
+    def _first_failure(self) -> RingError | None:
+        for rank, child in self._by_rank():
+            if child.poll():
+                return PeerLostError(f"rank {rank} {_fate(child)}. Look at its output.", [rank])
+        return None
 
     def _print_once(
         self,
@@ -85,7 +160,11 @@ class Family:
             if None not in statuses:
                 return
             time.sleep(_TICK_SECONDS)
-        time.sleep(_GRACE_SECONDS)
+        while not self._ended.wait(_GRACE_SECONDS):
+            if self._needs_ending:
+                return self._end_all(statuses)
+
+    def _end_all(self, statuses: list[int | None]) -> None:
         if (fault := current_fault()) and not self._failed and self._is_first():
             _say(f"{type(fault).__name__}: {fault}")
         self.signal(signal.SIGKILL)
@@ -118,6 +197,12 @@ def _watch_parent(parent: int) -> None:
             _say("The process that started this rank ended before the ranks met.")
             os._exit(1)
         time.sleep(_TICK_SECONDS)
+
+
+def _fate(child: subprocess.Popen[bytes]) -> str:
+    if child.returncode < 0:
+        return f"was killed by signal {-child.returncode}"
+    return f"ended with status {child.returncode}"
 
 
 def _say(text: str) -> None:

@@ -1,24 +1,37 @@
 """How the ranks of a run are started."""
 
-import os
 import signal
-import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.options import resolve
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.environment import Launched
 from lightning_ringstrategy.strategy.family import family
+from lightning_ringstrategy.strategy.lockstep import Lockstep
+from lightning_ringstrategy.strategy.swept_job import SweptJob
+
+
+def follow_hydra() -> None:
+    """Does nothing until the program has imported Hydra, which takes a while."""
+    if "hydra" in sys.modules:
+        from lightning_ringstrategy.strategy import hydra_jobs
+
+        hydra_jobs.follow()
 
 
 def choose_launcher(strategy: DDPStrategy) -> internals.Launcher:
+    follow_hydra()
     environment, method = strategy.cluster_environment, strategy._start_method
     assert environment is not None
     if isinstance(environment, Launched | SLURMEnvironment | TorchElasticEnvironment):
@@ -48,31 +61,35 @@ class _Scripts(internals.ScriptLauncher):
     def launch(
         self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kw: Any
     ) -> Any:
-        self.cluster_environment.validate_settings(self.num_processes, self.num_nodes)
-        ranks = family()
-        if not self.cluster_environment.creates_processes_externally:
-            ranks.start(self._spawn)
-        internals.share_cores(self.num_processes)
-        ranks.run_starts()
-        try:
-            return _as_rank(trainer, function, *args, **kw)
-        except BaseException as error:
-            ranks.run_fails(error)
-            raise
+        environment, job = self.cluster_environment, SweptJob.current
+        if dist.is_initialized() and dist.get_world_size() != environment.world_size():
+            raise ValueError(
+                f"This Trainer's world size is {environment.world_size()}, but the ranks have "
+                f"already met as a world of {dist.get_world_size()}. Give every Trainer of a "
+                "script, or of a job in a sweep, the same `devices` and `num_nodes`."
+            )
+        ring = _on_ring(trainer)
+        if job and environment.creates_processes_externally:
+            _join(job, trainer, environment.global_rank(), environment.world_size())
+        elif job:
+            if self.num_nodes > 1 and self.num_processes > 1 and not ring:
+                raise ValueError(_needs_launcher("another process_group_backend"))
+            _join(job, trainer, environment.node_rank(), self.num_nodes)
+        run = partial(_as_rank, trainer, function, *args, **kw)
+        return family().launch(self, run, swept=job is not None, ring=ring)
 
     def kill(self, signum: int) -> None:
         family().signal(signum)
-
-    def _spawn(self) -> list[subprocess.Popen[bytes]]:
-        os.environ.pop("RANK", None)  # a scheduler's number for this host; no child's rank
-        self._call_children_scripts()
-        return self.procs
 
 
 class _Workers(internals.SpawnLauncher):
     def launch(
         self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kw: Any
     ) -> Any:
+        if job := SweptJob.current:
+            if trainer is not None and trainer.num_nodes > 1:
+                raise ValueError(_needs_launcher(f"start_method={self._start_method!r}"))
+            _join(job, trainer, 0, 1)
         try:
             return super().launch(
                 partial(_as_rank, trainer, function), *args, trainer=trainer, **kw
@@ -91,10 +108,30 @@ class _AlreadyStarted(internals.Launcher):
     def launch(
         self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kw: Any
     ) -> Any:
+        if trainer is not None and (job := SweptJob.current):
+            _join(job, trainer, trainer.global_rank, trainer.world_size)
         return _as_rank(trainer, function, *args, **kw)
 
     def kill(self, signum: int) -> None:
         """It has no children."""
+
+
+def _join(job: SweptJob, trainer: Any, rank: int, size: int) -> None:
+    """`rank` and `size` count the processes that each run the whole sweep."""
+    environment = trainer.strategy.cluster_environment
+    timeout = resolve(trainer.strategy._options).timeout
+    if size == 1:
+        return job.run_starts(timeout)
+    place = {"address": environment.main_address, "port": environment.main_port}
+    job.run_starts(timeout, partial(Lockstep, **place, rank=rank, size=size, timeout=timeout))
+
+
+def _on_ring(trainer: Any) -> bool:
+    return bool(trainer.strategy.process_group_backend == NAME)
+
+
+def _needs_launcher(setting: str) -> str:
+    return f"With {setting}, a sweep over several hosts needs torchrun, mpirun or SLURM."
 
 
 def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,8 @@
 
 As a program, it reads a job from each line of its input, and answers with the id of the job's
 session and then its exit status. Every rank is a fork of this interpreter, and ends as a script
-does: through `sys.excepthook` and `atexit`.
+does: through `sys.excepthook` and `atexit`. A job's "children" is how many ranks its launchers may
+start in all.
 """
 
 import gc
@@ -23,13 +24,16 @@ _waiting = []  # each rank that has yet to start: its process id, and a socket t
 
 
 class Prepared(subprocess.Popen):
-    """Hands its environment and descriptors to a waiting rank."""
+    """Hands its arguments, folder, environment and descriptors to a waiting rank."""
 
-    def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *_):
+    def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
+        if not pass_fds:  # not a rank
+            arguments = args, executable, preexec_fn, close_fds, pass_fds, cwd, env
+            return super()._execute_child(*arguments, *rest)
         self.pid, channel = _waiting.pop()
         self._child_created = True
         with channel:
-            socket.send_fds(channel, [json.dumps([env, pass_fds]).encode()], pass_fds)
+            socket.send_fds(channel, [json.dumps([args, cwd, env, pass_fds]).encode()], pass_fds)
 
 
 def wait_for_launcher():
@@ -43,7 +47,10 @@ def wait_for_launcher():
         channel.close()
     with theirs:
         message, descriptors, *_ = socket.recv_fds(theirs, 1 << 17, 1)
-    env, (number,) = json.loads(message)
+    if not message:  # the job needed fewer
+        os._exit(0)
+    (_, *sys.argv), cwd, env, (number,) = json.loads(message)
+    os.chdir(cwd or ".")
     os.environ.update(env)
     os.dup2(descriptors[0], number)
     return True
@@ -66,6 +73,7 @@ if __name__ == "__main__":
     job = serve()
     os.chdir(job["folder"])
     os.environ.update(job["env"])
+    sys.argv[1:] = job.get("arguments", [])
     with open("terminal", "a") as terminal:
         os.dup2(terminal.fileno(), 1)
         os.dup2(terminal.fileno(), 2)
