@@ -24,6 +24,17 @@ std::vector<Span> to_spans(const Spans& pairs) {
   return spans;
 }
 
+// Records a wait, however it ends.
+struct TimedWait {
+  Communicator& group;
+  const Work& work;
+  Clock::time_point begin;
+
+  ~TimedWait() {
+    if (group.world().recorder().on() && !group.inherited()) group.record_wait(work, begin);
+  }
+};
+
 // Waits without the GIL, coming back now and then to let Python run its signal handlers.
 bool wait(Communicator& group, const Work& work, std::optional<double> seconds) {
   constexpr Seconds kSlice(0.05);
@@ -34,6 +45,7 @@ bool wait(Communicator& group, const Work& work, std::optional<double> seconds) 
   using enum Communicator::Waiter;
   auto waiter = seconds ? Passing : Persistent;
   const auto start = Clock::now();
+  const TimedWait timed{group, work, start};
   for (std::size_t slices = 1;; ++slices) {
     auto slice = kSlice;
     if (seconds) {
@@ -165,6 +177,27 @@ void bind_enums(py::module_& module) {
   module.attr("COMPRESSIONS") = codes_up_to(Compression::Int8);
 }
 
+void bind_recorder(py::module_& module) {
+  py::class_<Recorder>(module, "Recorder")
+      .def_static("now", [] { return Recorder::nanoseconds(Clock::now()); })
+      .def("start", &Recorder::start, "capacity"_a)
+      .def("stop", &Recorder::stop)
+      .def("add", [](Recorder& self, std::int64_t kind, std::int64_t what, std::int64_t number,
+                     std::int64_t begin, std::int64_t end,
+                     std::int64_t bytes) { self.add({kind, what, 0, number, begin, end, bytes}); })
+      .def("totals",
+           [](const Recorder& self) {
+             const auto [waited, bucket_waited, bucket_time, buckets, bytes, sent] = self.totals();
+             return std::tuple(Recorder::nanoseconds(Clock::now()), waited, bucket_waited,
+                               bucket_time, buckets, bytes, sent);
+           })
+      .def("take", [](Recorder& self) {
+        const auto events = self.take();
+        return py::bytes(reinterpret_cast<const char*>(events.data()),
+                         events.size() * sizeof(Recorder::Event));
+      });
+}
+
 void bind_set_up(py::module_& module) {
   py::class_<Listener>(module, "Listener")
       .def_static("local", &Listener::local, "name"_a)
@@ -194,6 +227,7 @@ void bind_set_up(py::module_& module) {
           "warn_after"_a)
       .def("listen", [](World& self, Listener& listener,
                         std::uint64_t group) { self.listen(std::move(listener), group); })
+      .def_property_readonly("recorder", &World::recorder)
       .def("check", &World::check)
       .def("expect_alive", &World::expect_alive, "members"_a)
       .def(
@@ -269,6 +303,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("ask_if_alone", &python::ask_if_alone, "question"_a);
   module.def("look_past", &python::look_past, "prefixes"_a);
   bind_enums(module);
+  bind_recorder(module);
   bind_set_up(module);
   bind_communicator(module);
 }

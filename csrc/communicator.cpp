@@ -36,6 +36,7 @@ std::vector<int> ranks_of(const std::vector<Route>& routes) {
 Communicator::Communicator(std::shared_ptr<World> world, const GroupConfig& config)
     : world_(std::move(world)),
       caller_{config.routes.at(static_cast<std::size_t>(config.layout.rank)).member, config.name},
+      id_(config.id),
       rank_(config.layout.rank),
       ranks_(static_cast<int>(config.routes.size())),
       first_member_(config.routes.front().member.rank),
@@ -124,6 +125,31 @@ bool Communicator::wait(const Work& work, Clock::duration patience, Waiter waite
   }
   if (work.fault_) throw *work.fault_;
   return true;
+}
+
+Recorder::Event Communicator::event_of(const Work& work, Recorder::Kind kind,
+                                       Clock::time_point begin, Clock::time_point end) const {
+  const Call& call = work.header_;
+  return {.kind = kind,
+          .what = static_cast<std::int64_t>(call.operation),
+          .group = static_cast<std::int64_t>(id_),
+          .number = static_cast<std::int64_t>(call.sequence),
+          .begin = Recorder::nanoseconds(begin),
+          .end = Recorder::nanoseconds(end),
+          .bytes = static_cast<std::int64_t>(call.count * size_of(call.dtype))};
+}
+
+void Communicator::record_wait(const Work& work, Clock::time_point begin) {
+  const auto kind = work.request_.gradient ? Recorder::kBucketWait : Recorder::kWait;
+  world_->recorder().add(event_of(work, kind, begin, Clock::now()));
+}
+
+void Communicator::record_call(const Work& work) {
+  if (work.started_ == Clock::time_point()) return;
+  const auto kind = work.request_.gradient ? Recorder::kBucket : Recorder::kCall;
+  Recorder::Event event = event_of(work, kind, work.started_, work.last_progress_);
+  event.sent = static_cast<std::int64_t>(work.wire_bytes_);
+  world_->recorder().add(event);
 }
 
 void Communicator::abandon(const Work& work, const std::string& reason) {
@@ -263,13 +289,17 @@ void Communicator::run(const Work* awaited, Clock::time_point until) {
 bool Communicator::sweep() {
   waits_.clear();
   const bool ready = switchboard_->has_common_memory();
+  const bool recording = world_->recorder().on() && ranks_ > 1;
   bool moved = false;
   for (std::size_t index = 0; index < running_.size();) {
     Work& work = *running_[index];
     const bool fresh = work.last_progress_ == Clock::time_point();
+    if (recording && fresh) work.started_ = Clock::now();
+    const std::uint64_t sent_before = recording ? switchboard_->wire_bytes() : 0;
     if (ready && !work.task_) work.task_ = engine_->start(work.request_, work.header_);
     const std::size_t waits_before = waits_.size();
     const Progress progress = ready ? work.task_->advance(waits_) : Progress::Blocked;
+    if (recording) work.wire_bytes_ += switchboard_->wire_bytes() - sent_before;
     if (progress != Progress::Blocked) waits_.resize(waits_before);
     work.waits_end_ = waits_.size();
     moved = moved || progress != Progress::Blocked;
@@ -281,6 +311,7 @@ bool Communicator::sweep() {
       continue;
     }
     work.task_.reset();
+    if (recording) record_call(work);
     if (!work.header_.is_message()) {
       collectives_.pop_front();
       if (!collectives_.empty()) running_.push_back(collectives_.front());

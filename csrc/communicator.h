@@ -40,6 +40,9 @@ class Communicator {
   // False if `patience` ran out, or a signal arrived, first. Throws the work's fault.
   bool wait(const Work& work, Clock::duration patience, Waiter waiter = Waiter::Passing);
 
+  // Tells the recorder of a wait that ends now.
+  void record_wait(const Work& work, Clock::time_point begin);
+
   // Fails the world because this rank gave up on `work`, and returns once that is done.
   void abandon(const Work& work, const std::string& reason);
 
@@ -61,6 +64,9 @@ class Communicator {
   void refuse_if_inherited() const;
   Fault local_fault(const std::string& what) const;
   std::optional<Fault> fault_of(const std::function<void()>& action) const;
+  Recorder::Event event_of(const Work& work, Recorder::Kind kind, Clock::time_point begin,
+                           Clock::time_point end) const;
+  void record_call(const Work& work);
   bool free_to_drive() const { return !driven_ && !halted_; }
   void linger();
   void tear_down();
@@ -76,6 +82,7 @@ class Communicator {
 
   const std::shared_ptr<World> world_;
   const Caller caller_;
+  const std::uint64_t id_;
   const int rank_;
   const int ranks_;
   const int first_member_;

@@ -41,7 +41,9 @@ class Work {
   // The driver's.
   std::unique_ptr<Task> task_;
   Clock::time_point last_progress_{};
-  std::size_t waits_end_ = 0;  // of its share of the sweep's waits
+  std::size_t waits_end_ = 0;    // of its share of the sweep's waits
+  Clock::time_point started_{};  // these two only while the recorder is on
+  std::uint64_t wire_bytes_ = 0;
 
   // Under the communicator's lock.
   mutable Clock::time_point

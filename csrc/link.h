@@ -92,9 +92,12 @@ class Sender : public LinkEnd {
   virtual bool delivered() const { return true; }
 
   std::uint64_t committed() const { return committed_; }
+  // Of the committed pieces, if they cross a network.
+  std::uint64_t wire_bytes() const { return wire_bytes_; }
 
  protected:
   std::uint64_t committed_ = 0;
+  std::uint64_t wire_bytes_ = 0;
 };
 
 class Receiver : public LinkEnd {

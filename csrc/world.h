@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "monitor.h"
+#include "recorder.h"
 
 namespace ring {
 
@@ -36,6 +37,7 @@ class World {
   void note_exception(const std::string& text, bool announced);
 
   Notices& notices() { return notices_; }
+  Recorder& recorder() { return recorder_; }
 
   // True in a forked child, which has neither the links nor the threads.
   bool inherited() const { return generation_ != fork_generation(); }
@@ -58,6 +60,7 @@ class World {
 
   const std::uint64_t generation_ = fork_generation();
   Notices notices_;
+  Recorder recorder_;
 
   mutable std::mutex mutex_;  // taken before a communicator's
   std::optional<Fault> fault_;

@@ -22,8 +22,10 @@ class Operation:
     BARRIER: ClassVar[Operation]
     SEND: ClassVar[Operation]
     RECEIVE: ClassVar[Operation]
+    __members__: ClassVar[dict[str, Operation]]
     @property
     def name(self) -> str: ...
+    def __int__(self) -> int: ...
 
 @final
 class Transport:
@@ -63,8 +65,27 @@ class Route:
     ) -> None: ...
 
 @final
+class Recorder:
+    """The times of a world's calls and waits. strategy/profiling/recording.py names the fields."""
+
+    @staticmethod
+    def now() -> int:
+        """Nanoseconds on the core's clock."""
+    def start(self, capacity: int) -> None:
+        """Keeps the latest `capacity` events. Only the calling thread's waits count."""
+    def stop(self) -> None: ...
+    def add(self, kind: int, what: int, number: int, begin: int, end: int, size: int, /) -> None:
+        """For what the core does not see itself."""
+    def totals(self) -> tuple[int, int, int, int, int, int, int]:
+        """The time now, and sums since `start`."""
+    def take(self) -> bytes:
+        """The events since the last call, packed."""
+
+@final
 class World:
     def __init__(self) -> None: ...
+    @property
+    def recorder(self) -> Recorder: ...
     def open(
         self,
         *,

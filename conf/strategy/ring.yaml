@@ -29,3 +29,5 @@ shard_optimizer: false # the ranks of a host split the optimizer's work and stat
 keep_freed_memory: true # glibc keeps a CPU step's freed memory for the next
 verify_every: 100 # steps between comparisons of the replicas; 0 for never
 broadcast_buffers: true
+log_stats: false # figures on communication go to the Trainer's logger
+trace_path: null # a file for a Perfetto trace of all ranks

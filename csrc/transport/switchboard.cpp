@@ -96,4 +96,10 @@ void Switchboard::tend(Seconds elapsed) {
 
 bool Switchboard::delivered() const { return std::ranges::all_of(senders_, &Sender::delivered); }
 
+std::uint64_t Switchboard::wire_bytes() const {
+  std::uint64_t total = 0;
+  for (const Sender* out : senders_) total += out->wire_bytes();
+  return total;
+}
+
 }  // namespace ring

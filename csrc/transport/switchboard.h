@@ -41,6 +41,7 @@ class Switchboard {
 
   void tend(Seconds elapsed);
   bool delivered() const;
+  std::uint64_t wire_bytes() const;
 
  private:
   static constexpr std::uint32_t kCommonMemory = 0xfffffffe;  // in place of a channel

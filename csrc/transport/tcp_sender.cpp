@@ -177,6 +177,7 @@ class TcpSender final : public Sender {
     const std::size_t fastest = speeds_.fastest(up);
 
     FrameHeader header{call, ++committed_, static_cast<std::uint32_t>(bytes)};
+    wire_bytes_ += sizeof(header) + bytes;
     unrequested_ += footprint(bytes);
     if (borrowed || unrequested_ >= full_piece_ || shares[fastest] < bytes) {
       header.wants_ack = 1;

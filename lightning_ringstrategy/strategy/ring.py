@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from inspect import signature
+from os import PathLike
 from typing import Any, Literal
 
 import lightning.pytorch as pl
@@ -33,6 +34,7 @@ from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.internals import Patches
 from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_launcher
 from lightning_ringstrategy.strategy.metrics import NamedLogging
+from lightning_ringstrategy.strategy.profiling import Profiling
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
 from lightning_ringstrategy.strategy.signals import AgreedSignals
@@ -66,6 +68,8 @@ class RingStrategy(DDPStrategy):
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
         peer_timeout: The same, for a rank that is silent or cannot be reached.
         verify_every: Optimizer steps between comparisons of the replicas; 0 for never.
+        log_stats: Whether the Trainer's logger gets figures on communication.
+        trace_path: Where rank 0 writes a Perfetto trace of all ranks.
         broadcast_buffers: Whether buffers follow rank 0's during training.
         process_group_backend: Another torch.distributed backend to carry the bytes.
 
@@ -96,6 +100,8 @@ class RingStrategy(DDPStrategy):
         timeout: float | timedelta | None = None,
         peer_timeout: float | timedelta | None = None,
         verify_every: int = 100,
+        log_stats: bool = False,
+        trace_path: str | PathLike[str] | None = None,
         broadcast_buffers: bool = True,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
@@ -121,6 +127,7 @@ class RingStrategy(DDPStrategy):
             broadcast_buffers=broadcast_buffers,
         )
         self._keep_freed_memory = flag("keep_freed_memory", keep_freed_memory)
+        self._profiling = Profiling(log_stats=log_stats, trace_path=trace_path)
         backend = _check_backend(process_group_backend or NAME, self._options, compression)
         methods = ("popen", "spawn", "fork", "forkserver")
         super().__init__(
@@ -206,6 +213,7 @@ class RingStrategy(DDPStrategy):
         self.optimizers = []  # those of an earlier fit
         replicas = Replicas(module, exchange, self._optimized_parameters)
         replicas.start()
+        self._profiling.watch(self._patches, module.trainer, exchange, self._settings)
         self._patches.enter_context(portable_sync_batchnorm(module))
         self._training = Training(self._patches, module.trainer, replicas, exchange, self._settings)
         if self._settings.shard_optimizer:
