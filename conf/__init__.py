@@ -1,1 +1,6 @@
 """Hydra config groups. Hydra searches `pkg://` only in a package that has this file."""
+
+from lightning_ringstrategy.strategy.launchers import follow_hydra as _follow_hydra
+
+# Hydra imports this before a sweep's first job, which may be one of stock DDP.
+_follow_hydra()

@@ -16,6 +16,7 @@ from lightning_ringstrategy.errors import (
 from lightning_ringstrategy.gradients.aggregation import LossAggregation, LossOnly
 from lightning_ringstrategy.gradients.functional import all_gather, all_sum
 from lightning_ringstrategy.options import RingOptions
+from lightning_ringstrategy.strategy.launchers import follow_hydra as _follow_hydra
 from lightning_ringstrategy.strategy.ring import RingStrategy
 from lightning_ringstrategy.strategy.selection import adapt_trainer as _adapt_trainer
 
@@ -36,3 +37,4 @@ __all__ = [
 _register_backend()
 RingStrategy.register_strategies(_registry)
 _adapt_trainer(RingStrategy)
+_follow_hydra()
