@@ -1,5 +1,6 @@
 """One job of a Hydra sweep. At its end, the process is ready to run the next as if alone."""
 
+import atexit
 import gc
 import logging
 import os
@@ -64,6 +65,8 @@ class SweptJob:
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
         self._undo.set(sys, "excepthook", sys.excepthook)
         self._undo.set(errand, "lookout", self._expect_everyone)
+        atexit.register(self._end_ranks, None)  # Hydra does not end a job that calls sys.exit
+        self._undo.callback(atexit.unregister, self._end_ranks)
         if meet:
             self._lockstep = meet(self.number)
 
@@ -72,18 +75,22 @@ class SweptJob:
         SweptJob.current = None
         with self._undo:
             if self._timeout is not None:
-                errand.lookout = None
-                ranks = family()
-                family.cache_clear()
-                self._disconnect(error, has_children=ranks.has_children)
-                error = ranks.end(error, self._timeout.total_seconds())
-                if self._lockstep:
-                    error = self._lockstep.end(error)
+                error = self._end_ranks(error)
+            if self._lockstep:
+                error = self._lockstep.end(error)
         if error:
             # Hydra reports only a sweep's first failure, and only at the end.
-            trace = None if isinstance(error, RingError) else error
-            _log.error("Job %d failed: %s", self.number, summary(error), exc_info=trace)
+            kind, trace = type(error).__name__, None if isinstance(error, RingError) else error
+            _log.error("Job %d failed: %s: %s", self.number, kind, error, exc_info=trace)
         return error
+
+    def _end_ranks(self, error: BaseException | None) -> BaseException | None:
+        assert self._timeout is not None
+        errand.lookout = None
+        ranks = family()
+        family.cache_clear()
+        self._disconnect(error, has_children=ranks.has_children)
+        return ranks.end(error, self._timeout.total_seconds())
 
     def _disconnect(self, error: BaseException | None, *, has_children: bool) -> None:
         if isinstance(dist.group.WORLD, RingGroup) and error:
