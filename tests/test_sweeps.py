@@ -1,7 +1,9 @@
-"""Hydra's `--multirun` in a user's own app, outside the checkout."""
+"""Hydra's `--multirun` in a user's own app and in the recipes, outside the checkout."""
 
+import csv
 import json
 import os
+import pickle
 import runpy
 import shutil
 import signal
@@ -11,9 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 
+import psutil
 import pytest
 import ranks
-from programs import ROOT, attempt, succeed
+from matplotlib.image import imread
+from programs import ROOT, attempt, curve, succeed
 
 LONG = pytest.mark.long
 RESULTS = "+hydra.callbacks.results._target_=__main__.Results"
@@ -104,15 +108,14 @@ def check_grid(app, printed, jobs):
 
 
 def test_each_job_runs_once_as_it_would_alone(warm, app, tmp_path):
-    sweep = "strategy/transport=shm,tcp", "strategy.bucket_cap_mb=0", "trainer.devices=3,1,2"
-    status, printed = warm(app, "app.py", "-m", *sweep, RESULTS, children=6)
+    fixed = "strategy/transport=tcp", "strategy.bucket_cap_mb=0", "again=true"
+    sweep = "-m", *fixed, "trainer.devices=3,1,2", RESULTS
+    status, printed = warm(app, "app.py", *sweep, children=3)
     assert status == 0, printed
-    check_grid(app, printed, list(product(["shm", "tcp"], [0], [3, 1, 2])))
+    check_grid(app, printed, [("tcp", 0, 3), ("tcp", 0, 1), ("tcp", 0, 2)])
     alone = copy_app(tmp_path / "alone")
-    overrides = "strategy/transport=tcp", "strategy.bucket_cap_mb=0", "trainer.devices=3"
-    warm(alone, "app.py", *overrides, children=2)
-    assert ends(alone, 0)[0]["weights"] == ends(app, 3)[0]["weights"]
-    assert ends(alone, 0)[0]["weights"] != ends(app, 5)[0]["weights"]
+    warm(alone, "app.py", *fixed, "trainer.devices=2", children=1)
+    assert ends(alone, 0)[0]["weights"] == ends(app, 2)[0]["weights"] != ends(app, 0)[0]["weights"]
 
 
 @LONG
@@ -123,12 +126,12 @@ def test_the_whole_grid_in_fresh_interpreters(app):
 
 
 def test_a_seed_set_at_import_holds_for_every_job(warm, app):
-    sweep = "note=a,b", "seed=7,null", "trainer.devices=1", "+trainer.deterministic=true"
+    sweep = "seed=null,7,null", "trainer.devices=1", "+trainer.deterministic=true"
     status, printed = warm(app, "app.py", "-m", *sweep, RESULTS, children=0)
     assert status == 0, printed
     assert_jobs_leave_nothing(app)
-    first, second, third, fourth = results(app)
-    assert first == third != second == fourth
+    first, second, third = results(app)
+    assert first == third != second
 
 
 def test_odd_text_and_relative_paths_reach_every_rank(warm, app):
@@ -153,14 +156,14 @@ def test_odd_text_and_relative_paths_reach_every_rank(warm, app):
 
 
 FAULTS = {
-    "before-raises-0": "the disk is full before",
     "before-raises-1": "rank 1 ended with status 1 before the ranks met",
-    "during-raises-0": "the disk is full during",
     "during-killed-1": "lost rank 1",
     "between-raises-0": "the disk is full between",
     "after-exits-1": "rank 1 ended with status 3",
 }
 MORE_FAULTS = {
+    "before-raises-0": "the disk is full before",
+    "during-raises-0": "the disk is full during",
     "before-killed-2": "rank 2 was killed by signal 9 before the ranks met",
     "before-returns-1": "rank 1 ended with status 0 before the ranks met",
     "during-raises-2": "the disk is full during",
@@ -192,16 +195,21 @@ def test_a_failed_job_leaves_nothing_and_the_next_runs(warm, app, faults, device
         assert f"Job {job} failed" in next(app.glob(f"multirun/*/*/{job}/app.log")).read_text()
 
 
-def test_stock_ddp_and_the_ring_share_a_sweep(warm, app):
-    sweep = "fault=between-raises-0,none", "strategy=ddp,ring", RESULTS
-    status, printed = warm(app, "app.py", "-m", *sweep, children=4)
-    assert status == 1, printed
+@pytest.mark.parametrize(
+    "faults", [[], pytest.param(["between-raises-0", "during-killed-1"], marks=LONG)]
+)
+def test_stock_ddp_and_the_ring_share_a_sweep(warm, app, faults):
+    sweep = f"fault={','.join([*faults, 'none'])}", "strategy=ddp,ring", RESULTS
+    status, printed = warm(app, "app.py", "-m", *sweep, children=2 * len(faults) + 2)
+    assert status == bool(faults), printed
     assert_jobs_leave_nothing(app)
-    assert [[e["links"] for e in ends(app, job)] for job in (2, 3)] == [[None] * 2, ["auto"] * 2]
-    assert ends(app, 2)[0]["weights"] == pytest.approx(ends(app, 3)[0]["weights"], abs=1e-6)
+    ddp, ring = (ends(app, 2 * len(faults) + job) for job in range(2))
+    assert [event["links"] for event in ddp + ring] == [None, None, "auto", "auto"]
+    assert ddp[0]["weights"] == pytest.approx(ring[0]["weights"], abs=1e-6)
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=LONG)])
+@LONG
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_that_last_one_run(warm, app, method):
     sweep = "-m", "fault=during-killed-1,none", f"+strategy.start_method={method}", RESULTS
     if method == "fork":
@@ -214,10 +222,17 @@ def test_workers_that_last_one_run(warm, app, method):
 
 
 @LONG
-def test_an_exit_on_rank_0_ends_the_sweep_as_in_any_hydra_app(app):
-    status, printed = attempt(sys.executable, "app.py", "-m", "fault=between-exits-0,none", cwd=app)
+def test_an_exit_on_rank_0_ends_the_sweep_as_in_any_hydra_app(warm, app):
+    status, printed = warm(app, "app.py", "-m", "fault=between-exits-0,none", children=1)
     assert status == 3, printed
     assert [event["job"] for event in events(app)] == [0, 0]
+    assert not any(psutil.pid_exists(event["pid"]) for event in events(app))
+
+
+def test_a_second_trainer_of_another_size_is_refused(warm, app):
+    status, printed = warm(app, "app.py", "trainer.devices=1", "again=true", "+more=2", children=0)
+    assert status == 1
+    assert "world size is 2, but the ranks have already met as a world of 1" in printed
 
 
 @LONG
@@ -239,16 +254,13 @@ def sweep_as_rank(rank, folder, arguments):
         runpy.run_path("app.py", run_name="__main__")
 
 
-OUTSIDE = "fault=before-raises-1,before-raises-0,during-raises-1,after-raises-1,none"
-
-
-def check_in_step(app, transports, size):
-    """Each of the faults above with each transport, in processes that each run the sweep."""
+def check_in_step(app, faults, transports):
+    """Of two processes that each run the sweep."""
     reported = events(app, "result")
-    for job, (fault, transport) in enumerate(product(OUTSIDE.split(","), transports)):
+    for job, (fault, transport) in enumerate(product(faults.split(","), transports)):
         values = [event["value"] for event in reported if event["job"] == job]
         if fault == "none":
-            assert [event["links"] for event in ends(app, job)] == [transport] * size
+            assert [event["links"] for event in ends(app, job)] == [transport] * 2
             assert values == [ends(app, job)[0]["error"]] * 2
         else:
             assert sorted(value.partition("(")[0] for value in values) == [
@@ -258,18 +270,20 @@ def check_in_step(app, transports, size):
 
 
 def test_ranks_from_an_outside_launcher_stay_in_the_same_job(app):
-    arguments = "-m", OUTSIDE, "strategy.transport=tcp,shm", "strategy.timeout=100", RESULTS
+    faults = "before-raises-1,after-raises-0,none"
+    arguments = "-m", f"fault={faults}", "strategy.transport=tcp", "strategy.timeout=100", RESULTS
     ranks.run(sweep_as_rank, 2, app, arguments)
-    check_in_step(app, ["tcp", "shm"], 2)
+    check_in_step(app, faults, ["tcp"])
 
 
 @LONG
 def test_torchrun(app):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
     meeting = "--master-addr=127.0.0.1", f"--master-port={ranks.free_port()}"
-    sweep = "--multirun", OUTSIDE, "strategy.transport=tcp,shm", RESULTS
+    faults = "before-raises-1,before-raises-0,during-raises-1,after-raises-1,none"
+    sweep = "--multirun", f"fault={faults}", "strategy.transport=tcp,shm", RESULTS
     attempt(*torchrun, *meeting, "app.py", *sweep, cwd=app)
-    check_in_step(app, ["tcp", "shm"], 2)
+    check_in_step(app, faults, ["tcp", "shm"])
 
 
 @LONG
@@ -286,3 +300,48 @@ def test_two_hosts_that_each_start_their_own_ranks(app):
             assert (status, printed.count("failed: ") > 0) == (1, True), printed
     sizes = [[event["size"] for event in ends(app, job)] for job in range(4)]
     assert sizes == [[], [2] * 2, [4] * 4, [2] * 2]
+
+
+GPT = ROOT / "examples/gpt/train.py"
+TINY = "model.width=16", "model.layers=1", "model.context=8", "data.path=book.txt"
+
+
+@pytest.fixture
+def book(tmp_path):
+    (tmp_path / "book.txt").write_text("".join(f"{n} rings go round. " for n in range(20)))
+    return tmp_path
+
+
+def test_the_example_ends_with_a_table_and_a_plot(warm, book):
+    fixed = "strategy.bucket_cap_mb=0", "strategy.topology=ring", "trainer.max_steps=4", "warm_up=1"
+    sweep = *TINY, *fixed, "data.path=missing.txt,book.txt"
+    status, printed = warm(book, ROOT / "examples/sweep/train.py", *sweep, children=2)
+    assert status == 1, printed
+    (folder,) = book.glob("outputs/sweep/*")
+    rows = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+    found = {(row["transport"], row["data.path"]): row for row in rows}
+    assert found.keys() == set(product(["shm", "tcp"], ["missing.txt", "book.txt"]))
+    shm, tcp = found["shm", "book.txt"], found["tcp", "book.txt"]
+    assert shm["val_loss"] == tcp["val_loss"]
+    shown = [shm["job"], "shm", "book.txt", f"{float(shm['step_ms']):.1f}"]
+    table = [line.split() for line in printed.splitlines()]
+    assert [*shown, f"{float(shm['val_loss']):.4f}"] in table
+    assert ["0", "shm", "missing.txt", "failed", "failed"] in table
+    assert imread(folder / "sweep.png").std() > 0
+
+
+@LONG
+def test_the_gpt_recipe_sweeps_with_the_bits_of_single_runs(warm, book):
+    brief = *TINY, "trainer.max_steps=10", "sample.length=1", "hydra.job.chdir=true"
+    log = "+hydra.callbacks.log._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
+    sweep = "-m", "strategy/transport=shm,tcp", "trainer.devices=3,1,2", "hydra.sweep.dir=all", log
+    status, printed = warm(book, GPT, *brief, *sweep, children=6)
+    assert status == 0, printed
+    for job, devices in enumerate([3, 1, 2], start=3):
+        alone = "strategy/transport=tcp", f"trainer.devices={devices}", f"hydra.run.dir={job}"
+        warm(book, GPT, *brief, *alone, children=devices - 1)
+        swept = book / f"all/{job}"
+        for name in "train_loss", "val_loss":
+            assert curve(swept, name) == curve(book / str(job), name)
+        returned = pickle.loads((swept / ".hydra/job_return.pickle").read_bytes()).return_value
+        assert returned == curve(swept, "val_loss")[-1]

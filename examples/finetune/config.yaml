@@ -46,6 +46,8 @@ hydra:
     - pkg://lightning_ringstrategy.conf
   run:
     dir: outputs/finetune/${now:%Y-%m-%d_%H-%M-%S}
+  sweep:
+    dir: ${hydra.run.dir}
   job_logging:
     root:
       level: WARNING # at INFO, every request to the Hub is printed

@@ -14,11 +14,13 @@ import sys
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NoReturn
 
 import hydra
 import lightning
 import torch
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from hydra.utils import instantiate, to_absolute_path
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
@@ -35,6 +37,12 @@ except ModuleNotFoundError as error:
 PADDING = -100  # the target that cross_entropy ignores
 
 
+def refuse(message: str) -> NoReturn:
+    """Hydra goes on to a sweep's next job after an exception, but not after an exit."""
+    sweeping = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    raise ValueError(message) if sweeping else SystemExit(message)
+
+
 def read_texts(path: str | None) -> list[str]:
     if path is None:
         content = "\n\n".join(topics.values())
@@ -43,14 +51,14 @@ def read_texts(path: str | None) -> list[str]:
         try:
             content = Path(path).read_text(encoding="utf-8-sig")
         except OSError as error:
-            sys.exit(f"data.path: cannot read {path}: {error.strerror}.")
+            refuse(f"data.path: cannot read {path}: {error.strerror}.")
         except UnicodeDecodeError as error:
-            sys.exit(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
+            refuse(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
     paragraphs = (paragraph.strip() for paragraph in re.split(r"\n\s*\n", content))
     # A repeated text would leak into the validation set.
     texts = list(dict.fromkeys(filter(None, paragraphs)))
     if len(texts) < 2:
-        sys.exit(
+        refuse(
             f"data.path: {path} has {len(texts)} different texts, and training and validation "
             "need one each. Put a blank line between texts."
         )
@@ -65,7 +73,7 @@ def load(name: str) -> tuple[transformers.PreTrainedTokenizerBase, transformers.
         network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         return transformers.AutoTokenizer.from_pretrained(name), network
     except (OSError, ValueError) as error:
-        sys.exit(f"model.name: cannot load {name} as a causal language model: {error}")
+        refuse(f"model.name: cannot load {name} as a causal language model: {error}")
 
 
 def encode(
@@ -152,7 +160,8 @@ def plot_losses(metrics: Path, title: str, path: Path) -> None:
 
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
+def main(config: DictConfig) -> float:
+    """Returns the last validation loss, for a sweeper."""
     # The texts are in memory, so loader workers would only take cores from the ranks.
     warnings.filterwarnings("ignore", ".*does not have many workers")
     # Lightning's own use of a deprecated torch class, which no caller can change.
@@ -164,7 +173,7 @@ def main(config: DictConfig) -> None:
     tokenizer, network = load(config.model.name)
     longest = getattr(network.config, "max_position_embeddings", sys.maxsize)
     if not 1 <= config.data.max_length <= longest:
-        sys.exit(f"data.max_length must be from 1 to {longest} for {config.model.name}.")
+        refuse(f"data.max_length must be from 1 to {longest} for {config.model.name}.")
     model = FineTuner(network, config.model.learning_rate).train(config.model.dropout)
     trainer = instantiate(config.trainer, _convert_="all")
     # Every rank runs this script. The same seed gives them the same texts to share out.
@@ -185,6 +194,7 @@ def main(config: DictConfig) -> None:
         print(f"\nValidation loss: {before['val_loss']:.3f} before, {after['val_loss']:.3f} after")
         print(f"Model:     {output / 'model'}")
         print(f"Loss plot: {output / 'loss.png'}")
+    return float(trainer.callback_metrics.get("val_loss", before["val_loss"]))
 
 
 if __name__ == "__main__":

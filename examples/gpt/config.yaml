@@ -4,6 +4,8 @@ defaults:
 
 seed: 0
 
+ckpt_path: null # a checkpoint to resume from
+
 data:
   path: null # a UTF-8 text file; null takes the Python manual
   batch_size: 12 # for each rank
@@ -47,3 +49,5 @@ hydra:
     - pkg://lightning_ringstrategy.conf
   run:
     dir: outputs/gpt/${now:%Y-%m-%d_%H-%M-%S}
+  sweep:
+    dir: ${hydra.run.dir}

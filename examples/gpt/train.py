@@ -4,19 +4,22 @@ python examples/gpt/train.py                       # the Python manual, over the
 python examples/gpt/train.py data.path=book.txt    # your own text
 python examples/gpt/train.py strategy/transport=tcp strategy.bucket_cap_mb=1
 python examples/gpt/train.py strategy=ddp          # stock DDP gives the same curve
+python examples/gpt/train.py -m model.learning_rate=1e-3,4e-3 trainer.devices=1,2
+python examples/gpt/train.py ckpt_path=saved.ckpt
 """
 
 import csv
 import math
-import sys
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, NoReturn
 
 import hydra
 import lightning
 import torch
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from hydra.utils import instantiate, to_absolute_path
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from matplotlib.figure import Figure
@@ -28,6 +31,12 @@ from torch.utils.data import DataLoader, Subset
 HELD_OUT = 10  # the last tenth of the text is for validation
 
 
+def refuse(message: str) -> NoReturn:
+    """Hydra goes on to a sweep's next job after an exception, but not after an exit."""
+    sweeping = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    raise ValueError(message) if sweeping else SystemExit(message)
+
+
 def read_text(path: str | None, context: int) -> str:
     if path is None:
         # Topics overlap, and a repeated paragraph would leak into the validation text.
@@ -37,11 +46,11 @@ def read_text(path: str | None, context: int) -> str:
         try:
             text = Path(path).read_text(encoding="utf-8-sig")
         except OSError as error:
-            sys.exit(f"data.path: cannot read {path}: {error.strerror}.")
+            refuse(f"data.path: cannot read {path}: {error.strerror}.")
         except UnicodeDecodeError as error:
-            sys.exit(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
+            refuse(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
     if len(text) < (needed := HELD_OUT * (context + 1)):
-        sys.exit(
+        refuse(
             f"data.path: {path or 'the manual'} has {len(text)} characters, and "
             f"model.context={context} needs at least {needed}."
         )
@@ -49,15 +58,47 @@ def read_text(path: str | None, context: int) -> str:
 
 
 def loaders(
-    tokens: Tensor, *, context: int, batch_size: int, batches: int
+    tokens: Tensor, *, context: int, batch_size: int, batches: float
 ) -> tuple[DataLoader, DataLoader]:
     """Windows of `context` inputs and one more target. Lightning deals them out to the ranks."""
     split = len(tokens) - len(tokens) // HELD_OUT
     training = tokens[:split].unfold(0, context + 1, 1)
     validation = tokens[split:].unfold(0, context + 1, context)
     # Just enough random windows for the run, which is then one epoch for a text of any length.
-    drawn = Subset(training, torch.randint(len(training), (batches * batch_size,)).tolist())
+    drawn = Subset(training, torch.randint(len(training), (round(batches * batch_size),)).tolist())
     return DataLoader(drawn, batch_size), DataLoader(validation, batch_size)
+
+
+class Windows(lightning.LightningDataModule):
+    """A resumed run draws the windows that the first did, whatever its number of ranks."""
+
+    def __init__(self, tokens: Tensor, *, context: int, batch_size: int) -> None:
+        super().__init__()
+        self.tokens, self.context, self.batch_size = tokens, context, batch_size
+        self.draw: dict[str, Any] = {"random_state": torch.get_rng_state()}
+
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        batches = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
+        self.draw["count"] = batches * self.batch_size
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.draw
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.draw = state_dict
+
+    def train_dataloader(self) -> DataLoader:
+        return self.loaders()[0]
+
+    def val_dataloader(self) -> DataLoader:
+        return self.loaders()[1]
+
+    def loaders(self) -> tuple[DataLoader, DataLoader]:
+        size, count = self.batch_size, self.draw["count"]
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self.draw["random_state"])
+            return loaders(self.tokens, context=self.context, batch_size=size, batches=count / size)
 
 
 class Block(nn.Module):
@@ -137,7 +178,8 @@ class GPT(lightning.LightningModule):
 
 
 def plot_losses(metrics: Path, alphabet: str, path: Path) -> None:
-    rows = list(csv.DictReader(metrics.read_text().splitlines()))
+    # A resumed run logs only its own steps, and there may have been none left.
+    rows = list(csv.DictReader(metrics.read_text().splitlines())) if metrics.exists() else []
     figure = Figure(figsize=(7, 4), layout="constrained")
     chart = figure.subplots()
     for name, style in [("train_loss", "-"), ("val_loss", "o-")]:
@@ -151,8 +193,15 @@ def plot_losses(metrics: Path, alphabet: str, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
+def resume_from(config: DictConfig) -> str | None:
+    if config.ckpt_path in (None, "last"):
+        return config.ckpt_path
+    return to_absolute_path(str(config.ckpt_path))
+
+
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
+def main(config: DictConfig) -> float:
+    """Returns the last validation loss, for a sweeper."""
     # The windows are in memory, so loader workers would only take cores from the ranks.
     warnings.filterwarnings("ignore", ".*does not have many workers")
     # Lightning's own use of a deprecated torch class, which no caller can change.
@@ -162,14 +211,11 @@ def main(config: DictConfig) -> None:
     text = read_text(config.data.path, config.model.context)
     model = GPT("".join(sorted(set(text))), **config.model)
     trainer = instantiate(config.trainer, _convert_="all")
-    training, validation = loaders(
-        model.encode(text),
-        context=config.model.context,
-        batch_size=config.data.batch_size,
-        batches=trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size,
+    data = Windows(
+        model.encode(text), context=config.model.context, batch_size=config.data.batch_size
     )
 
-    trainer.fit(model, training, validation)
+    trainer.fit(model, data, ckpt_path=resume_from(config))
 
     output = Path(HydraConfig.get().runtime.output_dir)
     trainer.save_checkpoint(output / "gpt.ckpt", weights_only=False)
@@ -182,6 +228,7 @@ def main(config: DictConfig) -> None:
         print(f"Checkpoint: {output / 'gpt.ckpt'}")
         print(f"Loss plot:  {output / 'loss.png'}")
         print(f"Sample:     {output / 'sample.txt'}")
+    return float(trainer.callback_metrics.get("val_loss", math.nan))
 
 
 if __name__ == "__main__":

@@ -50,3 +50,5 @@ hydra:
     - pkg://lightning_ringstrategy.conf
   run:
     dir: outputs/heat/${now:%Y-%m-%d_%H-%M-%S}
+  sweep:
+    dir: ${hydra.run.dir}

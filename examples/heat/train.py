@@ -7,7 +7,6 @@ python examples/heat/train.py strategy=ddp compare_with=null   # one run, on sto
 
 import csv
 import math
-import sys
 import warnings
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import hydra
 import lightning
 import torch
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from hydra.utils import instantiate
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from matplotlib.figure import Figure
@@ -189,13 +189,17 @@ def plot_fields(runs: dict[str, lightning.Trainer], validation: TensorDataset, p
 
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
+def main(config: DictConfig) -> float:
+    """Returns the first run's last validation loss, for a sweeper."""
     # The plates are in memory, so loader workers would only take cores from the ranks.
     warnings.filterwarnings("ignore", ".*does not have many workers")
     # Lightning's own use of a deprecated torch class, which no caller can change.
     warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
     if config.compare_with is not None and "loss_aggregation" not in config.strategy:
-        sys.exit("compare_with: this strategy has no loss_aggregation. Add compare_with=null.")
+        # Hydra goes on to a sweep's next job after an exception, but not after an exit.
+        sweeping = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+        refusal = ValueError if sweeping else SystemExit
+        raise refusal("compare_with: this strategy has no loss_aggregation. Add compare_with=null.")
     torch.manual_seed(config.seed + 1)  # other plates than those for training
     validation = plates(config.data.validation_size, config.data.grid)
 
@@ -224,6 +228,7 @@ def main(config: DictConfig) -> None:
         print(f"Fields:     {output / 'fields.png'}")
         for trainer in runs.values():
             print(f"Checkpoint: {Path(trainer.logger.log_dir, 'heat.ckpt')}")
+    return float(runs[first].callback_metrics["val_loss"])
 
 
 if __name__ == "__main__":

@@ -95,12 +95,14 @@ def main(config):
     strike(config.fault, "before")
     if config.seed is not None:
         lightning.seed_everything(config.seed, verbose=False)
-    model, data = Net(config.fault), torch.utils.data.DataLoader(torch.randn(24, 4), 2)
+    model, data = Net(config.fault), torch.utils.data.DataLoader(torch.randn(12, 4), 2)
     trainer = hydra.utils.instantiate(config.trainer)
     trainer.fit(model, data)
     strike(config.fault, "between")
     (tested,) = trainer.test(model, data, verbose=False)
-    hydra.utils.instantiate(config.trainer).fit(model, data)
+    if config.again:
+        devices = config.get("more", config.trainer.devices)
+        hydra.utils.instantiate(config.trainer, devices=devices).fit(model, data)
     settings = getattr(dist.group.WORLD, "settings", None)
     strike(config.fault, "after")
     time.sleep(0.3 * bool(rank()))

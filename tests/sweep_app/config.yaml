@@ -2,6 +2,7 @@ defaults: [{strategy: ring}, _self_]
 hydra: {searchpath: [pkg://lightning_ringstrategy.conf]}
 
 seed: 0
+again: false # a second Trainer
 note: null
 file: null # a path, relative to where the app is started
 fault: none # "PLACE-ACT-RANK"
