@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-faults lint format install clean
+.PHONY: train heat finetune sweep test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-faults lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -19,6 +19,9 @@ heat: install
 
 finetune: .venv/finetune
 	python examples/finetune/train.py $(ARGS)
+
+sweep: install
+	python examples/sweep/train.py $(ARGS)
 
 # pip and mypy each use one core, so the compiler works beside pip, and pytest beside mypy.
 test:
