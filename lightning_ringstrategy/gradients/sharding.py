@@ -83,6 +83,7 @@ class ShardedOptimizer:
         self._placement = Placement(optimizer, host, cut=_steps_like(optimizer, _BY_ELEMENT))
         self._work: _Work | None = None
         self._states_loaded = 0
+        self._left = False
         self._drop_others_state()
         self._writes = self._count_writes()
 
@@ -96,9 +97,9 @@ class ShardedOptimizer:
         for handle in (
             optimizer.register_state_dict_pre_hook(self._announce, prepend=True),
             optimizer.register_state_dict_post_hook(self._complete, prepend=True),
-            optimizer.register_load_state_dict_post_hook(self._start_afresh),
         ):
             hooks.enter_context(handle)
+        self._after_load = optimizer.register_load_state_dict_post_hook(self._start_afresh)
 
     def release(self) -> None:
         """A collective. Leaves an ordinary optimizer, with its whole state, on every rank."""
@@ -106,10 +107,11 @@ class ShardedOptimizer:
         self._work = None
         self._placement.make_whole(list(self._placement.places.values()))
         self._hooks.close()
+        self._after_load.remove()
 
     def leave_split(self) -> None:
         """For a run that has failed. A whole state, once loaded, makes the optimizer ordinary."""
-        self.optimizer.register_load_state_dict_pre_hook(lambda *_: self._hooks.close())
+        self._left = True
 
     def _announce(self, *_: object) -> None:
         if self._placement.places:
@@ -279,7 +281,11 @@ class ShardedOptimizer:
         whole = packed["state"] | states
         packed["state"] = {n: whole[n] for n in numbers.values() if n in whole} | whole
 
-    def _start_afresh(self, _: Optimizer) -> None:
+    def _start_afresh(self, loaded: Optimizer) -> None:
+        if loaded is not self.optimizer:
+            return  # a wrapper, such as Lightning's, keeps what it loads to itself
+        if self._left:
+            self._hooks.close()
         self._placement.forget()
         self._work = None
         self._writes = 0

@@ -6,6 +6,7 @@ from functools import partial
 import lightning.pytorch as pl
 import torch
 from fitting import make_trainer, ring
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -219,9 +220,6 @@ class Manual(Model):
 class Hooked(Model):
     """A hook after the step sees all the new parameters."""
 
-    def on_train_start(self):
-        self.optimizers().register_step_pre_hook(lambda *_: None)
-
     def configure_optimizers(self):
         self.register_buffer("seen", torch.zeros_like(self.embedding.weight))
         optimizer = optim.AdamW(self.parameters())
@@ -237,6 +235,42 @@ class Replaced(Model):
             self.trainer.strategy.setup_optimizers(self.trainer)
         if index == 3:
             self.trainer.optimizers[0].load_state_dict(self.saved)
+
+
+class LoadedIntoTheWrapper(Model):
+    def on_train_batch_start(self, tokens, index):
+        if index == 2:
+            self.optimizers().load_state_dict(self.optimizers().state_dict())
+
+
+class RateFound(Model):
+    """The finder runs a loop of its own, and then restores a checkpoint."""
+
+    lr = 0.001
+
+    def configure_callbacks(self):
+        return LearningRateFinder(num_training_steps=3, update_attr=False)
+
+
+class OddParameters(Model):
+    def setup(self, stage):
+        self.complex = nn.Parameter(torch.ones(50, 51, dtype=torch.cfloat))
+        self.scalar, self.empty = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.ones(0))
+
+    def loss(self, tokens, index):
+        odd = (self.complex * (1 + 2j)).abs().mean() + self.empty.sum()
+        return super().loss(tokens, index) * self.scalar + odd
+
+
+class CompiledStep(Model):
+    def setup(self, stage):
+        self.automatic_optimization = False
+        self.step = torch.compile(lambda optimizer: optimizer.step(), backend="eager")
+
+    def training_step(self, tokens, index):
+        self.zero_grad()
+        self.manual_backward(self.loss(tokens, 1))
+        self.step(self.trainer.optimizers[0])
 
 
 class Subclass(optim.AdamW):
@@ -280,7 +314,7 @@ CASES = {name: partial(Model, make) for name, make in OPTIMIZERS.items()} | {
         for kind in (
             *(Scheduled, Plateau, Weighted, Unfreezing, ChannelsLast, LayoutsThatDiffer),
             *(MovedInMidRun, SharedMemory, OwnOnEachRank, Scaled, Bfloat16, Manual, Hooked),
-            Replaced,
+            *(Replaced, LoadedIntoTheWrapper, RateFound, OddParameters, CompiledStep),
         )
     },
     "Sparse": partial(Sparse, optim.Adagrad),

@@ -8,10 +8,13 @@ import hosts
 import pytest
 import ranks
 import torch
+from exact_cases import CASES as EXACT_CASES
+from exact_runner import RANKS, on_ranks
 from sharded import CASES, Model, assert_identical, outcome, train
 from torch import nn
 
-from lightning_ringstrategy.gradients.shares import divide
+from lightning_ringstrategy import MismatchError
+from lightning_ringstrategy.gradients import shares
 
 
 def compare(rank, size, names, options):
@@ -32,6 +35,11 @@ def compare(rank, size, names, options):
     return results
 
 
+def compare_in(rank, folder, size):
+    os.chdir(folder)
+    return compare(rank, size, CASES, {})
+
+
 def check(results, name):
     problems, held, whole = zip(*(own[name] for own in results), strict=True)
     assert not any(problems), next(filter(None, problems))
@@ -41,8 +49,9 @@ def check(results, name):
 @pytest.fixture(
     scope="module", params=[2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))]
 )
-def results(request):
-    return ranks.run(compare, request.param, request.param, list(CASES), {}, deadline=600)
+def results(request, tmp_path_factory):
+    size = request.param
+    return ranks.run(compare_in, size, tmp_path_factory.mktemp("run"), size, deadline=600)
 
 
 # Every rank steps a parameter that cannot be split.
@@ -68,9 +77,34 @@ def test_other_ways_to_carry_gradients(options):
     assert sum(held) == whole > max(held)
 
 
+def on_both(rank, case):
+    shares._GRAIN = shares._SMALLEST_CUT = 2  # these models are tiny
+    return [on_ranks(rank, case(), options={"shard_optimizer": on})[0] for on in (True, False)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "case",
+    [case for case in EXACT_CASES if not case.__name__.startswith(("Lbfgs", "LossOnly"))],
+    ids=lambda case: case.__name__,
+)
+def test_the_exactness_table(case):
+    for sharded, whole in ranks.run(on_both, RANKS, case):
+        torch.testing.assert_close(sharded, whole)
+
+
 class Wide(Model):
     def setup(self, stage):
         self.sometimes = nn.Linear(23, 20_000)
+
+
+class Differing(Model):
+    def __init__(self, amount):
+        super().__init__()
+        self.amount = amount
+
+    def on_train_epoch_end(self):
+        self.hidden.bias.data += self.amount * self.trainer.node_rank
 
 
 def count_bytes(rank, size):
@@ -83,6 +117,12 @@ def count_bytes(rank, size):
         before = sent()
         train(Wide(), rank, size, {"shard_optimizer": on})
         counts.append(sent() - before)
+    # Hosts with different numbers of ranks may round differently.
+    slight = Differing(1e-7 if size == 3 else 0)
+    rounded = train(slight, rank, size, {"shard_optimizer": True}).lightning_module
+    with pytest.raises(MismatchError, match=r"drifted apart .* parameter hidden\.bias"):
+        train(Differing(0.1), rank, size, {"shard_optimizer": True})
+    results["rounded"] = rounded.hidden.bias.data
     return results, counts
 
 
@@ -98,6 +138,7 @@ def test_each_host_splits_the_state_and_sends_no_more(places):
         here = [count for count, place in zip(held, places, strict=True) if place == host]
         assert sum(here) == whole
         assert max(here) <= 1.15 * whole / len(here)
+    assert all(own["rounded"].equal(results[0]["rounded"]) for own in results)
     for sharded, unsharded in counts:
         assert 5e6 < sharded < 1.02 * unsharded
 
@@ -125,7 +166,7 @@ SIZES = {
 @pytest.mark.parametrize("count", [2, 3, 4, 8])
 @pytest.mark.parametrize("model", SIZES)
 def test_shares_are_even(model, count):
-    bounds = torch.tensor(divide(SIZES[model], [0] * count, cut=True))
+    bounds = torch.tensor(shares.divide(SIZES[model], [0] * count, cut=True))
     pieces = bounds.diff()
     assert pieces.min() >= 0
     assert not bounds[:, 0].any()
