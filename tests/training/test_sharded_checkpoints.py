@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 import warnings
 from functools import partial
 
@@ -153,7 +154,8 @@ def fail(trainer):
 
 def every_refusal(rank, folder):
     def error_of(module, options=(), action=None):
-        return attempt(rank, module, options, callbacks=action and [Acting(action, [1])])[1]
+        error = attempt(rank, module, options, callbacks=action and [Acting(action, [1])])[1]
+        return type(error), "".join(traceback.format_exception_only(error))
 
     return {
         "LBFGS": error_of(Model(optim.LBFGS)),
@@ -191,14 +193,14 @@ def refusals(tmp_path_factory):
     ],
 )
 def test_every_rank_raises(refusals, case, kind, text):
-    for own in refusals:
-        assert isinstance(own[case], kind), repr(own[case])
-        assert text in str(own[case])
+    for raised, message in (own[case] for own in refusals):
+        assert raised is kind, message
+        assert text in message
 
 
 def test_a_rank_that_saves_alone_is_told_why_it_cannot(refusals):
-    assert all(isinstance(own["saves alone"], MismatchError) for own in refusals)
-    assert "state_dict, on every rank" in refusals[1]["saves alone"].__notes__[0]
+    assert all(own["saves alone"][0] is MismatchError for own in refusals)
+    assert "state_dict, on every rank" in refusals[1]["saves alone"][1]
 
 
 def saving_on_exception(folder, action, on):

@@ -35,9 +35,9 @@ def compare(rank, size, names, options):
     return results
 
 
-def compare_in(rank, folder, size):
+def compare_in(rank, folder, size, names):
     os.chdir(folder)
-    return compare(rank, size, CASES, {})
+    return compare(rank, size, names, {})
 
 
 def check(results, name):
@@ -46,12 +46,14 @@ def check(results, name):
     return held, whole[0]
 
 
-@pytest.fixture(
-    scope="module", params=[2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))]
-)
+SLOW = {"CompiledStep", "RateFound"}
+
+
+@pytest.fixture(scope="module")
 def results(request, tmp_path_factory):
     size = request.param
-    return ranks.run(compare_in, size, tmp_path_factory.mktemp("run"), size, deadline=600)
+    names = [name for name in CASES if size > 2 or name not in SLOW]
+    return ranks.run(compare_in, size, tmp_path_factory.mktemp("run"), size, names, deadline=600)
 
 
 # Every rank steps a parameter that cannot be split.
@@ -59,7 +61,17 @@ PARTLY_SPLIT = {"LayoutsThatDiffer", "SharedMemory", "OwnOnEachRank", "Sparse"}
 WHOLE_TENSORS = {"Muon", "Adafactor"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("results", "name"),
+    [
+        pytest.param(size, name, marks=[pytest.mark.long] * (size > 2))
+        for size in (2, 3, 4)
+        for name in CASES
+        if size > 2 or name not in SLOW
+    ],
+    indirect=["results"],
+    scope="module",
+)
 def test_gives_the_unsharded_result_with_a_part_of_the_state(results, name):
     held, whole = check(results, name)
     if name in PARTLY_SPLIT:
