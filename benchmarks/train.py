@@ -46,8 +46,8 @@ def parse() -> argparse.Namespace:
     add(
         "--turns",
         type=positive,
-        help="of each arm (default: 50; more-* and most-* 10, varying-shapes 1000, "
-        "set-up 5, import 3)",
+        help="of each arm (default: 50; more-* and most-* 10, profiling-gpt 150, "
+        "varying-shapes 1000, set-up 5, import 3)",
     )
     add("--ranks", type=positive, help=f"default: 2; set-up {SET_UP_RANKS}")
     add("--bind", choices=["none", "core"], default="none", help="whether a rank keeps to a core")

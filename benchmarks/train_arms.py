@@ -2,6 +2,7 @@
 
 from argparse import ArgumentTypeError
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy, Strategy
@@ -21,10 +22,30 @@ class Arm:
         return self.kind(**self.options) if self.kind else "auto"
 
 
+class Unprofiled(RingStrategy):
+    """The ring with the code behind `log_stats` and `trace_path` taken out, to show its cost off.
+
+    The core still tests its recorder's flag. The arms that have them on pay for that and more.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        del self._profiling  # fails if it is renamed, when this arm would only repeat the ring
+        self._profiling = SimpleNamespace(watch=lambda *_: None)
+
+
 _VIEW = {"gradient_as_bucket_view": True}
 ARMS = {
     "alone": Arm(label="no communication", kind=None, lent_allocator=True),
     "ring": Arm(label="ring", kind=RingStrategy),
+    "ring-sharded": Arm(
+        label="ring, shard_optimizer", kind=RingStrategy, options={"shard_optimizer": True}
+    ),
+    "ring-unprofiled": Arm(label="ring, profiling taken out", kind=Unprofiled),
+    "ring-stats": Arm(label="ring, log_stats", kind=RingStrategy, options={"log_stats": True}),
+    "ring-traced": Arm(
+        label="ring, trace_path", kind=RingStrategy, options={"trace_path": "trace.json"}
+    ),
     "ring-no-keep": Arm(
         label="ring, keep_freed_memory off", kind=RingStrategy, options={"keep_freed_memory": False}
     ),

@@ -50,7 +50,10 @@ def comparison(steps: Steps, targets: Sequence[Target]) -> str:
     ]
     parts = [_size(next(iter(steps.values()))), table(header, rows)]
     if verdicts:
-        parts.append(table(["arm", "against", "measured (95% interval)", "target"], verdicts))
+        header = ["arm", "against", "measured (95% interval)", "all steps together", "target"]
+        parts.append(table(header, verdicts))
+    if (ddp := rivals.get(FASTER_DDP)) and {"ring", f"{ddp}-keep"} <= steps.keys():
+        parts.append(_allocators_share(steps["ring"], steps[ddp], steps[f"{ddp}-keep"]))
     return "\n\n".join(parts)
 
 
@@ -89,7 +92,12 @@ def memory_over_time(steps: Steps) -> str:
         for start, end in zip([0, *ends], ends, strict=False)
     ]
     resident = table(["steps", *(arm(name).label for name in steps)], rows)
-    return f"{comparison(steps, [])}\n\nResident MiB after a step (range):\n\n{resident}"
+    rises = []
+    for name, own in steps.items():
+        half, end = own[(count - 1) // 2].peak, own[-1].peak
+        rises.append([arm(name).label, number(half / MIB), number(end / MIB), f"{end / half:.3f}"])
+    peaks = table(["arm", "peak MiB at half time", "at the end", "times"], rises)
+    return f"{comparison(steps, [])}\n\nResident MiB after a step (range):\n\n{resident}\n\n{peaks}"
 
 
 def imports(samples: list[float]) -> str:
@@ -130,12 +138,23 @@ def interval(values: list[float]) -> tuple[float, float]:
 def _judge(target: Target, own: list[Step], rival: list[Step]) -> list[str]:
     if target.memory:
         value = (own[-1].peak - rival[-1].peak) / MIB
-        measured = f"{value:+.1f} MiB at the peak"
+        measured = [f"{value:+.1f} MiB at the peak", ""]
     else:
         values = ratios(own, rival)
         value, (low, high) = median(values), interval(values)
-        measured = f"{value:.3f} times ({low:.3f}-{high:.3f})"
-    return [_label(target.arm), _label(target.rival), measured, _verdict(value, target.most)]
+        # A median hides what only some steps pay for, such as the collection of a trace.
+        together = sum(seconds(own)) / sum(seconds(rival))
+        measured = [f"{value:.3f} times ({low:.3f}-{high:.3f})", f"{together:.3f} times"]
+    return [_label(target.arm), _label(target.rival), *measured, _verdict(value, target.most)]
+
+
+def _allocators_share(ring: list[Step], ddp: list[Step], ddp_keeping: list[Step]) -> str:
+    lead, lent = (1 - median(ratios(own, ddp)) for own in (ring, ddp_keeping))
+    share = f", or {lent / lead:.0%} of the ring's lead" if 0 < lent <= lead else ""
+    return (
+        f"The ring saves {lead:.1%} of the faster DDP's step. "
+        f"Our allocator setting alone saves that DDP {lent:.1%}{share}."
+    )
 
 
 def _verdict(value: float, most: float | None) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import train_models as models
-from benchmarks.train_arms import ARMS, STOCK_DDP
+from benchmarks.train_arms import STOCK_DDP
 from benchmarks.train_report import FASTER_DDP, Target, comparison, growth, memory_over_time
 
 GROWTH_TURNS = 10  # a step of the larger model takes seconds
+_GROWING = ("alone", "ring", "ring-sharded")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,22 @@ class Work:
 def _against_ddp(title: str, model: models.Model, tiny: models.Model, most: float) -> Work:
     report = partial(comparison, targets=[Target("ring", FASTER_DDP, most)])
     return Work(title=title, models=[model], tiny=[tiny], arms=["ring", *STOCK_DDP], report=report)
+
+
+def _profiled(title: str, model: models.Model, tiny: models.Model, turns: int) -> Work:
+    targets = [
+        Target("ring", "ring-unprofiled", 1.01),
+        Target("ring-stats", "ring", 1.03),
+        Target("ring-traced", "ring", 1.03),
+    ]
+    return Work(
+        title=f"log_stats at every step, and trace_path: {title}",
+        models=[model],
+        tiny=[tiny],
+        arms=["ring-unprofiled", "ring", "ring-stats", "ring-traced"],
+        report=partial(comparison, targets=targets),
+        turns=turns,
+    )
 
 
 def _wider(title: str, widths: Sequence[int], arms: Sequence[str]) -> Work:
@@ -43,7 +60,7 @@ _TRANSFORMER_TARGETS = [
     Target("ring-sharded", "alone", 0.98),
     Target("ring", "alone", 48, memory=True),
     Target("ring-sharded", "alone", -50, memory=True),
-    Target("ring-traced", "ring", 1.03),
+    Target("ring-sharded", FASTER_DDP),
     # How much of the lead the allocator's setting gives.
     Target("ring-no-keep", FASTER_DDP),
     Target("ddp-keep", "ddp"),
@@ -57,7 +74,10 @@ WORKS = {
         title="Transformer, 1 x 128 tokens a rank",
         models=[models.transformer(512)],
         tiny=[models.transformer(8, context=8)],
-        arms=[name for name in ARMS if name != "ddp-keep"],
+        arms=[
+            *("alone", "ring", "ring-sharded", *STOCK_DDP),
+            *("ring-no-keep", "ddp-keep", "ddp-view-keep"),
+        ],
         report=partial(comparison, targets=_TRANSFORMER_TARGETS),
     ),
     "tensors": _against_ddp(
@@ -72,12 +92,19 @@ WORKS = {
         models.distilgpt2(n_layer=1, n_embd=12),
         most=1,
     ),
-    "more-parameters": _wider("Ten times the parameters", (160, 512), ["alone", "ring"]),
+    "profiling": _profiled(
+        "the Transformer", models.transformer(512), models.transformer(8, context=8), turns=50
+    ),
+    # Short steps show a fixed cost best, and allow enough turns to resolve 1%.
+    "profiling-gpt": _profiled(
+        "the GPT recipe", models.gpt_recipe(), models.gpt_recipe(width=8, layers=1), turns=150
+    ),
+    "more-parameters": _wider("Ten times the parameters", (160, 512), _GROWING),
     "more-tensors": Work(
         title="Ten times the tensors",
         models=[models.small_tensors(count) for count in (1000, 10_000)],
         tiny=[models.small_tensors(count) for count in (2, 20)],
-        arms=["alone", "ring"],
+        arms=_GROWING,
         report=growth,
         turns=GROWTH_TURNS,
     ),
@@ -85,11 +112,11 @@ WORKS = {
     "most-parameters": _wider("Ten times the Transformer's parameters", (512, 1624), ["ring"]),
     "varying-shapes": Work(
         title="A long run, with 1 to 4 rows of 1 to 256 tokens a rank",
-        models=[models.varying_shapes(160, context=256)],
+        models=[models.varying_shapes(96, context=256)],
         tiny=[models.varying_shapes(8, context=8)],
         arms=["ring", "ring-no-keep"],
         report=memory_over_time,
         turns=1000,
     ),
 }
-ON_REQUEST = ("most-parameters", "varying-shapes")  # minutes each
+ON_REQUEST = ("most-parameters",)

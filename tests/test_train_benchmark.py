@@ -28,8 +28,9 @@ def table(text):
 
 
 def test_every_arm_that_communicates_trains_the_same_model(tmp_path):
-    text = benchmark("train", tmp_path, "--tiny", "--turns", 2, "--works", "transformer")
-    losses = {name: rows(text, ARMS[name].label)[0][-1] for name in WORKS["transformer"].arms}
+    options = "--tiny", "--turns", 2, "--works", "transformer", "--arms", *ARMS
+    text = benchmark("train", tmp_path, *options)
+    losses = {name: rows(text, ARMS[name].label)[0][-1] for name in ARMS}
     assert losses.pop("alone") != losses["ring"]
     assert set(losses.values()) == {losses["ring"]}
     assert "at most 1.08" in text
@@ -39,14 +40,15 @@ def test_every_arm_that_communicates_trains_the_same_model(tmp_path):
 def test_the_long_run_and_the_set_up_are_reported(tmp_path):
     works = ["--works", "varying-shapes", "set-up", "--arms", "ring,bucket_cap_mb=0"]
     text = benchmark("train", tmp_path, "--tiny", "--turns", 1, "--ranks", 2, *works)
-    assert len(rows(text, "ring, bucket_cap_mb=0")) == len(rows(text, "1-1")) == 1
+    assert len(rows(text, "ring, bucket_cap_mb=0")) == 2
+    assert len(rows(text, "1-1")) == 1
     assert len(rows(text, "fit, to the end of the first step")) == 1
 
 
 @pytest.mark.long
 def test_every_work_is_reported(tmp_path):
     text = benchmark("train", tmp_path, "--tiny", "--turns", 2, "--works", *WORKS, "import")
-    assert len(rows(text, "ring")) == len(WORKS)
+    assert len(rows(text, "ring")) == len(WORKS) + 1  # the long run has two tables
     assert len(rows(text, "import lightning_ringstrategy")) == 1
 
 
@@ -65,10 +67,31 @@ def test_a_ratio_is_taken_within_each_round_and_against_the_faster_ddp():
         Target("ring-no-keep", "alone", 1),
     ]
     assert table(train_report.comparison(measured, targets))[-3:] == [
-        ["ring", "no communication", "2.000 times (1.000-3.000)", "at most 1.5, MISSED"],
-        ["ring", "the faster DDP", "0.500 times (0.250-1.000)", "at most 0.5, met"],
-        ["ring", "no communication", "+50.0 MiB at the peak", "at most 48, MISSED"],
+        [
+            "ring",
+            "no communication",
+            "2.000 times (1.000-3.000)",
+            "1.857 times",
+            "at most 1.5, MISSED",
+        ],
+        ["ring", "the faster DDP", "0.500 times (0.250-1.000)", "0.591 times", "at most 0.5, met"],
+        ["ring", "no communication", "+50.0 MiB at the peak", "", "at most 48, MISSED"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("keeping", "ending"), [(9, "10.0%, or 25% of the ring's lead."), (11, "DDP -10.0%.")]
+)
+def test_the_allocators_share_is_that_of_the_lead_over_the_faster_ddp(keeping, ending):
+    times = {"ring": 6, "ddp": 20, "ddp-keep": 7, "ddp-view": 10, "ddp-view-keep": keeping}
+    text = train_report.comparison({name: steps(each) for name, each in times.items()}, [])
+    assert "The ring saves 40.0%" in text
+    assert text.endswith(ending)
+
+
+def test_a_long_run_shows_how_far_its_peak_rose_in_the_second_half():
+    run = [steps(1, peak=peak * MIB)[0] for peak in (100, 200, 210, 250)]
+    assert rows(train_report.memory_over_time({"ring": run}), "ring")[-1] == ["200", "250", "1.250"]
 
 
 def test_growth_leaves_out_the_memory_of_the_imports():
