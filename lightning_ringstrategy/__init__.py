@@ -17,11 +17,13 @@ from lightning_ringstrategy.gradients.aggregation import LossAggregation, LossOn
 from lightning_ringstrategy.gradients.functional import all_gather, all_sum
 from lightning_ringstrategy.options import RingOptions
 from lightning_ringstrategy.strategy.launchers import follow_hydra as _follow_hydra
+from lightning_ringstrategy.strategy.resume.emergency import EmergencyCheckpoint
 from lightning_ringstrategy.strategy.ring import RingStrategy
 from lightning_ringstrategy.strategy.selection import adapt_trainer as _adapt_trainer
 
 __all__ = [
     "CorruptionError",
+    "EmergencyCheckpoint",
     "LossAggregation",
     "LossOnly",
     "MismatchError",

@@ -1,8 +1,8 @@
 """Compression of buckets, and the error that int8 carries into the next step."""
 
 import heapq
-from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _MOST_CLIPPING = 8
 
 @dataclass(eq=False)
 class _Residual:
-    layout: Hashable
+    layout: list[tuple[tuple[int, ...], tuple[int, ...]]]  # the shape and strides of each gradient
     owners: list[int]  # the ids of the bucket's parameters
     values: Tensor
 
@@ -65,12 +65,29 @@ class Compressor:
         """Losing the error of one step is harmless. Adding it where it does not belong is not."""
         self._residuals.clear()
 
+    def state(self, named: dict[str, Tensor]) -> dict[str, Any]:
+        names = {id(parameter): name for name, parameter in named.items()}
+        buckets = [
+            {"names": [names[key] for key in x.owners], "layout": x.layout, "values": x.values}
+            for x in dict.fromkeys(self._residuals.values())
+            if names.keys() >= set(x.owners)
+        ]
+        return {"scale": self._scale, "buckets": buckets}
+
+    def restore(self, state: dict[str, Any], named: dict[str, Tensor]) -> None:
+        self._scale = state["scale"]
+        for bucket in state["buckets"] if self._codec == "int8" else ():
+            if named.keys() >= set(bucket["names"]):
+                owners = [id(named[name]) for name in bucket["names"]]
+                residual = _Residual(bucket["layout"], owners, bucket["values"])
+                self._residuals.update(dict.fromkeys(owners, residual))
+
     def _residual(self, parameters: list[Tensor], gradients: list[Tensor]) -> Tensor:
         # A rank holds the error of the elements that it encoded, which depends on the whole bucket.
         owners = [id(parameter) for parameter in parameters]
-        layout = tuple(owners), tuple((view.shape, view.stride()) for view in gradients)
+        layout = [(tuple(view.shape), view.stride()) for view in gradients]
         residual = self._residuals.get(owners[0])
-        if residual is None or residual.layout != layout:
+        if residual is None or (residual.owners, residual.layout) != (owners, layout):
             for stale in {self._residuals[key] for key in owners if key in self._residuals}:
                 for key in stale.owners:
                     del self._residuals[key]

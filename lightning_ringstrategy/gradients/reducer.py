@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +52,20 @@ class Plan:
         dense = (index for index in self.order if index not in self.sparse)
         self.buckets = plan_buckets(self.parameters, dense, *self._limits)
 
+    def state(self) -> dict[str, Any]:
+        """What has been learned. Which bucket an element is in decides the order of its sum."""
+        return {
+            "digest": self.digest,
+            "order": self.order,
+            "permutations": self.permutations,
+            "sparse": sorted(self.sparse),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.order, self.permutations = list(state["order"]), list(state["permutations"])
+        self.sparse, self.learned = set(state["sparse"]), True
+        self.arrange()
+
 
 class Reducer:
     def __init__(
@@ -69,6 +84,7 @@ class Reducer:
         self._compressor = compressor
         self._overflows = overflows
         self._plans: dict[tuple[object, ...], Plan] = {}
+        self._restored: dict[int, dict[str, Any]] = {}  # by digest, for plans not yet made
         self._hooks: dict[int, RemovableHandle] = {}
         self._pass: _Pass | None = None
 
@@ -81,12 +97,22 @@ class Reducer:
             modules = self._module.modules()
             sparse = {id(m.weight) for m in modules if isinstance(m, embeddings) and m.sparse}
             head_start = _HEAD_START if self._exchange.uses_tcp else math.inf
-            self._plans[key] = Plan(named, self._cap, head_start, sparse)
+            self._plans[key] = plan = Plan(named, self._cap, head_start, sparse)
+            if state := self._restored.pop(plan.digest, None):
+                plan.restore(state)
             for parameter in named.values():
                 if parameter.requires_grad and id(parameter) not in self._hooks:
                     hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
                     self._hooks[id(parameter)] = hook
         return self._plans[key]
+
+    def state(self) -> list[dict[str, Any]]:
+        learned = (plan.state() for plan in self._plans.values() if plan.learned)
+        return [*self._restored.values(), *learned]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        self.close()
+        self._restored = {state["digest"]: state for state in states}
 
     @contextmanager
     def reducing(self, plan: Plan) -> Iterator[None]:

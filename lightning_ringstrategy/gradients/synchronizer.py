@@ -144,6 +144,18 @@ class Synchronizer:
         self._overflows.report(findings, "parameter")
         self._diverged.clear()
 
+    def plans(self) -> list[dict[str, Any]]:
+        return self._reducer.state()
+
+    def residuals(self) -> dict[str, Any]:
+        return self._compressor.state(self._replicas.parameters())
+
+    def restore(self, plans: list[dict[str, Any]], residuals: dict[str, Any] | None) -> None:
+        """Takes what `plans` and `residuals` gave in an earlier run."""
+        self._reducer.restore(plans)
+        if residuals:
+            self._compressor.restore(residuals, self._replicas.parameters())
+
     def close(self) -> None:
         self._reducer.close()
 

@@ -9,10 +9,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
+from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper as SamplerWrapper
 from lightning.fabric.utilities.distributed import _init_dist_connection as init_dist_connection
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed as share_cores
+from lightning.fabric.utilities.types import _Stateful as Stateful
 from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
+from lightning.pytorch.loops.fetchers import _DataFetcher as Fetcher
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as IterFetcher
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher as PrefetchFetcher
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO as WrappingCheckpointIO
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as SpawnLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
 from lightning.pytorch.strategies.launchers import subprocess_script
@@ -22,25 +29,36 @@ from lightning.pytorch.trainer.connectors import data_connector
 from lightning.pytorch.trainer.connectors.accelerator_connector import (
     _AcceleratorConnector as AcceleratorConnector,
 )
+from lightning.pytorch.trainer.connectors.checkpoint_connector import (
+    _CheckpointConnector as CheckpointConnector,
+)
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection as ResultCollection,
 )
 
 __all__ = [
     "AcceleratorConnector",
+    "CheckpointConnector",
+    "Fetcher",
     "IterFetcher",
     "Launcher",
     "Patches",
+    "PrefetchFetcher",
     "ResultCollection",
+    "SamplerWrapper",
     "ScriptLauncher",
     "SpawnLauncher",
+    "Stateful",
+    "WrappingCheckpointIO",
     "call",
     "data_connector",
     "evaluation_loop",
     "fit_loop",
     "init_dist_connection",
     "prediction_loop",
+    "set_sampler_epoch",
     "share_cores",
+    "sized_len",
     "subprocess_script",
 ]
 

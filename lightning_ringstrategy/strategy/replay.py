@@ -49,7 +49,7 @@ class ReplayedTraining:
         self._buffer_source: int | None = None  # a rank with data, while any replays
         self._exchange = exchange
         self._fetcher: Any = None
-        self._spare: Any = None
+        self.spare: Any = None  # the batch to replay
         self._undo: Callable[[], None] = lambda: None
         self.done = False
         count_by_longest(patches, internals.fit_loop, exchange)
@@ -62,23 +62,23 @@ class ReplayedTraining:
     def __next__(self) -> tuple[Any, int, int]:
         item = None if self._fetcher.done else next(self._fetcher, None)
         batch = None if item is None else item[0]
-        own = item is not None, batch is not None, self._spare is not None, self._fetcher.done
+        own = item is not None, batch is not None, self.spare is not None, self._fetcher.done
         supplies = list(map(_Supply._make, self._exchange.gather(own, "fetches a training batch")))
         self.done = all(supply.done for supply in supplies)
         if not any(supply.fetched for supply in supplies):
             raise StopIteration
         working = [rank for rank, supply in enumerate(supplies) if supply.has_batch]
         if working and not all(supply.has_batch or supply.has_spare for supply in supplies):
-            self._spare = self._exchange.broadcast(batch, working[0])
+            self.spare = self._exchange.broadcast(batch, working[0])
         self._buffer_source = working[0] if 0 < len(working) < len(supplies) else None
 
         if batch is not None:
             # The step may change its batch in place.
-            self._spare = deepcopy(batch) if self._fetcher.done and not self.done else batch
+            self.spare = deepcopy(batch) if self._fetcher.done and not self.done else batch
         elif working:
             step_state.replaying = True
             self._undo = _snapshot(self._trainer.lightning_module)
-            batch = deepcopy(self._spare)
+            batch = deepcopy(self.spare)
         return batch, 0, 0  # the loop counts batches itself
 
     def _longest(self, sized_len: Callable[[Any], int | None], loader: Any) -> int | None:
@@ -104,6 +104,10 @@ class ReplayedTraining:
     def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
         outputs = run(*args)
         self._undo()  # already, as `on_train_batch_end` may save a checkpoint
+        self.share_buffers()
+        return {} if step_state.replaying else outputs
+
+    def share_buffers(self) -> None:
         if self._buffer_source is not None and self._broadcast_buffers:
             # A buffer may hold the replay or something global; either way that rank's is right.
             module = self._trainer.lightning_module
@@ -112,7 +116,6 @@ class ReplayedTraining:
             self._exchange.copy_from(
                 self._buffer_source, [b for b in buffers if id(b) not in restored]
             )
-        return {} if step_state.replaying else outputs
 
 
 def _batch_norm_statistics(module: nn.Module) -> list[Tensor]:

@@ -36,6 +36,9 @@ from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_la
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.profiling import Profiling
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.resume import elastic
+from lightning_ringstrategy.strategy.resume.checkpoints import Checkpoints
+from lightning_ringstrategy.strategy.resume.files import default_io
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
 from lightning_ringstrategy.strategy.signals import AgreedSignals
 from lightning_ringstrategy.strategy.training import Training, scaled
@@ -139,12 +142,15 @@ class RingStrategy(DDPStrategy):
             process_group_backend=backend,
             start_method=choice("start_method", start_method, methods),  # type: ignore[arg-type]
         )
+        self._checkpoints = Checkpoints()
         # These last for one run. Between runs the strategy can be pickled.
         self._patches: Patches | None = None
         self._training: Training | None = None
         self._evaluation: UnpaddedEvaluation | None = None
         self._failure: FailureReport | None = None
         self._signals: AgreedSignals | None = None
+        self._logging: NamedLogging | None = None
+        self._replay: ReplayedTraining | None = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -164,6 +170,15 @@ class RingStrategy(DDPStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
+    @property
+    def checkpoint_io(self) -> CheckpointIO:
+        self._checkpoint_io = default_io(self._checkpoint_io)
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
     def _configure_launcher(self) -> None:
         self._launcher = choose_launcher(self)
 
@@ -173,6 +188,7 @@ class RingStrategy(DDPStrategy):
         assert self.cluster_environment is not None
         assert self.lightning_module is not None
         backend = self._get_process_group_backend()
+        elastic.check_launch()
         connection.open_default_group(
             self.cluster_environment, backend, self._options, self.root_device
         )
@@ -184,10 +200,11 @@ class RingStrategy(DDPStrategy):
         follow_launcher(self, exchange)
         connection.keep_gloo_out(patches)
         # Before the `setup` hooks, which may already ask for the number of batches.
-        logging = NamedLogging(patches, trainer, exchange)
+        self._logging = logging = NamedLogging(patches, trainer, exchange)
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
         buffers = self._settings.broadcast_buffers
-        ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
+        self._replay = ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
+        self._checkpoints.start_run(patches, trainer, exchange)
         patience = resolve(self._options).peer_timeout
         self._signals = AgreedSignals(patches, trainer, exchange, patience)
 
@@ -226,6 +243,10 @@ class RingStrategy(DDPStrategy):
                 self._settings,
                 self._options,
             )
+        assert self._logging is not None
+        assert self._replay is not None
+        parts = self._training, self._logging, self._replay
+        self._checkpoints.start_fit(self._patches, module.trainer, replicas, self._settings, *parts)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
@@ -286,7 +307,9 @@ class RingStrategy(DDPStrategy):
 
     def on_train_start(self) -> None:
         assert self._training is not None
+        assert self.lightning_module is not None
         self._training.start()
+        self._checkpoints.start_training(self.lightning_module.trainer)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._training is not None and self._aggregation.average_every is not None:
@@ -294,6 +317,14 @@ class RingStrategy(DDPStrategy):
             if self._failure.in_step():
                 self._training.alignment.agree()
         return super().lightning_module_state_dict()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        assert self.lightning_module is not None
+        in_step = self._failure is None or self._failure.in_step()
+        self._checkpoints.complete(checkpoint, self.lightning_module.trainer, in_step=in_step)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def on_exception(self, exception: BaseException) -> None:
         self._report(exception)
@@ -311,11 +342,14 @@ class RingStrategy(DDPStrategy):
         if self._evaluation is not None:
             self._evaluation.explain(error)
         self._failure.make(error)
+        assert self.lightning_module is not None
+        self._checkpoints.rescue(error, self.lightning_module.trainer)
 
     def _end_run(self) -> None:
         if self._patches is not None:
             self._patches.close()
         self._patches = self._training = self._evaluation = self._failure = self._signals = None
+        self._logging = self._replay = None
 
     def _exchange(self, group: dist.ProcessGroup | None) -> Exchange:
         assert group is not None

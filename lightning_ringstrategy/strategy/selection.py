@@ -1,4 +1,4 @@
-"""Two choices that the Trainer makes before it asks its strategy anything.
+"""Choices that the Trainer makes before it asks its strategy anything.
 
 They are changed for good at import, and only for a Trainer that was given this strategy.
 """
@@ -9,12 +9,18 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
 from lightning_ringstrategy.strategy.environment import choose_environment
-from lightning_ringstrategy.strategy.internals import AcceleratorConnector, Patches
+from lightning_ringstrategy.strategy.internals import (
+    AcceleratorConnector,
+    CheckpointConnector,
+    Patches,
+)
+from lightning_ringstrategy.strategy.resume.emergency import emergency_of
 
 
 def adapt_trainer(ours: type[Strategy]) -> None:
     choose = AcceleratorConnector._choose_and_init_cluster_environment
     check = AcceleratorConnector._check_config_and_set_final_flags
+    parse = CheckpointConnector._parse_ckpt_path
 
     def is_ours(strategy: object) -> bool:
         if isinstance(strategy, str) and strategy in StrategyRegistry:
@@ -35,6 +41,14 @@ def adapt_trainer(ours: type[Strategy]) -> None:
                 patches.set(MPSAccelerator, "is_available", staticmethod(lambda: False))
             check(connector, strategy, **flags)
 
+    def parse_for_ring(connector: Any, state_fn: Any, ckpt_path: Any, **given: bool) -> Any:
+        """With an EmergencyCheckpoint, the ranks settle what "last" is once they have met."""
+        trainer = connector.trainer
+        if ckpt_path == "last" and is_ours(trainer.strategy) and emergency_of(trainer):
+            return ckpt_path
+        return parse(connector, state_fn, ckpt_path, **given)
+
     for_good = Patches()
+    for_good.set(CheckpointConnector, "_parse_ckpt_path", parse_for_ring)
     for_good.set(AcceleratorConnector, "_choose_and_init_cluster_environment", choose_for_ring)
     for_good.set(AcceleratorConnector, "_check_config_and_set_final_flags", check_for_ring)

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_ringstrategy.gradients.agreement import name_ranks
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.resume import elastic
 
 
 class AgreedSignals:
@@ -60,7 +61,7 @@ class AgreedSignals:
     def _on_sigterm(self, signum: int, frame: FrameType | None) -> None:
         if self._overdue:
             self._overdue = False
-            raise SIGTERMException
+            raise _stop()
         if not self._terminated:
             self._terminated = True
             self._timer.start()
@@ -86,7 +87,7 @@ class AgreedSignals:
             self._connector.received_sigterm = True
             receivers = name_ranks(rank for rank, own in enumerate(terminated) if own)
             rank_zero_info(f"Stopping, as {receivers} received SIGTERM.")
-            raise SIGTERMException
+            raise _stop()
 
     def _agree_before(self, loop: Any, step: Callable[..., None], *args: Any) -> None:
         # Steps that fetch their own batches do not keep pace with each other.
@@ -98,3 +99,8 @@ class AgreedSignals:
         results = run_stage()
         self._agree("ends its run")
         return results
+
+
+def _stop() -> SIGTERMException:
+    """Lightning's exits with status 0, by which other hosts' agents would call the job done."""
+    return SIGTERMException(128 + signal.SIGTERM) if elastic.is_restarted() else SIGTERMException()

@@ -42,8 +42,8 @@ class Training:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._aggregation = settings.aggregation
-        self._synchronizer = Synchronizer(replicas, exchange, settings)
-        self.alignment = Alignment(patches, trainer, replicas, self._synchronizer, settings)
+        self.synchronizer = Synchronizer(replicas, exchange, settings)
+        self.alignment = Alignment(patches, trainer, replicas, self.synchronizer, settings)
         self.accumulating = False  # gradients are not to be reduced yet
         self._batch: Any = None
         self._output: Any = None
@@ -54,24 +54,24 @@ class Training:
         self._in_optimizer = False
         self._evaluated = False  # the current optimizer step has run its closure
 
-        patches.callback(self._synchronizer.close)
+        patches.callback(self.synchronizer.close)
         patches.callback(setattr, step_state, "results", None)
         patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", self._hide_stand_in)
         self._patches = patches
 
     def start(self) -> None:
         """Once the optimizers exist and a checkpoint has been restored."""
-        self._synchronizer.check_plan()
+        self.synchronizer.check_plan()
         self.alignment.steps = self._trainer.global_step
         for optimizer in self._trainer.optimizers:
-            if self._synchronizer.local and isinstance(optimizer, LBFGS):
+            if self.synchronizer.local and isinstance(optimizer, LBFGS):
                 raise ValueError("LBFGS needs the same gradient on every rank; drop average_every")
             if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
                 continue  # a wrapper that skips Optimizer.__init__ takes no hooks
             # For an optimizer that the user steps directly, without Lightning's wrapper.
             self._patches.callback(optimizer.register_step_pre_hook(self._before_raw_step).remove)
             self._patches.callback(optimizer.register_step_post_hook(self._after_raw_step).remove)
-        if self._synchronizer.local:
+        if self.synchronizer.local:
             rank_zero_warn(
                 "This is not synchronous training: each rank follows its own gradient, and the "
                 f"parameters are averaged every {self._aggregation.average_every} steps (local "
@@ -85,7 +85,7 @@ class Training:
         if not self._module.automatic_optimization:
             with self._catching_plain_backward():
                 output = run()
-            self._synchronizer.meet("ends its training_step", None)
+            self.synchronizer.meet("ends its training_step", None)
             return output
         if self._trainer.fit_loop.epoch_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
             self._window = None  # Lightning is about to zero the gradients
@@ -104,10 +104,10 @@ class Training:
         # Under manual optimisation only the user knows the window, so each call is its own.
         last = not (automatic and self.accumulating)
         window = self._window or Window(self._aggregation, self._trainer.accumulate_grad_batches)
-        self._synchronizer.follow_scale(_loss_scale(self._trainer))
+        self.synchronizer.follow_scale(_loss_scale(self._trainer))
         self._in_backward = self._weighed_in_batch = True
         try:
-            self._synchronizer.backward(own, window, last=last, reduce=not self.accumulating)
+            self.synchronizer.backward(own, window, last=last, reduce=not self.accumulating)
         finally:
             self._in_backward = False
         self._window = None if last else window
@@ -129,7 +129,7 @@ class Training:
             result = None
         finally:
             self._in_optimizer = False
-        self._synchronizer.after_step()
+        self.synchronizer.after_step()
         self._after_step()
         return result
 
@@ -157,8 +157,8 @@ class Training:
         if self._module.automatic_optimization:
             return
         parameters = _parameters_of(optimizer)
-        own = self._synchronizer.set_by_hand(parameters), step_state.replaying
-        by_hand, replaying = zip(*self._synchronizer.meet("steps an optimizer", own), strict=True)
+        own = self.synchronizer.set_by_hand(parameters), step_state.replaying
+        by_hand, replaying = zip(*self.synchronizer.meet("steps an optimizer", own), strict=True)
         weighed = any(replaying) or not isinstance(self._aggregation, Mean)
         if any(by_hand) and weighed and not self._weighed_in_batch:
             raise RingError(
@@ -166,13 +166,13 @@ class Training:
                 "loss_aggregation='mean' and the same number of batches on every rank.",
                 [rank for rank, found in enumerate(by_hand) if found],
             )
-        self._synchronizer.reduce_leftovers(parameters if any(by_hand) else ())
+        self.synchronizer.reduce_leftovers(parameters if any(by_hand) else ())
 
     def _is_empty(self, optimizer: Optimizer) -> bool:
         if self._closed and not any(window.weight for window in self._closed):
             return True
         # A rank on its own may have skipped, and GradScaler asserts that there is a gradient.
-        return self._synchronizer.local and all(p.grad is None for p in _parameters_of(optimizer))
+        return self.synchronizer.local and all(p.grad is None for p in _parameters_of(optimizer))
 
     def _before_raw_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

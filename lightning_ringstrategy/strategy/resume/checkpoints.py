@@ -1,0 +1,170 @@
+"""What the strategy does about checkpoints, during runs and between them."""
+
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_ringstrategy.errors import MismatchError, RingError, summary
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.settings import TrainingSettings
+from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.failure import current_fault
+from lightning_ringstrategy.strategy.metrics import NamedLogging
+from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.resume.emergency import emergency_of
+from lightning_ringstrategy.strategy.resume.exact import ExactResume
+from lightning_ringstrategy.strategy.resume.folder import Folder
+from lightning_ringstrategy.strategy.resume.format import KEY
+from lightning_ringstrategy.strategy.resume.newest import agree_on_newest
+from lightning_ringstrategy.strategy.resume.rescue import Rescue
+from lightning_ringstrategy.strategy.resume.saving import Standing, together
+from lightning_ringstrategy.strategy.training import Training
+
+_SHARDED = (
+    "with shard_optimizer a lost rank takes its part of the optimizer's state along, so recovery "
+    "uses the last periodic checkpoint"
+)
+
+
+@dataclass(kw_only=True)
+class _Fit:
+    resume: ExactResume
+    folder: Folder | None  # with an EmergencyCheckpoint
+    rescue: Rescue | None  # and with an optimizer that is not sharded
+
+
+class Checkpoints:
+    """Between runs it can be pickled."""
+
+    def __init__(self) -> None:
+        self._fit: _Fit | None = None
+        self._final: Standing | None = None  # of the last fit, for a checkpoint made after it
+
+    def start_run(
+        self, patches: internals.Patches, trainer: pl.Trainer, exchange: Exchange
+    ) -> None:
+        def load(start: Callable[..., None], path: Any, weights_only: bool | None = None) -> None:
+            if path == "last" and (callback := emergency_of(trainer)):
+                path = agree_on_newest(trainer, callback.dirpath, exchange, weights_only)
+            start(path, weights_only)
+
+        patches.wrap(trainer._checkpoint_connector, "resume_start", load)
+
+    def start_fit(
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        replicas: Replicas,
+        settings: TrainingSettings,
+        training: Training,
+        logging: NamedLogging,
+        replay: ReplayedTraining,
+    ) -> None:
+        resume = ExactResume(patches, trainer, replicas, training.synchronizer, settings, replay)
+        folder = rescue = None
+        if (callback := emergency_of(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            folder = Folder(callback.dirpath)
+            if settings.shard_optimizer:
+                rank_zero_info(f"EmergencyCheckpoint saves on SIGTERM alone: {_SHARDED}.")
+            else:
+                late_calls = [
+                    (training.alignment, "after_step"),
+                    (replay, "share_buffers"),
+                    (logging, "share"),
+                ]
+                rescue = Rescue(patches, trainer, resume, replicas, settings, late_calls)
+        self._fit, self._final = _Fit(resume=resume, folder=folder, rescue=rescue), None
+        patches.callback(self._end_fit)
+
+    def start_training(self, trainer: pl.Trainer) -> None:
+        folder = self._fit and self._fit.folder
+        if folder and (step := max(folder.by_step(), default=0)) > trainer.global_step:
+            rank_zero_warn(
+                f"This run starts at step {trainer.global_step}, but {folder.path} has a "
+                f"checkpoint of step {step}, which ckpt_path='last' prefers if it is whole. Give "
+                "each job a folder of its own."
+            )
+
+    def complete(self, checkpoint: dict[str, Any], trainer: pl.Trainer, *, in_step: bool) -> None:
+        """Adds our entry. Every rank calls it, unless they are not `in_step`."""
+        if "optimizer_states" not in checkpoint:
+            return
+        fit = self._fit
+        # Rank 0's host may be the one that is lost, and no rank could then save alone.
+        copied = fit and fit.rescue is None and in_step and fit.folder
+        self._add_entry(checkpoint, trainer, in_step=in_step, keep=bool(copied))
+        if copied and KEY in checkpoint:
+            _keep(copied, checkpoint)
+
+    def rescue(self, error: BaseException, trainer: pl.Trainer) -> None:
+        """As a run ends in `error`, which nothing here may hide."""
+        fit = self._fit
+        # After ranks have disagreed, the weights may be what is wrong.
+        if fit is None or fit.folder is None or isinstance(error, MismatchError):
+            return
+        try:
+            checkpoint = self._last_step(fit, error, trainer)
+            if isinstance(checkpoint, str):
+                outcome = f"saves no emergency checkpoint: {checkpoint}"
+            else:
+                outcome = f"has saved step {trainer.global_step} in {_keep(fit.folder, checkpoint)}"
+        except Exception as failure:
+            outcome = f"could not save an emergency checkpoint: {summary(failure)}"
+        print(f"Rank {trainer.global_rank} ({socket.gethostname()}) {outcome}.", file=sys.stderr)
+
+    def _last_step(
+        self, fit: _Fit, error: BaseException, trainer: pl.Trainer
+    ) -> dict[str, Any] | str:
+        dump = trainer._checkpoint_connector.dump_checkpoint
+        if isinstance(error, SIGTERMException) and trainer.received_sigterm:  # all have stopped
+            try:
+                checkpoint = dump(weights_only=False)
+                self._add_entry(checkpoint, trainer, in_step=True, keep=True)
+                if current_fault() is None:
+                    return checkpoint
+            except RingError:
+                pass
+        if fit.rescue is None:
+            return _SHARDED
+        entry = fit.rescue.go_back()
+        if isinstance(entry, str):
+            return entry
+        with internals.Patches() as patches:
+            # The strategy's own would first ask the other ranks.
+            module = trainer.lightning_module
+            patches.set(trainer.strategy, "lightning_module_state_dict", module.state_dict)
+            return dump(weights_only=False) | {KEY: entry}
+
+    def _add_entry(
+        self, checkpoint: dict[str, Any], trainer: pl.Trainer, *, in_step: bool, keep: bool
+    ) -> None:
+        standing = self._fit.resume.standing() if self._fit else self._final
+        if standing and standing.place.step != checkpoint["global_step"]:
+            standing = None
+        entry = standing and standing.alone(trainer.global_rank, trainer.world_size)
+        if in_step and (self._fit or standing) and (group := dist.group.WORLD):
+            try:
+                exchange = Exchange(group, trainer.strategy.root_device)
+                entry = together(standing, exchange, keep=keep or trainer.is_global_zero)
+            except RingError:
+                if current_fault() is None:  # else the barrier raises it, once the file is written
+                    raise
+        if entry:
+            checkpoint[KEY] = entry
+
+    def _end_fit(self) -> None:
+        fit, self._fit = self._fit, None
+        self._final = fit.resume.standing(fit.resume.marks.latest) if fit else None
+
+
+def _keep(folder: Folder, checkpoint: dict[str, Any]) -> object:
+    return folder.keep(checkpoint["global_step"], lambda file: torch.save(checkpoint, file))

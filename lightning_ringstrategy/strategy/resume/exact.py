@@ -1,0 +1,199 @@
+"""Continues a `fit` from the very point that its checkpoint was made at.
+
+Lightning guesses that point from its counters, and skips or repeats what lies around it. With our
+entry at hand, its loops are told that nothing was resumed, and are entered in the middle.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_info, rank_zero_warn
+
+from lightning_ringstrategy.gradients.agreement import name_ranks
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.settings import TrainingSettings
+from lightning_ringstrategy.gradients.synchronizer import Synchronizer
+from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.resume import logged
+from lightning_ringstrategy.strategy.resume.format import Entry, Part, entry_of
+from lightning_ringstrategy.strategy.resume.loaders import Loaders
+from lightning_ringstrategy.strategy.resume.marks import Mark, Marks, restore_buffers
+from lightning_ringstrategy.strategy.resume.place import Place, Stage
+from lightning_ringstrategy.strategy.resume.randomness import Generators
+from lightning_ringstrategy.strategy.resume.reentry import Reentry
+from lightning_ringstrategy.strategy.resume.saving import Standing
+
+
+class ExactResume:
+    """One `fit`. `patches` ends it."""
+
+    def __init__(
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        replicas: Replicas,
+        synchronizer: Synchronizer,
+        settings: TrainingSettings,
+        replay: ReplayedTraining,
+    ) -> None:
+        self._trainer = trainer
+        self._replicas = replicas
+        self._exchange = replicas.exchange
+        self._synchronizer = synchronizer
+        self._settings = settings
+        self._for_epoch = patches.enter_context(internals.Patches())
+        self.generators = Generators(trainer.strategy.root_device)
+        self.loaders = Loaders(patches, trainer, self.generators, replay)
+        self.marks = Marks(patches, trainer, self.loaders, self.generators)
+        self._pending: _Resumed | None = None
+        self._entering: Place | None = None
+        loop = trainer.fit_loop
+        patches.wrap(trainer._checkpoint_connector, "restore_training_state", self._load)
+        patches.wrap(loop, "run", self._run)
+        patches.wrap(loop, "on_advance_start", self._start_epoch)
+        patches.wrap(loop.epoch_loop, "reset", self._reset_counters)
+        patches.wrap(loop.epoch_loop, "on_run_start", self._open_epoch)
+
+    def standing(self, mark: Mark | None = None) -> Standing | None:
+        """None before training starts, and between an optimizer's step and the batch's end."""
+        mark, trainer = mark or self.marks.now(), self._trainer
+        if mark is None or mark.place.step != trainer.global_step:
+            return None
+        buffers = dict(trainer.lightning_module.named_buffers())
+        if mark.buffers and mark.place.batches != trainer.fit_loop.total_batch_idx + 1:
+            buffers = mark.buffers
+        elif self._settings.broadcast_buffers:  # rank 0's are in the checkpoint already
+            shared = self._replicas.buffers()
+            buffers = {name: buffer for name, buffer in buffers.items() if name not in shared}
+        extras: Part = {"buffers": buffers, "residuals": self._synchronizer.residuals()}
+        if self._synchronizer.local and self._exchange.rank > 0:
+            extras["optimizers"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        extras = move_data_to_device(extras, torch.device("cpu"))
+        own = mark.own | extras | {"logged": logged.capture(trainer)}
+        return Standing(mark.place, self._synchronizer.plans(), own)
+
+    def _load(self, restore: Callable[[], None]) -> None:
+        restore()
+        connector = self._trainer._checkpoint_connector
+        checkpoint = connector._loaded_checkpoint
+        entry = entry_of(checkpoint, connector._ckpt_path)
+        # A user who has reset the counters in a checkpoint wants to start from those.
+        if entry and "loops" in checkpoint and entry["place"]["step"] == self._trainer.global_step:
+            self._pending = _Resumed(entry, self._exchange.rank, self._exchange.size)
+        own = [f"step {self._trainer.global_step}", repr(self._pending and self._pending.place)]
+        self._exchange.compare(own, "the checkpoint", "Every rank must load the same one.")
+
+    def _run(self, run: Callable[[], None]) -> None:
+        self.marks.start()
+        if resumed := self._pending:
+            self._restore(resumed)
+        run()
+
+    def _restore(self, resumed: "_Resumed") -> None:
+        trainer, loop, own = self._trainer, self._trainer.fit_loop, resumed.own
+        for each in loop, loop.epoch_loop, loop.epoch_loop.val_loop:
+            each.on_iteration_done()  # which ends Lightning's own restart
+        loop._combined_loader_states_to_load = []
+        resumed.place.move(trainer)
+        self._synchronizer.restore(resumed.entry["plans"], own.get("residuals") if own else None)
+        restore_buffers(trainer.lightning_module, (own or resumed.reference).get("buffers", {}))
+        if own and self._settings.broadcast_buffers:
+            shared, first = self._replicas.buffers(), resumed.reference.get("buffers", {})
+            restore_buffers(trainer.lightning_module, {k: first[k] for k in first.keys() & shared})
+        if own and self._synchronizer.local:
+            for optimizer, state in zip(
+                trainer.optimizers, own.get("optimizers", ()), strict=False
+            ):
+                optimizer.load_state_dict(state)
+        opening = (own or resumed.reference)["opening"]
+        with self.generators.at(opening["made"]), _in_epoch(trainer, opening["made_in"]) as patches:
+            # A batch read ahead now would be dropped, and a stream may not give it twice.
+            patches.set(internals.PrefetchFetcher, "__iter__", internals.Fetcher.__iter__)
+            loop.setup_data()
+        loop._last_train_dl_reload_epoch = trainer.current_epoch  # not again before the epoch
+        resumed.announce()
+
+    def _start_epoch(self, on_advance_start: Callable[[], None]) -> None:
+        self._for_epoch.close()
+        resumed, self._pending = self._pending, None
+        if resumed is None:
+            return on_advance_start()
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        loop._last_train_dl_reload_epoch = resumed.reference["opening"]["made_in"]
+        self._restore_generators(resumed)
+        now = self.generators.capture()
+        reentry = Reentry(self._for_epoch, trainer, self._exchange, self.loaders, self.generators)
+        place = reentry.enter(resumed.place, resumed.own, resumed.reference)
+        self.generators.restore(now)
+        place.move(trainer)
+        logged.restore(self._for_epoch, trainer, resumed.logged, place)
+        if place.stage == Stage.EPOCH_HOOKS_RUN:
+            with _in_epoch(trainer, place.epoch):
+                loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        if place.epoch_ended:
+            return on_advance_start()
+        # As in Lightning, the epoch's start hooks do not run twice. These two keep no state.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        self._entering = place
+
+    def _restore_generators(self, resumed: "_Resumed") -> None:
+        parts, rank = resumed.entry["ranks"], self._exchange.rank
+        if rank < len(parts) and parts[rank]:
+            self.generators.restore(parts[rank]["random"])
+        else:
+            self.generators.branch([part["random"] for part in parts if part], rank)
+
+    def _reset_counters(self, reset: Callable[[], None]) -> None:
+        if self._entering is None:
+            reset()
+
+    def _open_epoch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+        place, self._entering = self._entering, None
+        if place is None:
+            on_run_start(fetcher)
+            return self.marks.enter_epoch()
+        loop = self._trainer.fit_loop.epoch_loop
+        fetcher._start_profiler, fetcher._stop_profiler = (
+            loop._on_before_fetch,
+            loop._on_after_fetch,
+        )
+        self.marks.enter_epoch(Stage(place.stage))
+        if place.stage < Stage.BATCH_OVER:
+            loop._skip_next_val = place.stage == Stage.VALIDATED
+            loop.on_advance_end(fetcher)
+
+
+def _in_epoch(trainer: pl.Trainer, epoch: int) -> internals.Patches:
+    patches = internals.Patches()
+    for counter in "processed", "completed":
+        patches.set(trainer.fit_loop.epoch_progress.current, counter, epoch)
+    return patches
+
+
+class _Resumed:
+    """An entry, as one rank of the new run reads it."""
+
+    def __init__(self, entry: Entry, rank: int, size: int) -> None:
+        self.entry = entry
+        self.place = Place(**entry["place"])
+        self._size = size
+        parts: list[Part | None] = entry["ranks"]
+        self.reference = next(part for part in parts if part)
+        self.own = parts[rank] if len(parts) == size and all(parts) else None
+        self.logged = next(x["logged"] for x in (self.own, *parts) if x and "logged" in x)
+
+    def announce(self) -> None:
+        parts = self.entry["ranks"]
+        if len(parts) != self._size:
+            rank_zero_info(f"The number of ranks was {len(parts)}, and is now {self._size}.")
+        elif missing := [rank for rank, part in enumerate(parts) if not part]:
+            rank_zero_warn(
+                f"The checkpoint lacks the random state of {name_ranks(missing)}, so this run may "
+                "not draw what one that never stopped would."
+            )

@@ -1,0 +1,163 @@
+"""The place in the training data: noting it, and going back to it.
+
+An epoch's order is not stored. Its *opening* is: the random states from which the loaders were
+made, opened and first read. The same states give the same order, and the same seeds to workers.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.resume import samplers
+from lightning_ringstrategy.strategy.resume.format import Part, is_plain
+from lightning_ringstrategy.strategy.resume.randomness import Generators, State
+
+Opening = dict[str, Any]
+_END = object()
+
+
+class Loaders:
+    def __init__(
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        generators: Generators,
+        replay: ReplayedTraining,
+    ) -> None:
+        self._replay = replay
+        self._loop = loop = trainer.fit_loop
+        self._generators = generators
+        self._watched = patches.enter_context(internals.Patches())
+        self._made: State = {}
+        self._ahead: Part | None = None  # from before the batch that the fetcher holds ready
+        self._redrawing = False
+        self.opening: Opening = {}  # replaced and never changed, as marks hold on to it
+        patches.wrap(loop, "setup_data", self._set_up)
+        patches.wrap(loop, "_load_combined_loader_states", self._first_open)
+        patches.wrap(loop.epoch_loop, "on_run_start", self._open)
+
+    @property
+    def all(self) -> list[Any]:
+        assert self._loop._combined_loader is not None
+        return self._loop._combined_loader.flattened
+
+    def before_fetch(self) -> None:
+        fetcher: Any = self._loop._data_fetcher
+        if self._reads_ahead() and not fetcher.done:
+            self._ahead = {"loaders": self._states(), "ahead": self._generators.capture()}
+
+    def position(self) -> Part | None:
+        """None while a stateful loader is a batch ahead, and its state before that is unknown."""
+        fetcher: Any = self._loop._data_fetcher
+        taken = fetcher.fetched - len(getattr(fetcher, "batches", ()))
+        states = self._ahead if self._reads_ahead() else {"loaders": self._states()}
+        position = states and {"opening": self.opening, "taken": taken, **states}
+        # How much a replay draws may depend on the batch that it replays.
+        if position and fetcher.done and not self._replay.done and is_plain(self._replay.spare):
+            position["spare"] = self._replay.spare
+        return position
+
+    def reopen(self, part: Part, *, skip: bool) -> None:
+        """Opens the loaders as `part` has them. It leaves the random generators anywhere."""
+        combined: Any = self._loop._combined_loader
+        fetcher: Any = self._loop._data_fetcher
+        self.opening = opening = part["opening"]
+        if opening["first"]:
+            combined.reset()  # persistent workers take their seeds only as they start
+        for loader, state in zip(self.all, part["loaders"], strict=True):
+            if state is not None and samplers.is_stateful(loader):
+                loader.load_state_dict(deepcopy(state))
+        with internals.Patches() as patches:
+            patches.set(self, "_redrawing", True)
+            patches.set(fetcher, "prefetch_batches", 0)
+            self._generators.restore(opening["opened"])
+            iter(fetcher)
+            self._generators.restore(opening["read"])
+            if skip:
+                self._skip(combined, part["taken"] - opening["start"])
+        fetcher.fetched, self._replay.spare = part["taken"], part.get("spare")
+        if fetcher.length is not None:
+            fetcher.done = fetcher.fetched >= fetcher.length
+        elif not isinstance(fetcher, internals.IterFetcher):
+            self._generators.restore(part.get("ahead") or part["random"])
+            self.before_fetch()
+            with suppress(StopIteration):
+                fetcher.batches.append(internals.Fetcher.__next__(fetcher))
+
+    def _skip(self, combined: Any, count: int) -> None:
+        iterators, loaders = combined._iterator.iterators, self.all
+        moving = [index for index, loader in enumerate(loaders) if samplers.is_indexed(loader)]
+        if count > 0 and any(loaders[index].num_workers for index in moving):
+            rank_zero_info(f"Reading {count} batches again, so that the workers' draws continue.")
+
+        def move(index: int) -> bool:
+            # Without workers, indices are enough: the rank's own random state is restored.
+            iterator = iterators[index]
+            source = iterator if loaders[index].num_workers else iterator._sampler_iter
+            return next(source, _END) is not _END
+
+        for _ in range(count):
+            for index in moving:
+                if not move(index) and combined._mode == "max_size_cycle" and len(loaders) > 1:
+                    combined._iterator._consumed[index] = True
+                    iterators[index] = iter(loaders[index])
+                    move(index)
+
+    def _reads_ahead(self) -> bool:
+        fetcher: Any = self._loop._data_fetcher
+        prefetches = fetcher.length is None and not isinstance(fetcher, internals.IterFetcher)
+        return prefetches and any(map(samplers.is_stateful, self.all))
+
+    def _states(self) -> list[Any]:
+        return [deepcopy(x.state_dict()) if samplers.is_stateful(x) else None for x in self.all]
+
+    def _set_up(self, set_up: Callable[[], None]) -> None:
+        self._made = self._generators.capture()
+        set_up()
+
+    def _first_open(self, load_states: Callable[[], None]) -> None:
+        """Lightning calls this between making the loaders and opening them."""
+        load_states()
+        self._watched.close()
+        self._generators.named = {}
+        for index, loader in enumerate(self.all):
+            for name, generator in samplers.generators_of(loader).items():
+                self._generators.named[f"{name} {index}"] = generator
+            if (wrapped := samplers.wrapped_by(loader)) is not None:
+                self._watched.wrap(wrapped, "reset", partial(self._draw, f"drawn {index}"))
+        self.opening = {
+            "made": self._made,
+            "made_in": self._loop.trainer.current_epoch,
+            "opened": self._generators.capture(),
+            "first": True,
+        }
+
+    def _open(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+        combined = fetcher.combined_loader
+        before, iterator = self._generators.capture(), combined._iterator
+        on_run_start(fetcher)
+        self._ahead = None
+        if combined._iterator is not iterator:
+            self.opening = self.opening | {"opened": before, "first": False}
+        self.opening = self.opening | {
+            "read": self._generators.capture(),
+            "start": self._loop.epoch_loop.batch_progress.current.ready,
+            "seen": None,
+            "shapes": [samplers.shape_of(loader) for loader in self.all],
+            "seeds": [getattr(samplers.sampler_of(loader), "seed", None) for loader in self.all],
+        }
+
+    def _draw(self, key: str, reset: Callable[[], None]) -> None:
+        """A loader may ask its sampler several times as it opens. The last answer counts."""
+        if self._redrawing and key in self.opening:
+            self._generators.restore(self.opening[key])
+        else:
+            self.opening = self.opening | {key: self._generators.capture()}
+        reset()

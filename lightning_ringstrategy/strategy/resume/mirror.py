@@ -1,0 +1,52 @@
+"""Every rank's part of a mark, known to all, so that it outlives the rank."""
+
+import pickle
+from typing import Any
+
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.strategy.resume.format import Part
+
+
+class Mirror:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._sent: dict[str, bytes] = {}
+        self._latest: list[dict[str, bytes]] = [{} for _ in range(exchange.size)]
+        self._settled = self._latest
+
+    def share(self, own: Part, at: object, *, settled: bool) -> None:
+        """Sends what has changed. `settled` is for a step that has ended, and not one about to."""
+        flat = {key: value for key, value in own.items() if key != "random"}
+        flat |= {f"random/{key}": value for key, value in own["random"].items()}
+        now = {key: pickle.dumps(value) for key, value in (flat | {"at": at}).items()}
+        changed = {key: value for key, value in now.items() if self._sent.get(key) != value}
+        changes = self._exchange.gather(changed, "notes its place for EmergencyCheckpoint")
+        self._sent = now
+        self._latest = [old | new for old, new in zip(self._latest, changes, strict=True)]
+        if settled:
+            self._settled = self._latest
+
+    def parts(self, own: Part, at: object) -> list[Part | None]:
+        """Without communication. None for the ranks that were not heard from at that point."""
+        rank, parts = self._exchange.rank, list[Part | None]([None] * self._exchange.size)
+        for table in self._settled, self._latest:
+            heard = [_unflatten(flat) for flat in table]
+            if all(part.pop("at", None) == at for part in heard):
+                # What drew alike then has gone on alike, though a hook may have drawn since.
+                then = dict(heard[rank]["random"])
+                for part in heard:
+                    states = part["random"]
+                    states |= {
+                        k: v for k, v in own["random"].items() if states.get(k) == then.get(k)
+                    }
+                parts = list(heard)
+        parts[rank] = own
+        return parts
+
+
+def _unflatten(flat: dict[str, bytes]) -> dict[str, Any]:
+    part: dict[str, Any] = {"random": {}}
+    for key, value in flat.items():
+        group, _, name = key.rpartition("/")
+        (part[group] if group else part)[name] = pickle.loads(value)
+    return part

@@ -1,0 +1,75 @@
+"""The states of a rank's random generators, as plain values."""
+
+import random
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+State = dict[str, Any]
+
+
+class Generators:
+    """The global ones, the device's, and those in `named`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        self.named: dict[str, torch.Generator] = {}
+
+    def capture(self) -> State:
+        kind, keys, *rest = np.random.get_state()
+        tensors = {name: generator.get_state() for name, generator in self._torchs().items()}
+        if self._accelerator:
+            tensors[self._device.type] = self._accelerator.get_rng_state(self._device)
+        return {
+            "python": random.getstate(),
+            "numpy": (kind, np.asarray(keys, "<u4").tobytes(), *rest),
+            **{name: tensor.numpy().tobytes() for name, tensor in tensors.items()},
+        }
+
+    def restore(self, state: State) -> None:
+        random.setstate(state["python"])
+        kind, keys, position, has_spare, spare = state["numpy"]
+        np.random.set_state((kind, np.frombuffer(keys, "<u4"), position, has_spare, spare))
+        for name, generator in self._torchs().items():
+            if name in state:
+                generator.set_state(_tensor(state[name]))
+        if self._device.type in state:
+            self._accelerator.set_rng_state(_tensor(state[self._device.type]), self._device)
+
+    @contextmanager
+    def at(self, state: State) -> Iterator[None]:
+        now = self.capture()
+        self.restore(state)
+        try:
+            yield
+        finally:
+            self.restore(now)
+
+    def branch(self, states: Sequence[State], rank: int) -> None:
+        """For a rank with no state of its own. What the others draw alike, it draws alike too."""
+        self.restore(states[0])
+        for name, value in states[0].items():
+            if any(state.get(name) != value for state in states):
+                self._seed(name, zlib.crc32(repr((value, rank)).encode()))
+
+    def _seed(self, name: str, seed: int) -> None:
+        if name == "python":
+            random.seed(seed)
+        elif name == "numpy":
+            np.random.seed(seed)
+        elif name == self._device.type:
+            self._accelerator.manual_seed(seed)
+        elif generator := self._torchs().get(name):
+            generator.manual_seed(seed)
+
+    def _torchs(self) -> Mapping[str, torch.Generator]:
+        return {"torch": torch.default_generator, **self.named}
+
+
+def _tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -1,0 +1,94 @@
+"""Stays ready to save the last completed step with no help from any other rank."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import lightning.pytorch as pl
+
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.gradients.replicas import Replicas
+from lightning_ringstrategy.gradients.settings import TrainingSettings
+from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.failure import current_fault
+from lightning_ringstrategy.strategy.resume.exact import ExactResume
+from lightning_ringstrategy.strategy.resume.format import Entry
+from lightning_ringstrategy.strategy.resume.marks import Mark
+from lightning_ringstrategy.strategy.resume.mirror import Mirror
+from lightning_ringstrategy.strategy.resume.rollback import Rollback
+
+
+class Rescue:
+    """`late_calls` name our methods that communicate between an optimizer's step and its hooks."""
+
+    def __init__(
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        resume: ExactResume,
+        replicas: Replicas,
+        settings: TrainingSettings,
+        late_calls: Iterable[tuple[object, str]],
+    ) -> None:
+        self._trainer = trainer
+        self._resume = resume
+        self._replicas = replicas
+        local = settings.aggregation.average_every is not None
+        self._shares_buffers = settings.broadcast_buffers and not local
+        self._mirror = Mirror(replicas.exchange)
+        self._rollback = Rollback(patches, trainer, local=local)
+        self._mark: Mark | None = None
+        self._applying = False  # an optimizer has begun a step that no mark covers yet
+        resume.marks.watcher = self
+        patches.wrap(trainer.precision_plugin, "_after_closure", self._before_applying)
+        for owner, name in late_calls:
+            patches.wrap(owner, name, self._put_off_fault)
+
+    def marked(self, mark: Mark) -> None:
+        if self._mark is None or mark.own is not self._mark.own:
+            self._rollback.note()
+        self._mark, self._applying = mark, False
+
+    def passed(self) -> None:
+        if (mark := self._mark) is None or self._replicas.exchange.size == 1:
+            return
+        self._mirror.share(mark.own, (mark.place.epoch, mark.place.batches), settled=True)
+        trainer = self._trainer
+        if self._shares_buffers and not trainer.fit_loop._should_accumulate():
+            self._replicas.share_buffers()  # a checkpoint holds rank 0's, which may be lost next
+            if mark.place.batches == trainer.fit_loop.total_batch_idx + 1:
+                self._rollback.note_buffers()
+
+    def go_back(self) -> Entry | str:
+        """Puts the Trainer at its last completed step. Returns its entry, or why it cannot."""
+        if (mark := self._mark) is None:
+            return "no step has been completed"
+        if self._applying and not self._rollback.copies_all:
+            return "the optimizer was in the middle of a step"
+        self._rollback.run()
+        mark.place.move(self._trainer)
+        standing = self._resume.standing(mark)
+        assert standing is not None
+        # The failed step has changed the residuals, and the lost rank's are gone anyway.
+        own = {key: value for key, value in standing.own.items() if key != "residuals"}
+        parts = self._mirror.parts(own, (mark.place.epoch, mark.place.batches))
+        return replace(standing, own=own).entry(parts)
+
+    def _before_applying(self, after_closure: Callable[..., None], *args: Any) -> None:
+        """A rank that is lost while the others apply this step has told them its state by then."""
+        after_closure(*args)
+        if self._replicas.exchange.size > 1 and self._mark:
+            own = self._resume.loaders.position() or {}
+            own["random"] = self._resume.generators.capture()
+            at = self._mark.place.epoch, self._trainer.fit_loop.total_batch_idx + 1
+            self._mirror.share(own, at, settled=False)
+        self._applying = True
+
+    def _put_off_fault(self, call: Callable[..., None], *args: Any) -> None:
+        """Lets an applied step run its schedulers and hooks. The fault sticks, for `passed`."""
+        try:
+            call(*args)
+        except RingError:
+            # Under loss_only, the call may have left the parameters half averaged.
+            if not self._applying or self._rollback.copies_all or current_fault() is None:
+                raise

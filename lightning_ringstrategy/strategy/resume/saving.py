@@ -1,0 +1,43 @@
+"""Makes our entry of a checkpoint."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.strategy.resume.format import VERSION, Entry, Part
+from lightning_ringstrategy.strategy.resume.place import Place
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where one rank stands. It is plain data, and outlasts the run."""
+
+    place: Place
+    plans: list[dict[str, Any]]
+    own: Part
+
+    def entry(self, parts: list[Part | None]) -> Entry:
+        return {
+            "version": VERSION,
+            "place": asdict(self.place),
+            "plans": self.plans,
+            "ranks": parts,
+        }
+
+    def alone(self, rank: int, size: int) -> Entry:
+        return self.entry([self.own if other == rank else None for other in range(size)])
+
+
+def together(standing: Standing | None, exchange: Exchange, *, keep: bool) -> Entry | None:
+    """Every rank calls it. Those that do not `keep` the entry hold one other part at a time."""
+    stand = exchange.gather(standing is not None, "saves a checkpoint", _ON_EVERY_RANK)
+    if standing is None or not all(stand):
+        return None
+    parts: list[Part | None] = []
+    for rank in range(exchange.size):
+        part = exchange.broadcast(standing.own if rank == exchange.rank else None, rank)
+        parts.append(part if keep else None)
+    return standing.entry(parts)
+
+
+_ON_EVERY_RANK = "Every rank must call trainer.save_checkpoint, though only rank 0 writes."

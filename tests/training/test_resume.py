@@ -1,0 +1,185 @@
+"""A resumed run against one that never stopped, bit for bit, on three ranks."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import ranks
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, TQDMProgressBar
+from resuming import Job, Learner, Samples, SaveAt, StatefulStream, Stream, TwoOptimizers
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    WeightedRandomSampler,
+)
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_ringstrategy import LossOnly
+
+SIZE = 3
+
+
+def loading(count=22, kind=DataLoader, **arguments):
+    return lambda rank: kind(Samples(count), batch_size=2, **arguments)
+
+
+def weighted(rank):
+    return DataLoader(Samples(22), 2, sampler=WeightedRandomSampler(range(1, 23), 22))
+
+
+def own_generator(rank):
+    generator = torch.Generator().manual_seed(torch.initial_seed())
+    return DataLoader(Samples(7 + 2 * rank), 2, shuffle=True, generator=generator)
+
+
+def own_batches(rank):
+    samples = Samples(22)
+    batches = BatchSampler(DistributedSampler(samples, drop_last=True), 2, False)
+    return DataLoader(samples, batch_sampler=batches)
+
+
+def random_subset(rank):
+    subset = Subset(Samples(50), torch.randperm(50)[:22].tolist())
+    return DataLoader(subset, 2, sampler=DistributedSampler(subset))
+
+
+def two_loaders(rank):
+    return {"long": loading(shuffle=True)(rank), "short": loading(9, shuffle=True)(rank)}
+
+
+def stateful(dataset, **arguments):
+    return lambda rank: StatefulDataLoader(dataset(rank), batch_size=3, **arguments)
+
+
+FORKED = {"multiprocessing_context": "fork"}
+BY_HAND = {"use_distributed_sampler": False}
+JOBS = {
+    "plain": Job(trainer={"num_sanity_val_steps": 1}),
+    "validation in mid-epoch": Job(trainer={"val_check_interval": 2}),
+    "accumulation": Job(trainer={"accumulate_grad_batches": 3, "val_check_interval": 2}),
+    "plateau of validation": Job(module=partial(Learner, schedule="val")),
+    "plateau of training": Job(module=partial(Learner, schedule="train"), validates=False),
+    "max_steps": Job(trainer={"max_steps": 7}, module=partial(Learner, schedule="epoch")),
+    "int8": Job(strategy={"transport": "tcp", "compression": "int8"}),
+    "sharded": Job(strategy={"shard_optimizer": True}),
+    "local SGD": Job(strategy={"loss_aggregation": LossOnly(average_every=1)}),
+    "own buffers": Job(strategy={"broadcast_buffers": False}),
+    "averaged weights": Job(callbacks=lambda: [EMAWeightAveraging(decay=0.5)]),
+    "two optimizers": Job(module=TwoOptimizers),
+    "workers": Job(loader=loading(shuffle=True, num_workers=2, **FORKED)),
+    "weighted": Job(loader=weighted, same_seed=True),
+    "uneven, with a generator": Job(loader=own_generator, trainer=BY_HAND),
+    "shuffled by torch": Job(loader=loading(8, shuffle=True), trainer=BY_HAND),
+    "batch sampler": Job(loader=own_batches, trainer=BY_HAND),
+    "reloaded": Job(loader=random_subset, trainer={"reload_dataloaders_every_n_epochs": 1}),
+    "two loaders": Job(loader=two_loaders),
+    "stateful": Job(loader=loading(kind=StatefulDataLoader, shuffle=True)),
+    "stateful stream": Job(loader=stateful(StatefulStream)),
+    "stateful workers": Job(
+        loader=stateful(lambda _: Samples(33, jitter=False), shuffle=True, num_workers=1, **FORKED)
+    ),
+}
+EVERYWHERE = dict.fromkeys(
+    ["on_train_batch_start", "on_train_batch_end", "on_validation_batch_end", "on_validation_end"],
+    range(100),
+)
+
+
+def stops(folder, thorough):
+    """Epochs have four batches."""
+    if thorough:
+        saver = SaveAt(folder, on_train_epoch_start=[2], **EVERYWHERE)
+    else:
+        saver = SaveAt(folder, on_train_batch_end=[2, 4, 7], on_validation_end=[2])
+    # Last among the hooks of an epoch's end, where ModelCheckpoint saves.
+    at_end = ModelCheckpoint(folder, "end-{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    return saver, at_end
+
+
+def resume_everywhere(rank, folder, names, thorough):
+    wrong = {}
+    for name in names:
+        job, (saver, at_end) = JOBS[name], stops(folder / name, thorough)
+        whole = job.fit(rank, SIZE, saver, at_end, enable_checkpointing=True)
+        assert len(saver.paths) >= 3
+        wrong[name] = []
+        for path in [*saver.paths, folder / name / "end-epoch=0.ckpt"]:
+            resumed = job.fit(rank, SIZE, path=path)
+            complaints = [text for text in resumed.warned if "resum" in text or "repeat" in text]
+            if complaints or not resumed.same_as(whole):
+                wrong[name].append((path.name, resumed.counts, whole.counts, complaints))
+    return wrong
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return ranks.run(resume_everywhere, SIZE, tmp_path_factory.mktemp("resume"), [*JOBS], False)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_resumed_run_ends_with_the_same_bits(failures, name):
+    assert [own[name] for own in failures] == [[]] * SIZE
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", JOBS)
+def test_from_every_hook_of_every_batch(tmp_path, name):
+    assert ranks.run(resume_everywhere, SIZE, tmp_path, [name], True) == [{name: []}] * SIZE
+
+
+class StopAfter(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == self.step
+
+
+def stop_as_planned(rank, folder):
+    job, path, same = JOBS["plain"], folder / "stop.ckpt", []
+    whole = job.fit(rank, SIZE)
+    for stop, limit in ([], 3), ([], 4), ([], 6), ([StopAfter(2)], -1), ([StopAfter(4)], -1):
+        first = job.fit(rank, SIZE, *stop, max_steps=limit)
+        first.trainer.save_checkpoint(path, weights_only=False)
+        second = job.fit(rank, SIZE, path=path, max_steps=7)
+        second.trainer.save_checkpoint(path, weights_only=False)
+        third = job.fit(rank, SIZE, TQDMProgressBar(), path=path, enable_progress_bar=True)
+        same.append(third.same_as(whole) and first.seen + second.seen + third.seen == whole.seen)
+    return same
+
+
+def test_a_run_that_was_told_to_stop_goes_on_in_the_same_epoch(tmp_path):
+    assert ranks.run(stop_as_planned, SIZE, tmp_path) == [[True] * 5] * SIZE
+
+
+class Counted(Samples):
+    reads = 0
+
+    def __getitem__(self, index):
+        Counted.reads += 1
+        return super().__getitem__(index)
+
+
+def resume_others(rank, folder):
+    saver = SaveAt(folder, on_train_batch_end=[2])
+    stream = Job(loader=lambda rank: DataLoader(Stream(rank), 3))
+    whole = stream.fit(rank, 2, saver)
+    resumed = stream.fit(rank, 2, path=saver.paths[0])
+
+    saver = SaveAt(folder, on_train_batch_end=[4])
+    counted = Job(loader=lambda _: DataLoader(Counted(20), 2), trainer={"max_epochs": 1})
+    counted.fit(rank, 2, saver)
+    Counted.reads = 0
+    counted.fit(rank, 2, path=saver.paths[0])
+    return whole, resumed, Counted.reads
+
+
+def test_a_stream_warns_once_of_what_repeats_and_a_dataset_is_not_read_twice(tmp_path):
+    (whole, resumed, reads), (_, other, _) = ranks.run(resume_others, 2, tmp_path)
+    (warning,) = [x for x in resumed.warned + other.warned if "resum" in x or "repeat" in x]
+    assert "first 2 batches will repeat" in warning
+    assert resumed.seen[:2] == whole.seen[:2]
+    assert reads == 2
