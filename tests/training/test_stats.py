@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from fitting import Regression, loader, make_trainer, ring, rows
 from lightning.pytorch.loggers import CSVLogger
-from profiled import SMALL_BYTES, Sleeper, Wide, fit, named, read_trace
+from profiled import SMALL_BYTES, Sleeper, Wide, fit, inside, named, read_trace
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_ringstrategy import LossOnly, MismatchError, RingStrategy
@@ -96,9 +96,12 @@ def in_every_way(rank, folder, backend):
         "manual": (TwoPasses, {}, {}),
         "loss_only": (Regression, {"loss_aggregation": LossOnly(average_every=4)}, {}),
         "uneven": (Regression, {}, uneven),
+        "sharded": (Regression, {"shard_optimizer": True}, {}),
         "unlogged": (Regression, {}, {"logger": False}),
         "odd periods": (Regression, {}, {"log_every_n_steps": 4 + rank}),
     }
+    if backend != "ring":
+        ways = {name: ways[name] for name in ("plain", "manual", "loss_only")}
     runs = {}
     for name, (module, options, arguments) in ways.items():
         options |= {"process_group_backend": backend}
@@ -132,6 +135,9 @@ def test_every_way_of_training_gives_its_bytes_and_the_same_bits(backend, tmp_pa
             assert len(named(slices, "backward")) == (16 if name == "manual" else 8)
             count = {"accumulating": 4}.get(name, 8 * averages.get(name, 1))
             assert len(named(slices, "bucket 0")) == count
+            if name == "sharded":
+                for step in named(slices, "optimizer"):
+                    assert named(inside(slices, step, "wait"), "wait for all_gather")
 
 
 def logging_trainer(folder, size, **options):

@@ -19,8 +19,8 @@ from lightning_ringstrategy.strategy.profiling.recording import Phase, Recording
 from lightning_ringstrategy.strategy.profiling.summary import Setting, summarize
 from lightning_ringstrategy.strategy.profiling.trace import Trace, why_unwritable
 
-# Bounds a rank's unshared measurements, if nothing is logged for longer.
-_MOST_UNSHARED_STEPS = 1000
+# Even if nothing is logged: a summary after Ctrl-C has only what the ranks have shared.
+_MOST_UNSHARED_STEPS = 50
 
 
 class Profiling:
@@ -75,7 +75,7 @@ class _Run:
         self._trace = trace
         self._setting = setting
         self._period = period if setting else 0
-        self._steps = 0
+        self._steps = self._shared_steps = 0
         self._unlogged = Tally(exchange.size)
         self._whole = Tally(exchange.size)
 
@@ -100,7 +100,8 @@ class _Run:
         step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
         log = self._period > 0 and (step + 1) % self._period == 0
         collect = self._trace is not None and self._steps >= self._trace.due
-        if log or collect or self._steps % _MOST_UNSHARED_STEPS == 1:
+        overdue = self._steps - self._shared_steps >= _MOST_UNSHARED_STEPS
+        if log or collect or self._steps == 1 or (overdue and self._setting):
             self._meet(collect=collect)
         if log:
             figures = self._unlogged.figures()
@@ -111,15 +112,15 @@ class _Run:
     def _meet(self, *, collect: bool) -> None:
         recording = self._recording
         with recording.phase(Phase.PROFILING):
-            own = recording.take()
             # A wait for a late rank would otherwise have fallen in the next step.
             with recording.for_next_step():
-                everyones = self._exchange.gather(own, "shares its timings")
+                everyones = self._exchange.gather(recording.take(), "shares its timings")
             if self._setting:
                 self._unlogged.add(everyones)
-                if self._steps == 1 + len(own.times) and len(own.times) > 0:
+                if self._shared_steps == 1 < self._steps:
                     self._whole = Tally(self._exchange.size)  # the first step is mostly warm-up
                 self._whole.add(everyones)
+            self._shared_steps = self._steps
             if self._trace and collect:
                 self._trace.collect(self._steps)
 
