@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from logging.handlers import BufferingHandler
@@ -82,15 +83,26 @@ class Run:
         return fmean(row[name] for row in list(self.rows.values())[1:])
 
 
-def fit(size, module, steps, options=(), data=None, validation=None, **arguments):
-    notebook, said = Notebook(), BufferingHandler(1000)
+@contextmanager
+def listening():
+    """Yields a list, which afterwards has what Lightning said."""
+    said, handler = [], BufferingHandler(1000)
     log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    log.addHandler(said)
+    log.addHandler(handler)
+    try:
+        yield said
+    finally:
+        log.removeHandler(handler)
+        said += [record.getMessage() for record in handler.buffer]
+
+
+def fit(size, module, steps, options=(), data=None, validation=None, **arguments):
+    notebook = Notebook()
     arguments = {"logger": notebook, "log_every_n_steps": 4, **arguments}
     trainer = make_trainer(size, ring(**{"log_stats": True, **dict(options)}), **arguments)
-    trainer.fit(module, data or loader(steps * size, 1), validation)
-    log.removeHandler(said)
-    return Run(notebook.rows, [record.getMessage() for record in said.buffer], flat(module))
+    with listening() as said:
+        trainer.fit(module, data or loader(steps * size, 1), validation)
+    return Run(notebook.rows, said, flat(module))
 
 
 def read_trace(path):

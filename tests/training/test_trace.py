@@ -11,7 +11,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from fitting import Regression
-from profiled import Sleeper, Wide, fit, inside, named, read_trace
+from profiled import Sleeper, Wide, fit, inside, listening, named, read_trace
 
 from lightning_ringstrategy import PeerLostError
 from lightning_ringstrategy.strategy import profiling
@@ -147,17 +147,25 @@ def cut_short(rank, path, victim, signal_number):
         return 0
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    fit(2, Sleeper(seconds), 100, {"trace_path": path})
+    with listening() as said, pytest.raises((PeerLostError, SystemExit)) as raised:
+        fit(2, Sleeper(seconds), 100, {"trace_path": path}, logger=False)
+    return raised.type, " ".join(said)
 
 
-@pytest.mark.parametrize(("victim", "signal_number"), [(1, signal.SIGKILL), (0, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("victim", "signal_number"), [(1, signal.SIGKILL), (0, signal.SIGINT), (1, signal.SIGTERM)]
+)
 def test_a_run_that_is_cut_short_leaves_a_trace(victim, signal_number, tmp_path):
     first, _ = ranks.outcomes(cut_short, 2, tmp_path / "trace.json", victim, signal_number)
     own, others = read_trace(tmp_path / "trace.json")
-    assert len(named(own, "batch")) == 4
+    assert len(named(own, "training_step")) == 4
     assert named(others, "backward")
-    if victim == 1:
-        assert isinstance(first.error, PeerLostError)
+    assert first.returned, first.trace
+    raised, said = first.value
+    assert (raised is PeerLostError) == (signal_number == signal.SIGKILL)
+    if raised is PeerLostError:
+        assert "Ring statistics" not in said
         assert inside(own, named(own, "batch")[-1], "wait")[-1]["dur"] > 100_000
     else:
-        assert "KeyboardInterrupt" in first.trace
+        # Timings are shared after steps 1, 2 and 4. SIGTERM lets the fourth finish.
+        assert f"Ring statistics: {3 if signal_number == signal.SIGTERM else 1} step" in said

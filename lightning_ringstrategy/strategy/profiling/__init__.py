@@ -100,8 +100,9 @@ class _Run:
         step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
         log = self._period > 0 and (step + 1) % self._period == 0
         collect = self._trace is not None and self._steps >= self._trace.due
-        overdue = self._steps - self._shared_steps >= _MOST_UNSHARED_STEPS
-        if log or collect or self._steps == 1 or (overdue and self._setting):
+        # Sooner at first, so that the first step is alone and a short run has a summary.
+        overdue = self._steps - self._shared_steps >= min(self._shared_steps, _MOST_UNSHARED_STEPS)
+        if log or collect or (overdue and self._setting):
             self._meet(collect=collect)
         if log:
             figures = self._unlogged.figures()
