@@ -4,7 +4,9 @@ defaults:
 
 seed: 0
 
-ckpt_path: null # a checkpoint to resume from
+checkpoint_dir: null # a folder on each host, for checkpoints during the run; one for each experiment
+checkpoint_every: 100 # steps; the ring also saves there on SIGTERM, and when a rank is lost
+ckpt_path: null # a checkpoint to resume from; `last` takes checkpoint_dir's newest, if it has any
 
 data:
   path: null # a UTF-8 text file; null takes the Python manual
@@ -27,14 +29,14 @@ trainer:
   accelerator: cpu
   devices: 2
   max_steps: 1000
-  max_epochs: 1 # without it, the progress bar counts batches against max_steps
+  max_epochs: 1000 # one is enough, unless the run resumes on more ranks or with more steps
   accumulate_grad_batches: 1
   precision: 32-true
   gradient_clip_val: 1.0
   val_check_interval: 0.1
   num_sanity_val_steps: 0
   log_every_n_steps: 1
-  enable_checkpointing: false # train.py saves one, at the end
+  enable_checkpointing: false # train.py saves one at the end, and more with checkpoint_dir
   enable_model_summary: false
   logger:
     _target_: lightning.pytorch.loggers.CSVLogger

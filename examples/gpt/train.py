@@ -5,7 +5,7 @@ python examples/gpt/train.py data.path=book.txt    # your own text
 python examples/gpt/train.py strategy/transport=tcp strategy.bucket_cap_mb=1
 python examples/gpt/train.py strategy=ddp          # stock DDP gives the same curve
 python examples/gpt/train.py -m model.learning_rate=1e-3,4e-3 trainer.devices=1,2
-python examples/gpt/train.py ckpt_path=saved.ckpt
+python examples/gpt/train.py checkpoint_dir=saved ckpt_path=last    # run it again to resume
 """
 
 import csv
@@ -21,12 +21,15 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import instantiate, to_absolute_path
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Subset
+
+from lightning_ringstrategy import EmergencyCheckpoint, RingStrategy
 
 HELD_OUT = 10  # the last tenth of the text is for validation
 
@@ -193,6 +196,31 @@ def plot_losses(metrics: Path, alphabet: str, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
+class LastValidation(lightning.Callback):
+    step: int | None = None
+
+    def on_validation_end(self, trainer: lightning.Trainer, _: object) -> None:
+        self.step = trainer.global_step
+
+
+def checkpoints(config: DictConfig, *, ring: bool) -> list[lightning.Callback]:
+    if config.checkpoint_dir is None:
+        return []
+    if type(every := config.checkpoint_every) is not int or every < 1:
+        refuse(f"checkpoint_every must be a whole number of steps, 1 or more; got {every!r}.")
+    # A sweep's job must not resume from the one before it.
+    job = HydraConfig.get().job.get("num", "")
+    folder = Path(to_absolute_path(str(config.checkpoint_dir)), str(job))
+    periodic = ModelCheckpoint(
+        folder,
+        every_n_train_steps=every,
+        save_top_k=0,
+        save_last=True,
+        enable_version_counter=False,
+    )
+    return [periodic, EmergencyCheckpoint(folder)] if ring else [periodic]
+
+
 def resume_from(config: DictConfig) -> str | None:
     if config.ckpt_path in (None, "last"):
         return config.ckpt_path
@@ -206,11 +234,18 @@ def main(config: DictConfig) -> float:
     warnings.filterwarnings("ignore", ".*does not have many workers")
     # Lightning's own use of a deprecated torch class, which no caller can change.
     warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
+    # A resumed run is meant to find its checkpoints there.
+    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
     # Every rank runs this script. The same seed gives them the same windows to share out.
     lightning.seed_everything(config.seed, verbose=False)
     text = read_text(config.data.path, config.model.context)
     model = GPT("".join(sorted(set(text))), **config.model)
     trainer = instantiate(config.trainer, _convert_="all")
+    validated = LastValidation()
+    trainer.callbacks += (
+        validated,
+        *checkpoints(config, ring=isinstance(trainer.strategy, RingStrategy)),
+    )
     data = Windows(
         model.encode(text), context=config.model.context, batch_size=config.data.batch_size
     )
@@ -219,6 +254,8 @@ def main(config: DictConfig) -> float:
 
     output = Path(HydraConfig.get().runtime.output_dir)
     trainer.save_checkpoint(output / "gpt.ckpt", weights_only=False)
+    if validated.step != trainer.global_step and trainer.enable_validation:
+        trainer.validate(model, data, verbose=False)  # max_steps fell between two validations
     if trainer.is_global_zero:
         metrics = Path(trainer.logger.log_dir, "metrics.csv")
         plot_losses(metrics, model.hparams.alphabet, output / "loss.png")
