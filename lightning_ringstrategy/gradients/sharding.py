@@ -157,7 +157,7 @@ class ShardedOptimizer:
         groups, placement, work = self.optimizer.param_groups, self._placement, self._work
         parameters = [p for group in groups for p in group["params"] if p.grad is not None]
         key: list[tuple[object, ...]] = [
-            (id(p), p.data_ptr(), p.stride(), p.grad.layout)
+            (id(p), p.data_ptr(), p.shape, p.stride(), p.grad.layout)
             if p.layout is torch.strided
             else (id(p),)
             for p in parameters

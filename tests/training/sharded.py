@@ -6,11 +6,13 @@ from functools import partial
 import lightning.pytorch as pl
 import torch
 from fitting import make_trainer, ring
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import LearningRateFinder, ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
+
+from lightning_ringstrategy import LossAggregation
 
 
 def batches(rank, count):
@@ -135,6 +137,23 @@ class Weighted(Model):
         return {"loss": self.loss(tokens, index), "weight": (index != 1) * (1 + self.global_rank)}
 
 
+class ByRoot(LossAggregation):
+    def weight(self, output, batch):
+        return len(batch) ** 0.5
+
+    def divisor(self, total_weight, contributors):
+        return total_weight + contributors
+
+
+class OwnAggregation(Model):
+    """Every rank skips the first batch, and one the third."""
+
+    strategy = (("loss_aggregation", ByRoot()),)
+
+    def training_step(self, tokens, index):
+        return None if index in (0, 2 * self.global_rank) else self.loss(tokens, index)
+
+
 class Unfreezing(Model):
     def configure_optimizers(self):
         self.embedding.requires_grad_(False)
@@ -167,6 +186,22 @@ class MovedInMidRun(Model):
             self.to(memory_format=torch.channels_last)
 
 
+class Shrunk(Model):
+    """A tensor that is cut changes its shape, and keeps its address and strides."""
+
+    def setup(self, stage):
+        self.sometimes = nn.Linear(23, 500, bias=False)
+
+    def on_train_batch_start(self, tokens, index):
+        if index == 2:
+            weight = self.sometimes.weight
+            self.trainer.optimizers[0].state.pop(weight)
+            weight.grad, weight.data = None, weight.data[:300]
+
+    def loss(self, tokens, index):
+        return super().loss(tokens, 1)
+
+
 class SharedMemory(Model):
     def setup(self, stage):
         self.head.weight = nn.Parameter(self.embedding.weight.data)
@@ -176,6 +211,22 @@ class Sparse(Model):
     def setup(self, stage):
         self.head.weight = nn.Parameter(self.embedding.weight.data.clone())
         self.embedding.sparse = True
+
+
+class WithSparseAdam(Sparse):
+    def setup(self, stage):
+        super().setup(stage)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        table, *others = self.parameters()
+        return optim.SparseAdam([table]), optim.AdamW(others)
+
+    def training_step(self, tokens, index):
+        self.zero_grad()
+        self.manual_backward(self.loss(tokens, index))
+        for optimizer in self.optimizers():
+            optimizer.step()
 
 
 class OwnOnEachRank(Model):
@@ -252,6 +303,20 @@ class RateFound(Model):
         return LearningRateFinder(num_training_steps=3, update_attr=False)
 
 
+class Averaged(Model):
+    trainer_arguments = (("max_epochs", 4),)
+
+    def configure_callbacks(self):
+        return StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1)
+
+
+class Pruned(Model):
+    trainer_arguments = (("max_epochs", 3),)
+
+    def configure_callbacks(self):
+        return ModelPruning("l1_unstructured", amount=0.2, parameter_names=["bias"])
+
+
 class OddParameters(Model):
     def setup(self, stage):
         self.complex = nn.Parameter(torch.ones(50, 51, dtype=torch.cfloat))
@@ -315,6 +380,7 @@ CASES = {name: partial(Model, make) for name, make in OPTIMIZERS.items()} | {
             *(Scheduled, Plateau, Weighted, Unfreezing, ChannelsLast, LayoutsThatDiffer),
             *(MovedInMidRun, SharedMemory, OwnOnEachRank, Scaled, Bfloat16, Manual, Hooked),
             *(Replaced, LoadedIntoTheWrapper, RateFound, OddParameters, CompiledStep),
+            *(OwnAggregation, Shrunk, WithSparseAdam, Averaged, Pruned),
         )
     },
     "Sparse": partial(Sparse, optim.Adagrad),

@@ -10,6 +10,7 @@ import ranks
 import torch
 from exact_cases import CASES as EXACT_CASES
 from exact_runner import RANKS, on_ranks
+from profiled import listening
 from sharded import CASES, Model, assert_identical, outcome, train
 from torch import nn
 
@@ -46,7 +47,7 @@ def check(results, name):
     return held, whole[0]
 
 
-SLOW = {"CompiledStep", "RateFound"}
+SLOW = {"CompiledStep", "RateFound", "Averaged", "Pruned"}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def results(request, tmp_path_factory):
 
 
 # Every rank steps a parameter that cannot be split.
-PARTLY_SPLIT = {"LayoutsThatDiffer", "SharedMemory", "OwnOnEachRank", "Sparse"}
+PARTLY_SPLIT = {"LayoutsThatDiffer", "SharedMemory", "OwnOnEachRank", "Sparse", "WithSparseAdam"}
 WHOLE_TENSORS = {"Muon", "Adafactor"}
 
 
@@ -153,6 +154,18 @@ def test_each_host_splits_the_state_and_sends_no_more(places):
     assert all(own["rounded"].equal(results[0]["rounded"]) for own in results)
     for sharded, unsharded in counts:
         assert 5e6 < sharded < 1.02 * unsharded
+
+
+def alone(rank):
+    with listening() as said:
+        results = compare(rank, 1, ["AdamW"], {})
+    assert any("shard_optimizer has no effect" in text for text in said)
+    return results
+
+
+def test_a_rank_on_its_own_says_that_nothing_is_split():
+    held, whole = check(ranks.run(alone, 1), "AdamW")
+    assert held == (whole,)
 
 
 @pytest.mark.long
