@@ -51,14 +51,14 @@ class StatefulStream(Stream):
 
 
 class Learner(pl.LightningModule):
-    def __init__(self, dropout=0.3, schedule="step"):
+    def __init__(self, dropout=0.3, schedule="step", optimizer=torch.optim.AdamW):
         super().__init__()
         # Declared against the order of use, so that the learned bucket plan is not the first one.
         self.last = nn.Linear(16, 2)
         self.first = nn.Sequential(
             nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(dropout)
         )
-        self.schedule = schedule
+        self.schedule, self.optimizer_class = schedule, optimizer
         self.seen = []  # each batch's epoch and indices
 
     def loss(self, batch):
@@ -82,7 +82,7 @@ class Learner(pl.LightningModule):
         self.log("val", self.loss(batch), sync_dist=True, batch_size=1)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.03)
+        optimizer = self.optimizer_class(self.parameters(), lr=0.03)
         if self.schedule in ("step", "epoch"):
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             config = {"scheduler": scheduler, "interval": self.schedule}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import lightning.pytorch as pl
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -52,7 +53,7 @@ def agree_on_newest(
         else:
             content = torch.empty(best.size, dtype=torch.uint8)
         content = content.to(exchange.device)
-        exchange.group.broadcast(content, source).wait()
+        dist.broadcast(content, group=exchange.group, group_src=source)
         if not having[exchange.rank]:
             return str(folder.keep(best.progress[0], lambda f: f.write(content.cpu().numpy().data)))
     assert own is not None
