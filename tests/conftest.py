@@ -1,9 +1,14 @@
 """Shares the cores out among pytest's workers."""
 
 import os
+from pathlib import Path
 
 # Before torch loads. Its idle threads spin, on cores that the other workers' ranks need.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# For every interpreter that starts from here on, pytest's workers among them.
+_paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 # Rough seconds. A file that is not listed counts as short.
 SECONDS = {

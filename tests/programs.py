@@ -18,6 +18,11 @@ import ranks
 ROOT = Path(__file__).resolve().parents[1]
 
 
+def python_path(*folders):
+    """The variable that lets a program import from these folders too."""
+    return {"PYTHONPATH": os.pathsep.join([*map(str, folders), os.environ["PYTHONPATH"]])}
+
+
 def attempt(*command, cwd, env=None, deadline=600):
     """The exit status, and everything that the program printed."""
     # A git hook's variables would point git at the checkout, and a launcher's would set the ranks.

@@ -21,9 +21,7 @@ from lightning_ringstrategy import RingOptions, _core
 from lightning_ringstrategy.backend import topology
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["lightning.pytorch", "lightning_ringstrategy", "pytest", "torch._dynamo"]
-)
+_context.set_forkserver_preload(["lightning_ringstrategy", "rank_server"])
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The shipped config groups, as the recipe and a user's own app compose them."""
 
 import inspect
+from itertools import groupby, zip_longest
 
 import pytest
 from hydra import compose, initialize_config_dir
@@ -27,6 +28,9 @@ DEFAULTS = {
     "verify_every": 100,
     "keep_freed_memory": True,
     "broadcast_buffers": True,
+    "shard_optimizer": False,
+    "log_stats": False,
+    "trace_path": None,
 }
 
 # Group, choice, and the option and value that it stands for.
@@ -39,6 +43,12 @@ CHOICES = [
     ("interfaces", "two_cables", "interfaces", ["eth0", "eth1"]),
     *(("compression", name, "compression", name) for name in ("bf16", "fp16", "int8")),
     ("aggregation", "mean", "loss_aggregation", "mean"),
+]
+# Composing is slow, so the short suite takes a choice from each group at once.
+_GROUPS = [list(choices) for _, choices in groupby(CHOICES, key=lambda choice: choice[0])]
+SELECTIONS = [
+    *(list(filter(None, choices)) for choices in zip_longest(*_GROUPS)),
+    *(pytest.param([choice], marks=pytest.mark.long) for choice in CHOICES),
 ]
 
 
@@ -59,6 +69,12 @@ def write_app(folder, *defaults):
     )
 
 
+def check_override(folder, form, choices):
+    config = composed(folder, *(form.format(*choice) for choice in choices)).trainer.strategy
+    assert config == DEFAULTS | {option: value for _, _, option, value in choices}
+    assert isinstance(instantiate(config), RingStrategy)
+
+
 def test_the_config_holds_every_option_at_its_default(app):
     options = {
         name: parameter.default
@@ -70,12 +86,10 @@ def test_the_config_holds_every_option_at_its_default(app):
     assert options | {"_target_": "lightning_ringstrategy.RingStrategy"} == DEFAULTS
 
 
-@pytest.mark.parametrize(("group", "choice", "option", "value"), CHOICES)
-def test_both_forms_of_override_set_one_option(app, group, choice, option, value):
-    for override in [f"strategy/{group}={choice}", f"strategy.{option}={value}"]:
-        config = composed(app, override).trainer.strategy
-        assert config == DEFAULTS | {option: value}
-        assert isinstance(instantiate(config), RingStrategy)
+@pytest.mark.parametrize("choices", SELECTIONS)
+def test_both_forms_of_override_set_only_their_options(app, choices):
+    for form in ["strategy/{0}={1}", "strategy.{2}={3}"]:
+        check_override(app, form, choices)
 
 
 def test_the_network_options_reach_the_strategy(app):
@@ -121,17 +135,16 @@ def test_a_user_adds_a_choice_to_a_group(tmp_path):
     assert composed(tmp_path, "strategy/bucket=mine").strategy == DEFAULTS | {"bucket_cap_mb": 7}
 
 
-@pytest.mark.parametrize(("group", "choice", "option", "value"), CHOICES)
-def test_mounted_elsewhere_no_value_is_dropped(tmp_path, group, choice, option, value):
+@pytest.mark.parametrize("choices", SELECTIONS)
+def test_mounted_elsewhere_no_value_is_dropped(tmp_path, choices):
     write_app(tmp_path, "{strategy@trainer.strategy: ring}")
-    for override in [
-        f"strategy/{group}@trainer.strategy.{group}={choice}",
-        f"trainer.strategy.{option}={value}",
-        f"strategy.{option}={value}",
+    for form in [
+        "strategy/{0}@trainer.strategy.{0}={1}",
+        "trainer.strategy.{2}={3}",
+        "strategy.{2}={3}",
     ]:
-        config = composed(tmp_path, override).trainer.strategy
-        assert config == DEFAULTS | {option: value}
-        assert isinstance(instantiate(config), RingStrategy)
+        check_override(tmp_path, form, choices)
+    group, choice, *_ = choices[-1]
     with pytest.raises(ConfigCompositionException, match=f"Did you mean .*{group}@trainer"):
         composed(tmp_path, f"strategy/{group}={choice}")
 

@@ -21,7 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_ringstrategy import RingTimeoutError
 
 SCRIPT = launched.__file__
-ENV = {"PYTHONPATH": str(Path(SCRIPT).parent), "LIGHTNING_RING_TIMEOUT": "300"}
+ENV = programs.python_path(Path(SCRIPT).parent) | {"LIGHTNING_RING_TIMEOUT": "300"}
 TWO_AND_ONE = [(0, 0, 2, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
 
 

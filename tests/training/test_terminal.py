@@ -32,6 +32,7 @@ def living(session):
 def server():
     command = sys.executable, Path(__file__).with_name("warm_start.py")
     env = {"PATH": os.environ["PATH"], "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    env |= programs.python_path()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=env, text=True, **pipes) as process:
         yield process

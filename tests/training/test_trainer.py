@@ -1,6 +1,5 @@
 """The Trainer's entry points, launchers and plugins."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -89,7 +88,7 @@ class Scored(Regression):
 def test_launchers(names, validate_apart, tmp_path):
     (tmp_path / "launch.py").write_text(LAUNCH)
     here = Path(__file__).parent
-    env = {"PYTHONPATH": f"{here}{os.pathsep}{here.parent}"}
+    env = programs.python_path(here, here.parent)
     programs.succeed(sys.executable, "launch.py", validate_apart, *names, cwd=tmp_path, env=env)
     expected = Regression()
     nn.utils.vector_to_parameters(one_process(24, 12, epochs=2), expected.parameters())
