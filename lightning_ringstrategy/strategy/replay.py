@@ -59,6 +59,11 @@ class ReplayedTraining:
         for optimization in epoch_loop.automatic_optimization, epoch_loop.manual_optimization:
             patches.wrap(optimization, "run", self._optimize)
 
+    @property
+    def under_way(self) -> bool:
+        """Whether any rank replays in this batch."""
+        return self._buffer_source is not None
+
     def __next__(self) -> tuple[Any, int, int]:
         item = None if self._fetcher.done else next(self._fetcher, None)
         batch = None if item is None else item[0]

@@ -81,7 +81,7 @@ class Checkpoints:
                     (replay, "share_buffers"),
                     (logging, "share"),
                 ]
-                rescue = Rescue(patches, trainer, resume, replicas, settings, late_calls)
+                rescue = Rescue(patches, trainer, resume, replicas, settings, replay, late_calls)
         self._fit, self._final = _Fit(resume=resume, folder=folder, rescue=rescue), None
         patches.callback(self._end_fit)
 

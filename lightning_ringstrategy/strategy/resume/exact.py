@@ -45,6 +45,8 @@ class ExactResume:
         self._exchange = replicas.exchange
         self._synchronizer = synchronizer
         self._settings = settings
+        # To the copies that other hosts keep of a sharded run's checkpoints.
+        self._lends_buffers = settings.shard_optimizer and self._exchange.rank == 0
         self._for_epoch = patches.enter_context(internals.Patches())
         self.generators = Generators(trainer.strategy.root_device)
         self.loaders = Loaders(patches, trainer, self.generators, replay)
@@ -66,7 +68,8 @@ class ExactResume:
         buffers = dict(trainer.lightning_module.named_buffers())
         if mark.buffers and mark.place.batches != trainer.fit_loop.total_batch_idx + 1:
             buffers = mark.buffers
-        elif self._settings.broadcast_buffers:  # rank 0's are in the checkpoint already
+        elif self._settings.broadcast_buffers and not self._lends_buffers:
+            # Rank 0's are in the checkpoint already.
             shared = self._replicas.buffers()
             buffers = {name: buffer for name, buffer in buffers.items() if name not in shared}
         extras: Part = {"buffers": buffers, "residuals": self._synchronizer.residuals()}

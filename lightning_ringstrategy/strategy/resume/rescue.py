@@ -11,6 +11,7 @@ from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.failure import current_fault
+from lightning_ringstrategy.strategy.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume.exact import ExactResume
 from lightning_ringstrategy.strategy.resume.format import Entry
 from lightning_ringstrategy.strategy.resume.marks import Mark
@@ -28,13 +29,16 @@ class Rescue:
         resume: ExactResume,
         replicas: Replicas,
         settings: TrainingSettings,
+        replay: ReplayedTraining,
         late_calls: Iterable[tuple[object, str]],
     ) -> None:
         self._trainer = trainer
         self._resume = resume
         self._replicas = replicas
+        self._replay = replay
         local = settings.aggregation.average_every is not None
         self._shares_buffers = settings.broadcast_buffers and not local
+        self._shared_in: int | None = None  # the last batch after which that was done
         self._mirror = Mirror(replicas.exchange)
         self._rollback = Rollback(patches, trainer, local=local)
         self._mark: Mark | None = None
@@ -53,11 +57,11 @@ class Rescue:
         if (mark := self._mark) is None or self._replicas.exchange.size == 1:
             return
         self._mirror.share(mark.own, (mark.place.epoch, mark.place.batches), settled=True)
-        trainer = self._trainer
-        if self._shares_buffers and not trainer.fit_loop._should_accumulate():
-            self._replicas.share_buffers()  # a checkpoint holds rank 0's, which may be lost next
-            if mark.place.batches == trainer.fit_loop.total_batch_idx + 1:
-                self._rollback.note_buffers()
+        if (
+            mark.place.batches == self._trainer.fit_loop.total_batch_idx + 1
+            and self._share_buffers()
+        ):
+            self._rollback.note_buffers()
 
     def go_back(self) -> Entry | str:
         """Puts the Trainer at its last completed step. Returns its entry, or why it cannot."""
@@ -82,7 +86,18 @@ class Rescue:
             own["random"] = self._resume.generators.capture()
             at = self._mark.place.epoch, self._trainer.fit_loop.total_batch_idx + 1
             self._mirror.share(own, at, settled=False)
+            if not self._rollback.copies_all and not self._replay.under_way:  # they are final
+                self._share_buffers()
         self._applying = True
+
+    def _share_buffers(self) -> bool:
+        """A checkpoint holds rank 0's, and rank 0 may be lost next. Says if it has shared them."""
+        batch = self._trainer.fit_loop.total_batch_idx
+        if not self._shares_buffers or self._shared_in == batch:
+            return False
+        self._replicas.share_buffers()
+        self._shared_in = batch
+        return True
 
     def _put_off_fault(self, call: Callable[..., None], *args: Any) -> None:
         """Lets an applied step run its schedulers and hooks. The fault sticks, for `passed`."""
