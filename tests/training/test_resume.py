@@ -130,6 +130,22 @@ def test_from_every_hook_of_every_batch(tmp_path, name):
     assert ranks.run(resume_everywhere, SIZE, tmp_path, [name], True) == [{name: []}] * SIZE
 
 
+class Decaying(Learner):
+    def on_train_batch_end(self, *_):
+        self.last.weight.data *= 0.9
+
+
+def save_periodically(rank, folder):
+    job = Job(module=Decaying)
+    periodic = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole = job.fit(rank, 2, periodic, enable_checkpointing=True)
+    return [job.fit(rank, 2, path=folder / f"step={n}.ckpt").same_as(whole) for n in (3, 6)]
+
+
+def test_a_periodic_checkpoint_has_what_the_module_does_at_the_end_of_the_batch(tmp_path):
+    assert ranks.run(save_periodically, 2, tmp_path) == [[True, True]] * 2
+
+
 class StopAfter(pl.Callback):
     def __init__(self, step):
         self.step = step

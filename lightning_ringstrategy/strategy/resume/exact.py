@@ -22,6 +22,7 @@ from lightning_ringstrategy.strategy.resume import logged
 from lightning_ringstrategy.strategy.resume.format import Entry, Part, entry_of
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.marks import Mark, Marks, restore_buffers
+from lightning_ringstrategy.strategy.resume.order import save_after_module
 from lightning_ringstrategy.strategy.resume.place import Place, Stage
 from lightning_ringstrategy.strategy.resume.randomness import Generators
 from lightning_ringstrategy.strategy.resume.reentry import Reentry
@@ -53,6 +54,7 @@ class ExactResume:
         self.marks = Marks(patches, trainer, self.loaders, self.generators)
         self._pending: _Resumed | None = None
         self._entering: Place | None = None
+        save_after_module(patches, trainer)
         loop = trainer.fit_loop
         patches.wrap(trainer._checkpoint_connector, "restore_training_state", self._load)
         patches.wrap(loop, "run", self._run)
