@@ -1,5 +1,6 @@
 """The Trainer's entry points, launchers and plugins."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -136,7 +137,8 @@ def every_entry_point(rank, folder):
 def test_entry_points_and_checkpoints_without_gloo(tmp_path):
     results = ranks.run(every_entry_point, 2, tmp_path)
     path = results[0][0]
-    assert b"lightning_ringstrategy" not in Path(path).read_bytes()
+    # A pickled class would name its module, and then the file would need this package to load.
+    assert not re.search(rb"lightning_ringstrategy[.\n]", Path(path).read_bytes())
     loaded = Regression.load_from_checkpoint(path, weights_only=True)
     assert_same(flat(loaded), one_process(24, 12))
     outputs = loaded.net(next(iter(loader(4, 4)))[0]).detach()
