@@ -43,7 +43,9 @@ LOSSES = [
     ("averaged", 1, "on_validation_batch_start", 1, 4),
     ("manual", 0, "on_before_backward", 6, 4),
     ("local", 2, "on_before_optimizer_step", 3, 2),
-    ("stream", 1, "on_train_batch_start", 3, 2),
+    ("manual", 0, "on_train_batch_end", 1, 2),
+    ("stream", 0, "on_train_batch_end", 1, 1),
+    ("stream", 0, "on_validation_end", 1, 5),
 ]
 HOOKS = {
     "on_train_epoch_start": [2],

@@ -76,11 +76,7 @@ class Checkpoints:
             if settings.shard_optimizer:
                 rank_zero_info(f"EmergencyCheckpoint saves on SIGTERM alone: {_SHARDED}.")
             else:
-                late_calls = [
-                    (training.alignment, "after_step"),
-                    (replay, "share_buffers"),
-                    (logging, "share"),
-                ]
+                late_calls = [(training.alignment, "after_step"), (logging, "share")]
                 rescue = Rescue(patches, trainer, resume, replicas, settings, replay, late_calls)
         self._fit, self._final = _Fit(resume=resume, folder=folder, rescue=rescue), None
         patches.callback(self._end_fit)

@@ -29,6 +29,9 @@ class Watcher(Protocol):
     def marked(self, mark: Mark) -> None:
         """On this rank alone, perhaps while an exception unwinds."""
 
+    def validated(self) -> None:
+        """On every rank, before the hooks that end a validation."""
+
     def passed(self) -> None:
         """Every rank has just made the same mark, or failed to."""
 
@@ -48,7 +51,7 @@ class Marks:
         self._generators = generators
         self.watcher: Watcher | None = None
         self.latest: Mark | None = None
-        self._epoch = 0
+        self.epoch = 0
         self._batches_before: int | None = None  # while a batch is under way
         self._stepped = False  # an optimizer has, in this batch
         self._closed = False  # the last batch ended a step
@@ -69,7 +72,7 @@ class Marks:
 
     def enter_epoch(self, stage: Stage = Stage.BATCH_OVER) -> None:
         """Once its loaders are open."""
-        self._epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+        self.epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         self._closed = True
         self._pass(stage)
 
@@ -132,6 +135,8 @@ class Marks:
         if not self._trainer.sanity_checking:
             self._validated = True
             self._stage = Stage.VALIDATED if self._closed else None
+            if self.watcher and self._closed:
+                self.watcher.validated()
         run_hooks()
 
     def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
@@ -152,7 +157,7 @@ class Marks:
             self.watcher.passed()
 
     def _mark(self, stage: Stage, *, anew: bool = True) -> None:
-        place = Place.of(self._trainer, self._epoch, stage)
+        place = Place.of(self._trainer, self.epoch, stage)
         if self.latest and (self._extra_validation or not anew):
             self.latest = replace(self.latest, place=place)
         elif position := self._loaders.position():

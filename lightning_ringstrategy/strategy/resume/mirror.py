@@ -19,10 +19,14 @@ class Mirror:
         flat = {key: value for key, value in own.items() if key != "random"}
         flat |= {f"random/{key}": value for key, value in own["random"].items()}
         now = {key: pickle.dumps(value) for key, value in (flat | {"at": at}).items()}
-        changed = {key: value for key, value in now.items() if self._sent.get(key) != value}
+        # None stands for what the last message had.
+        changed = {key: None if self._sent.get(key) == x else x for key, x in now.items()}
         changes = self._exchange.gather(changed, "notes its place for EmergencyCheckpoint")
         self._sent = now
-        self._latest = [old | new for old, new in zip(self._latest, changes, strict=True)]
+        self._latest = [
+            {key: value or old[key] for key, value in new.items()}
+            for old, new in zip(self._latest, changes, strict=True)
+        ]
         if settled:
             self._settled = self._latest
 

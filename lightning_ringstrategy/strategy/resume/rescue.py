@@ -42,25 +42,31 @@ class Rescue:
         self._mirror = Mirror(replicas.exchange)
         self._rollback = Rollback(patches, trainer, local=local)
         self._mark: Mark | None = None
+        self._at: object = None  # names the mark to the mirror
+        self._validations = 0
         self._applying = False  # an optimizer has begun a step that no mark covers yet
         resume.marks.watcher = self
         patches.wrap(trainer.precision_plugin, "_after_closure", self._before_applying)
-        for owner, name in late_calls:
+        patches.wrap(replay, "share_buffers", self._after_applying)
+        for owner, name in (*late_calls, (replay, "share_buffers")):
             patches.wrap(owner, name, self._put_off_fault)
 
     def marked(self, mark: Mark) -> None:
         if self._mark is None or mark.own is not self._mark.own:
             self._rollback.note()
         self._mark, self._applying = mark, False
+        self._at = self._here()
+
+    def validated(self) -> None:
+        self._validations += 1
+        self._tell_ahead(buffers=False)
 
     def passed(self) -> None:
         if (mark := self._mark) is None or self._replicas.exchange.size == 1:
             return
-        self._mirror.share(mark.own, (mark.place.epoch, mark.place.batches), settled=True)
-        if (
-            mark.place.batches == self._trainer.fit_loop.total_batch_idx + 1
-            and self._share_buffers()
-        ):
+        self._mirror.share(mark.own, self._at, settled=True)
+        is_fresh = mark.place.batches == self._trainer.fit_loop.total_batch_idx + 1
+        if is_fresh and self._share_buffers():
             self._rollback.note_buffers()
 
     def go_back(self) -> Entry | str:
@@ -75,20 +81,33 @@ class Rescue:
         assert standing is not None
         # The failed step has changed the residuals, and the lost rank's are gone anyway.
         own = {key: value for key, value in standing.own.items() if key != "residuals"}
-        parts = self._mirror.parts(own, (mark.place.epoch, mark.place.batches))
+        parts = self._mirror.parts(own, self._at)
         return replace(standing, own=own).entry(parts)
 
     def _before_applying(self, after_closure: Callable[..., None], *args: Any) -> None:
-        """A rank that is lost while the others apply this step has told them its state by then."""
         after_closure(*args)
-        if self._replicas.exchange.size > 1 and self._mark:
+        if not self._rollback.copies_all:
+            self._tell_ahead(buffers=not self._replay.under_way)
+        self._applying = True
+
+    def _after_applying(self, share_buffers: Callable[[], None]) -> None:
+        share_buffers()
+        if self._rollback.copies_all:
+            self._tell_ahead(buffers=True)
+        elif self._applying:
+            self._share_buffers()
+
+    def _tell_ahead(self, *, buffers: bool) -> None:
+        """A rank that is lost while the others reach the next mark has told them its part of it."""
+        if self._replicas.exchange.size > 1:
             own = self._resume.loaders.position() or {}
             own["random"] = self._resume.generators.capture()
-            at = self._mark.place.epoch, self._trainer.fit_loop.total_batch_idx + 1
-            self._mirror.share(own, at, settled=False)
-            if not self._rollback.copies_all and not self._replay.under_way:  # they are final
+            self._mirror.share(own, self._here(), settled=False)
+            if buffers:
                 self._share_buffers()
-        self._applying = True
+
+    def _here(self) -> tuple[int, ...]:
+        return self._resume.marks.epoch, self._trainer.fit_loop.total_batch_idx, self._validations
 
     def _share_buffers(self) -> bool:
         """A checkpoint holds rank 0's, and rank 0 may be lost next. Says if it has shared them."""
