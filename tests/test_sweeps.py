@@ -21,7 +21,7 @@ from programs import ROOT, attempt, curve, succeed
 
 LONG = pytest.mark.long
 RESULTS = "+hydra.callbacks.results._target_=__main__.Results"
-STATE = "ports", "alive", "variables", "threads", "deterministic"
+STATE = "ports", "alive", "variables", "threads", "deterministic", "precision"
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_the_whole_grid_in_fresh_interpreters(app):
 
 
 def test_a_seed_set_at_import_holds_for_every_job(warm, app):
-    sweep = "seed=null,7,null", "trainer.devices=1", "+trainer.deterministic=true"
+    sweep = "seed=null,7,null", "trainer.devices=1", "+trainer.deterministic=true", "+double=true"
     status, printed = warm(app, "app.py", "-m", *sweep, RESULTS, children=0)
     assert status == 0, printed
     assert_jobs_leave_nothing(app)
@@ -227,6 +227,26 @@ def test_an_exit_on_rank_0_ends_the_sweep_as_in_any_hydra_app(warm, app):
     assert status == 3, printed
     assert [event["job"] for event in events(app)] == [0, 0]
     assert not any(psutil.pid_exists(event["pid"]) for event in events(app))
+
+
+@LONG
+@pytest.mark.parametrize("place", ["during", "between"])
+@pytest.mark.parametrize("act", ["interrupted", "terminated"])
+def test_a_signal_to_rank_0_ends_the_sweep(warm, app, place, act):
+    status, printed = warm(app, "app.py", "-m", f"fault={place}-{act}-0,none", children=2)
+    assert status != 0, printed
+    assert [event["job"] for event in events(app)] == [0, 0]
+
+
+@LONG
+def test_a_rank_that_never_finishes_its_main_fails_the_job(warm, app):
+    sweep = "-m", "fault=after-frozen-1,none", "strategy.timeout=10", RESULTS
+    status, printed = warm(app, "app.py", *sweep, children=2)
+    assert status == 1, printed
+    assert_jobs_leave_nothing(app)
+    late, last = results(app)
+    assert late.startswith("RingTimeoutError('waited 10 s for rank 1 to end this job")
+    assert last == ends(app, 1)[0]["error"]
 
 
 def test_a_second_trainer_of_another_size_is_refused(warm, app):

@@ -19,6 +19,12 @@ from omegaconf import OmegaConf
 
 EVENTS = Path("events").absolute()
 LEFTOVERS = "LOCAL_RANK", "MASTER_PORT", "WORLD_SIZE", "PL_GLOBAL_SEED", "OMP_NUM_THREADS"
+SIGNALS = {
+    "killed": signal.SIGKILL,
+    "frozen": signal.SIGSTOP,
+    "interrupted": signal.SIGINT,
+    "terminated": signal.SIGTERM,
+}
 
 torch.manual_seed(5)
 
@@ -35,7 +41,7 @@ def record(event, **facts):
 
 
 def strike(fault, place):
-    for act in "raises", "killed", "exits", "returns", "frozen":
+    for act in "raises", "exits", "returns", *SIGNALS:
         if fault == f"{place}-{act}-{rank()}":
             if act == "raises":
                 raise OSError(f"the disk is full {place}")
@@ -43,7 +49,7 @@ def strike(fault, place):
                 sys.exit(3)
             if act == "returns":
                 os._exit(0)
-            signal.raise_signal(signal.SIGKILL if act == "killed" else signal.SIGSTOP)
+            signal.raise_signal(SIGNALS[act])
 
 
 def leftovers():
@@ -55,6 +61,7 @@ def leftovers():
         "variables": {name: os.environ.get(name) for name in LEFTOVERS},
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "precision": [str(torch.get_default_dtype()), torch.get_float32_matmul_precision()],
     }
 
 
@@ -95,6 +102,9 @@ def main(config):
     strike(config.fault, "before")
     if config.seed is not None:
         lightning.seed_everything(config.seed, verbose=False)
+    if config.get("double"):
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("medium")
     model, data = Net(config.fault), torch.utils.data.DataLoader(torch.randn(12, 4), 2)
     trainer = hydra.utils.instantiate(config.trainer)
     trainer.fit(model, data)
