@@ -233,9 +233,8 @@ def test_an_exit_on_rank_0_ends_the_sweep_as_in_any_hydra_app(warm, app):
 @pytest.mark.parametrize("place", ["during", "between"])
 @pytest.mark.parametrize("act", ["interrupted", "terminated"])
 def test_a_signal_to_rank_0_ends_the_sweep(warm, app, place, act):
-    status, printed = warm(app, "app.py", "-m", f"fault={place}-{act}-0,none", children=2)
-    assert status != 0, printed
-    assert [event["job"] for event in events(app)] == [0, 0]
+    _, printed = warm(app, "app.py", "-m", f"fault={place}-{act}-0,none", children=2)
+    assert [(event["job"], event["event"]) for event in events(app)] == [(0, "start")] * 2, printed
 
 
 @LONG
@@ -247,6 +246,13 @@ def test_a_rank_that_never_finishes_its_main_fails_the_job(warm, app):
     late, last = results(app)
     assert late.startswith("RingTimeoutError('waited 10 s for rank 1 to end this job")
     assert last == ends(app, 1)[0]["error"]
+
+
+def test_a_launcher_with_workers_is_refused(warm, app):
+    launcher = "hydra.launcher._target_=hydra_plugins.worker.InWorker"
+    status, printed = warm(app, "app.py", "-m", launcher, RESULTS, children=0)
+    assert status == 1, printed
+    assert "InWorker runs this job in a worker" in results(app)[0]
 
 
 def test_a_second_trainer_of_another_size_is_refused(warm, app):

@@ -124,10 +124,12 @@ class Family:
             patches.callback(os.environ.pop, _INHERITANCE)
             popen = partial(subprocess.Popen, pass_fds=[self._pipe])
             patches.set(internals.subprocess_script, "subprocess", SimpleNamespace(Popen=popen))
-            launcher._call_children_scripts()
-        self._children = launcher.procs
-        self._watcher.start()
-        atexit.register(self._at_exit)
+            try:
+                launcher._call_children_scripts()
+            finally:  # those that did start must be ended
+                self._children = launcher.procs
+                self._watcher.start()
+                atexit.register(self._at_exit)
 
     def _by_rank(self) -> list[tuple[int, subprocess.Popen[bytes]]]:
         return list(enumerate(self._children, self._first_rank + 1))

@@ -12,6 +12,7 @@ from traceback import walk_stack
 from typing import Any, cast
 
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -40,7 +41,11 @@ def follow() -> None:
 
 def _in_job() -> bool:
     """HydraConfig cannot tell: a program that composes its own config may have set it too."""
-    return any(frame.f_code is run_job.__code__ for frame, _ in walk_stack(sys._getframe()))
+    return _inside(run_job)
+
+
+def _inside(function: Callable[..., object]) -> bool:
+    return any(frame.f_code is function.__code__ for frame, _ in walk_stack(sys._getframe()))
 
 
 def _child_command(lightnings: Callable[[int], object], local_rank: int) -> object:
@@ -51,6 +56,11 @@ def _child_command(lightnings: Callable[[int], object], local_rank: int) -> obje
     if not _in_job():
         return lightnings(local_rank)
     hydra: Any = HydraConfig.get()
+    if hydra.mode == RunMode.MULTIRUN and not _inside(Hydra.multirun):
+        raise ValueError(
+            f"{hydra.launcher._target_} runs this job in a worker, from which Lightning cannot "
+            "start the other ranks. Use hydra/launcher=basic, or trainer.devices=1."
+        )
     spec = sys.modules["__main__"].__spec__
     program = ["-m", spec.name] if spec else [os.path.join(hydra.runtime.cwd, sys.argv[0])]
     given, unknown = get_args_parser().parse_known_args()

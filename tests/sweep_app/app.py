@@ -26,6 +26,7 @@ SIGNALS = {
     "terminated": signal.SIGTERM,
 }
 
+sys.path.insert(0, os.getcwd())  # for hydra_plugins; the tests' runpy does not add it
 torch.manual_seed(5)
 
 
