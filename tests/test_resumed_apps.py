@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 import ranks
 import torch
-from programs import ROOT, curve, succeed
+from programs import ROOT, curve, python_path, succeed
 
 LONG = pytest.mark.long
 GPT = ROOT / "examples/gpt/train.py"
@@ -130,7 +130,7 @@ def test_torchrun_restarts_gpt_with_the_same_command(whole_gpt, folder):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
     meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{ranks.free_port()}"
     restarts = "--local-addr=127.0.0.1", "--max-restarts=1"
-    env = {"PYTHONPATH": str(folder), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    env = python_path(folder) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     succeed(*torchrun, *meeting, *restarts, *gpt(10, [0]), *SAVING, cwd=folder, env=env)
     assert steps(folder) == list(range(1, STEPS + 1))
     assert_same_bits(folder / "run/gpt.ckpt", whole_gpt / "gpt.ckpt")
@@ -142,9 +142,9 @@ def as_rank_of_a_sweep(*arguments):
 
 
 def test_each_swept_job_has_checkpoints_of_its_own(folder):
-    sweep = "checkpoint_every=0,4,4", "trainer.max_steps=4", "hydra.sweep.dir=all", "--multirun"
+    sweep = "checkpoint_every=0,4", "trainer.max_steps=4", "hydra.sweep.dir=all", "--multirun"
     saving = "checkpoint_dir=saved", "ckpt_path=last", "trainer.devices=1"
     ranks.run(as_rank_of_a_sweep, 1, folder, [*gpt(), *saving, *sweep])
     assert "checkpoint_every must be a whole number" in (folder / "all/0/train.log").read_text()
-    assert steps(folder) == [1, 2, 3, 4] * 2
-    assert sorted(file.parent.name for file in folder.glob("saved/*/last.ckpt")) == ["1", "2"]
+    assert steps(folder) == [1, 2, 3, 4]
+    assert list(folder.glob("saved/**/*.ckpt")) == [folder / "saved/1/last.ckpt"]

@@ -17,7 +17,7 @@ import psutil
 import pytest
 import ranks
 from matplotlib.image import imread
-from programs import ROOT, attempt, curve, succeed
+from programs import ROOT, attempt, curve, python_path, succeed
 
 LONG = pytest.mark.long
 RESULTS = "+hydra.callbacks.results._target_=__main__.Results"
@@ -29,6 +29,7 @@ def server():
     command = sys.executable, ROOT / "tests/training/warm_start.py"
     # Without OMP_NUM_THREADS, so that each job chooses its threads by its number of ranks.
     env = {"PATH": os.environ["PATH"], "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env |= python_path()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=env | {"OMP_WAIT_POLICY": "passive"}, **pipes) as process:
         yield process
@@ -158,7 +159,6 @@ def test_odd_text_and_relative_paths_reach_every_rank(warm, app):
 FAULTS = {
     "before-raises-1": "rank 1 ended with status 1 before the ranks met",
     "during-killed-1": "lost rank 1",
-    "between-raises-0": "the disk is full between",
     "after-exits-1": "rank 1 ended with status 3",
 }
 MORE_FAULTS = {
@@ -168,6 +168,7 @@ MORE_FAULTS = {
     "before-returns-1": "rank 1 ended with status 0 before the ranks met",
     "during-raises-2": "the disk is full during",
     "during-frozen-1": "lost rank 1",
+    "between-raises-0": "the disk is full between",
     "between-raises-1": "lost rank 1",
     "after-raises-0": "the disk is full after",
     "after-killed-2": "rank 2 was killed by signal 9",
