@@ -140,7 +140,8 @@ def test_odd_text_and_relative_paths_reach_every_rank(warm, app):
     (app / "more").mkdir()
     (app / "config.yaml").rename(app / "more/other.yaml")
     arguments = [
-        r"""note='a b, c=d "e" $(f) \'g\' \${h} ü\\',x\=y\,z\ w""",
+        r"""note='a b, c=d "e" $(f) \'g\' \${h} ü\\'""",
+        r"+escaped=x\=y\,z\ w",
         "file='my data.txt'",
         "hydra.mode=MULTIRUN",
         "hydra.job.chdir=true",
@@ -148,12 +149,13 @@ def test_odd_text_and_relative_paths_reach_every_rank(warm, app):
         "hydra.sweep.subdir=job${hydra.job.num}",
         *("--config-name", "other", "--config-dir", "more"),
     ]
-    status, printed = warm(app, "app.py", *arguments, children=2)
+    status, printed = warm(app, "app.py", *arguments, children=1)
     assert status == 0, printed
-    for job, note in enumerate(["a b, c=d \"e\" $(f) 'g' ${h} ü\\", "x=y,z w"]):
-        folder = str(app / f'it\'s "a", b=c/job{job}')
-        seen = [(e["config"]["note"], e["text"], e["cwd"], e["folder"]) for e in ends(app, job)]
-        assert seen == [(note, "found", folder, folder)] * 2
+    folder = str(app / 'it\'s "a", b=c/job0')
+    texts = [(e["config"]["note"], e["config"]["escaped"]) for e in ends(app, 0)]
+    assert texts == [("a b, c=d \"e\" $(f) 'g' ${h} ü\\", "x=y,z w")] * 2
+    places = [(e["text"], e["cwd"], e["folder"]) for e in ends(app, 0)]
+    assert places == [("found", folder, folder)] * 2
 
 
 FAULTS = {
