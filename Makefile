@@ -32,14 +32,14 @@ test-setup: bytecode sanitized lint
 
 # Or each of pytest's workers would compile the same modules, at the same time.
 bytecode: .venv/dev
-	python -c 'import lightning_ringstrategy, pytest, torch._dynamo'
+	python -c 'import lightning_ringstrategy, hydra, pytest, networkx, torch._inductor.compile_fx'
 
 sanitized: .venv/tools
 	python tests/core_builds.py
 
 # More workers than the two cores of CI, as many tests wait for a deadline.
 pytest: .venv/dev sanitized
-	python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 20
+	python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --durations 20
 
 test-long: .venv/dev
 	python -m pytest -m long
