@@ -5,8 +5,9 @@ import gc
 from functools import cache
 
 import hydra  # noqa: F401
+import matplotlib.pyplot  # noqa: F401
 import pytest  # noqa: F401
-import torch.distributed.algorithms.ddp_comm_hooks  # noqa: F401
+import torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook  # noqa: F401
 from lightning.fabric.utilities import registry
 
 import lightning_ringstrategy  # noqa: F401

@@ -5,8 +5,14 @@ conftest.py puts this folder on PYTHONPATH. test_install.py trains without it.
 
 import gc
 import sys
+from importlib import import_module
 
 LIBRARIES = "torch", "lightning", "transformers"
+# Modules of torchmetrics that load a large package if it is installed, and their switches.
+EXTRAS = {
+    "torchmetrics.functional.text.bert": "_TRANSFORMERS_GREATER_EQUAL_4_4",
+    "torchmetrics.utilities.plot": "_MATPLOTLIB_AVAILABLE",
+}
 
 
 def freeze_libraries(phase, info):
@@ -16,14 +22,12 @@ def freeze_libraries(phase, info):
         gc.freeze()
 
 
-class NoBertScore:
-    """torchmetrics imports much of transformers for that metric, wherever it is installed."""
-
+class WithoutExtras:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name == "torchmetrics.functional.text.bert":
-            sys.modules["torchmetrics.utilities.imports"]._TRANSFORMERS_GREATER_EQUAL_4_4 = False
+        if name in EXTRAS:
+            setattr(import_module("torchmetrics.utilities.imports"), EXTRAS[name], False)
 
 
 gc.callbacks.append(freeze_libraries)
-sys.meta_path.insert(0, NoBertScore)
+sys.meta_path.insert(0, WithoutExtras)

@@ -20,17 +20,37 @@ def _restore_default_dtype():
     torch.set_default_dtype(torch.float32)
 
 
+def train_in_turn(rank, cases):
+    results = {}
+    for case in cases:
+        try:
+            results[case] = on_ranks(rank, case())
+        except Exception as error:
+            error.add_note(f"in the case {case.__name__}")
+            raise
+    return results
+
+
+@pytest.fixture(scope="module")
+def trained(request):
+    """Each rank's results by case, from one set of processes, whose first fit is their slowest."""
+    tests = (item for item in request.session.items if "trained" in item.fixturenames)
+    cases = [test.callspec.params["case"] for test in tests]
+    return ranks.run(train_in_turn, RANKS, cases, deadline=900)
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_matches_one_process(case):
-    check(case, ranks.run(on_ranks, RANKS, case()))
+def test_matches_one_process(case, trained):
+    check(case, [own[case] for own in trained])
 
 
 # Between them: weights, a changing plan, several dtypes and layouts, sparse and late gradients,
 # uneven data, and collectives inside backward.
 SAMPLED = {
-    *("Weighted", "Unfrozen", "MixedDtypes", "ChannelsLast", "SparseOnSomeRanks"),
-    *("ReentrantCheckpointing", "ContrastiveUneven", "SyncBatchNorm"),
+    "hierarchical": {"Weighted", "MixedDtypes", "SparseOnSomeRanks", "ContrastiveUneven"},
+    "two cables": {"Unfrozen", "ChannelsLast", "ReentrantCheckpointing", "SyncBatchNorm"},
 }
+SAMPLED["gloo"] = set.union(*SAMPLED.values())  # where the reducer itself takes another path
 NETWORKS = {
     "hierarchical": {"topology": "hierarchical"},
     "two cables": {"interfaces": ["eth0", "eth1"]},
@@ -49,7 +69,7 @@ def train_each(rank, cases, options):
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_matches_one_process_on_other_networks(network, every):
-    cases = [case for case in CASES if every or case.__name__ in SAMPLED]
+    cases = [case for case in CASES if every or case.__name__ in SAMPLED[network]]
     arguments = cases, NETWORKS[network]
     if network == "gloo":
         found = ranks.run(train_each, RANKS, *arguments, deadline=900)
