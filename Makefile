@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune sweep test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-faults lint format install clean
+.PHONY: train heat finetune sweep test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-faults bench-recovery lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -55,6 +55,9 @@ bench-network: install
 
 bench-faults: install
 	python -m benchmarks.faults $(ARGS)
+
+bench-recovery: install
+	python -m benchmarks.recovery $(ARGS)
 
 lint: .venv/dev
 	ruff check .

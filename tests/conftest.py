@@ -22,6 +22,7 @@ SECONDS = {
     "test_hydra.py": 60,
     "test_training_across_hosts.py": 50,
     "test_benchmarks.py": 45,
+    "test_elastic.py": 45,
     "test_trainer_faults.py": 45,
     "test_terminal.py": 45,
     "test_recipe_finetune.py": 45,

@@ -13,7 +13,9 @@ def is_restarted() -> bool:
 
 
 def check_launch() -> None:
-    if is_restarted() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    """The agents say "True" under the static rendezvous, and by default under c10d."""
+    shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if is_restarted() and shared and number("GROUP_WORLD_SIZE", 1) > 1:
         rank_zero_warn(
             "torchrun will restart this job's ranks, but its agents keep to the store of the first "
             "rank 0: if that host is lost, the restarted ranks hang in set-up. Start every agent "
