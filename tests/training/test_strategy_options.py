@@ -85,6 +85,7 @@ def test_names_are_registered(name, method):
 
 def test_public_names():
     assert sorted(lightning_ringstrategy.__all__) == [
-        *("CorruptionError", "LossAggregation", "LossOnly", "MismatchError", "PeerLostError"),
-        *("RingError", "RingOptions", "RingStrategy", "RingTimeoutError", "all_gather", "all_sum"),
+        *("CorruptionError", "EmergencyCheckpoint", "LossAggregation", "LossOnly", "MismatchError"),
+        *("PeerLostError", "RingError", "RingOptions", "RingStrategy", "RingTimeoutError"),
+        *("all_gather", "all_sum"),
     ]
