@@ -111,8 +111,8 @@ WORKS = {
     # An arm needs about 11 GiB.
     "most-parameters": _wider("Ten times the Transformer's parameters", (512, 1624), ["ring"]),
     "varying-shapes": Work(
-        title="A long run, with 1 to 4 rows of 1 to 256 tokens a rank",
-        models=[models.varying_shapes(96, context=256)],
+        title="A long run, with 1 to 4 rows of 1 to 128 tokens a rank",
+        models=[models.varying_shapes(96, context=128)],
         tiny=[models.varying_shapes(8, context=8)],
         arms=["ring", "ring-no-keep"],
         report=memory_over_time,
