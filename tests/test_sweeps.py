@@ -364,7 +364,7 @@ def test_the_gpt_recipe_sweeps_with_the_bits_of_single_runs(warm, book):
     brief = *TINY, "trainer.max_steps=10", "sample.length=1", "hydra.job.chdir=true"
     log = "+hydra.callbacks.log._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
     sweep = "-m", "strategy/transport=shm,tcp", "trainer.devices=3,1,2", "hydra.sweep.dir=all", log
-    status, printed = warm(book, GPT, *brief, *sweep, children=6)
+    status, printed = warm(book, GPT, *sweep, *brief, children=6)
     assert status == 0, printed
     for job, devices in enumerate([3, 1, 2], start=3):
         alone = "strategy/transport=tcp", f"trainer.devices={devices}", f"hydra.run.dir={job}"
