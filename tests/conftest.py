@@ -10,29 +10,37 @@ os.environ["OMP_NUM_THREADS"] = "1"
 _paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
-# Rough seconds. A file that is not listed counts as short.
+# Rough seconds, with the other workers busy. A file that is not listed counts as short.
 SECONDS = {
-    "test_core.py": 110,
-    "test_trainer.py": 100,
-    "test_exact.py": 95,
-    "test_recipes.py": 75,
-    "test_platforms.py": 65,
-    "test_collective_table.py": 60,
-    "test_fault_table.py": 60,
-    "test_hydra.py": 60,
-    "test_training_across_hosts.py": 50,
-    "test_benchmarks.py": 45,
-    "test_elastic.py": 45,
-    "test_trainer_faults.py": 45,
-    "test_terminal.py": 45,
-    "test_recipe_finetune.py": 45,
-    "test_set_up_faults.py": 40,
+    "test_resume.py": 150,
+    "test_exact.py": 90,
+    "test_core.py": 80,
+    "test_sweeps.py": 70,
+    "test_collective_table.py": 65,
+    "test_emergency.py": 65,
+    "test_training_across_hosts.py": 60,
+    "test_trainer.py": 55,
+    "test_terminal.py": 55,
+    "test_platforms.py": 55,
+    "test_fault_table.py": 55,
+    "test_elastic.py": 55,
+    "test_sharding.py": 40,
+    "test_recipes.py": 40,
+    "test_install.py": 40,
     "test_link_faults.py": 40,
-    "test_fuzz.py": 40,
-    "test_install.py": 35,
+    "test_set_up_faults.py": 35,
+    "test_resumed_apps.py": 35,
+    "test_trainer_faults.py": 35,
     "test_doctor_across_hosts.py": 35,
+    "test_recipe_finetune.py": 30,
+    "test_fuzz.py": 30,
+    "test_train_benchmark.py": 25,
+    "test_benchmarks.py": 25,
+    "test_stats.py": 25,
+    "test_finding_the_way.py": 25,
+    "test_launching.py": 25,
 }
-UNLISTED = 20
+UNLISTED = 15
 
 
 def pytest_collection_modifyitems(items):

@@ -74,6 +74,8 @@ def outcomes(function, ranks, *args, deadline=180, stop_at_failure=False):
             ready = wait(list(pipes), max(0, end - time.monotonic()))
             assert ready or stop_at_failure, f"ranks {sorted(pipes.values())} hung"
             if not ready:
+                for rank in pipes.values():
+                    results[rank].trace = "still running at the deadline, or after another failed"
                 break
             for reader in ready:
                 rank = pipes.pop(reader)

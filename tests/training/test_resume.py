@@ -116,7 +116,8 @@ def resume_everywhere(rank, folder, names, thorough):
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    return ranks.run(resume_everywhere, SIZE, tmp_path_factory.mktemp("resume"), [*JOBS], False)
+    folder = tmp_path_factory.mktemp("resume")
+    return ranks.run(resume_everywhere, SIZE, folder, [*JOBS], False, deadline=900)
 
 
 @pytest.mark.parametrize("name", JOBS)
