@@ -74,7 +74,7 @@ def leg(rank, folder, index):
     results = {}
     for name, each in (JOBS | OTHERS).items():
         path = folder / f"{name}.ckpt"
-        results[name] = each.fit(rank, size, path=index and path or None, max_steps=stop)
+        results[name] = each.fit(rank, size, path=path if index else None, max_steps=stop)
         results[name].trainer.save_checkpoint(path, weights_only=False)
     return results
 
