@@ -1,6 +1,7 @@
 """A job under torchrun's agents loses one of its three hosts, goes on, and takes it back."""
 
 import json
+import math
 import multiprocessing
 import os
 import shutil
@@ -112,6 +113,11 @@ class StopAt(pl.Callback):
         self.step, self.path = step, path
 
     def on_train_batch_end(self, trainer, *_):
+        # A host that is lost in an epoch's first step has seen the epoch before to its end.
+        if not trainer.is_last_batch:
+            self.on_train_batch_start(trainer)
+
+    def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == self.step:
             trainer.save_checkpoint(self.path, weights_only=False)
             raise Planned
@@ -159,12 +165,12 @@ def check(agents, folder, victim):
     return legs[0][1][-1]
 
 
-def tell(kind, folder, *, victim, fault, waits=True):
-    """Unless the victim `waits` in step LOST_BY + 1, the fault falls where it may before that."""
+def tell(kind, folder, *, victim, fault, waits=True, lost_by=LOST_BY):
+    """Unless the victim `waits` after step `lost_by`, the fault falls where it may before that."""
     environment = {"PYTHONPATH": os.pathsep.join(sys.path)}
     if fault != "kill":
         environment["LIGHTNING_RING_PEER_TIMEOUT"] = "10"
-    program = [elastic_rank.__file__, LOST_BY, BACK_AT, f"node{victim}"]
+    program = [elastic_rank.__file__, lost_by, BACK_AT, f"node{victim}"]
     with hosts.cluster() as cluster, kind(cluster, folder, program, environment) as agents:
         lost = agents.hosts[victim]
 
@@ -174,7 +180,7 @@ def tell(kind, folder, *, victim, fault, waits=True):
         lose_and_regain(agents, folder, lost, fault, strike_when)
         assert agents.noted(lost, "start")[0]["rank"] == victim
         step = check(agents, folder, lost)
-        assert step == LOST_BY or not waits
+        assert step == lost_by or not waits
         for host in agents.hosts:
             assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE" not in agents.printed(host)
 
@@ -200,6 +206,11 @@ def test_an_agent_that_has_given_up_on_its_link_is_started_again(tmp_path):
 @pytest.mark.parametrize("fault", ["kill", "cut"])
 def test_the_same_wherever_in_a_step_the_fault_falls(tmp_path, fault, trial):
     tell(ForkedAgents, tmp_path, victim=trial % 2, fault=fault, waits=False)
+
+
+@pytest.mark.long
+def test_the_same_in_the_first_step_of_an_epoch(tmp_path):
+    tell(ForkedAgents, tmp_path, victim=0, fault="kill", lost_by=math.ceil(SAMPLES / 6))
 
 
 @pytest.mark.long
