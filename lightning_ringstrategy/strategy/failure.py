@@ -20,6 +20,7 @@ class FailureReport:
 
     def __init__(self, patches: Patches, trainer: pl.Trainer) -> None:
         self._patches = patches
+        self._trainer = trainer
         self._strategy = trainer.strategy
         self._in_step: bool | None = True  # None: only a roll call can tell
         self.made = False
@@ -43,6 +44,12 @@ class FailureReport:
             except RingError:
                 self._in_step = False
         return self._in_step
+
+    def surely_in_step(self) -> bool:
+        """A foreign backend cannot tell if the others have raised too. SIGTERM is agreed on."""
+        if isinstance(dist.group.WORLD, RingGroup):
+            return self.in_step()
+        return not self.made or self._trainer.received_sigterm
 
     def _barrier(self, barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self.in_step():

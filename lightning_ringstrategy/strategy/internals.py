@@ -1,4 +1,4 @@
-"""The private parts of Lightning that the strategy relies on, and the one way it changes them.
+"""The private parts of Lightning and torch that the strategy uses, and how it changes them.
 
 Lightning has no hook for some of what exact training needs. Such changes last from a run's set-up
 to its teardown. pyproject.toml pins Lightning's minor version because of this module.
@@ -35,6 +35,7 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import (
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection as ResultCollection,
 )
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 __all__ = [
     "AcceleratorConnector",
@@ -42,6 +43,7 @@ __all__ = [
     "Fetcher",
     "IterFetcher",
     "Launcher",
+    "LoaderIterator",
     "Patches",
     "PrefetchFetcher",
     "ResultCollection",

@@ -204,7 +204,7 @@ class RingStrategy(DDPStrategy):
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
         buffers = self._settings.broadcast_buffers
         self._replay = ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
-        self._checkpoints.start_run(patches, trainer, exchange)
+        self._checkpoints.start_run(patches, trainer, exchange, self._replay)
         patience = resolve(self._options).peer_timeout
         self._signals = AgreedSignals(patches, trainer, exchange, patience)
 
@@ -321,9 +321,10 @@ class RingStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        assert self.lightning_module is not None
-        in_step = self._failure is None or self._failure.in_step()
-        self._checkpoints.complete(checkpoint, self.lightning_module.trainer, in_step=in_step)
+        # The parent of spawned ranks has a module with no Trainer.
+        if trainer := getattr(self.lightning_module, "_trainer", None):
+            in_step = self._failure is None or self._failure.surely_in_step()
+            self._checkpoints.complete(checkpoint, trainer, in_step=in_step)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def on_exception(self, exception: BaseException) -> None:

@@ -134,7 +134,7 @@ class Job:
     trainer: dict = field(default_factory=dict)
     callbacks: object = list
     same_seed: bool = False
-    validates: bool = True
+    validation: dict | None = field(default_factory=dict)  # arguments of its loader
 
     def prepare(self, rank, size, *callbacks, seed=1, **arguments):
         """Returns the trainer, the module, and a function that fits."""
@@ -150,7 +150,10 @@ class Job:
             callbacks=[*self.callbacks(), *callbacks],
             **{"max_epochs": 2, **self.trainer, **arguments},
         )
-        validation = DataLoader(Samples(6), 2) if self.validates else None
+        validation = None
+        if self.validation is not None:
+            samples = Samples(6, jitter="num_workers" not in self.validation)
+            validation = DataLoader(samples, 2, **self.validation)
         return trainer, module, lambda path=None: trainer.fit(module, None, validation, None, path)
 
     def fit(self, rank, size, *callbacks, path=None, **arguments):

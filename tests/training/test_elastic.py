@@ -257,7 +257,7 @@ import os
 from pathlib import Path
 from resuming import Job
 
-result = Job(validates=False).fit(int(os.environ["RANK"]), 1, max_steps=1)
+result = Job(validation=None).fit(int(os.environ["RANK"]), 1, max_steps=1)
 Path(f"warned{os.environ['RANK']}").write_text("\\n".join(result.warned))
 """
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from contextlib import redirect_stderr
+from dataclasses import replace
 from functools import partial
 
 import lightning.pytorch as pl
@@ -128,10 +129,12 @@ def test_a_rank_may_be_lost_in_any_hook(tmp_path, name):
 
 def terminate(rank, folder):
     found = []
-    for index, options in enumerate([{"transport": "tcp", "compression": "int8"}, SHARDED]):
-        job, own = Job(strategy=options), folder / f"{index}-{rank}"
-        whole = job.fit(rank, SIZE)
-        stop = Signal(1, "on_before_backward", 3, signal.SIGTERM)
+    for job, *where in [
+        (Job(strategy={"transport": "tcp", "compression": "int8"}), "on_before_backward", 3),
+        (replace(JOBS["averaged"], strategy=SHARDED), "on_validation_start", 1),
+    ]:
+        own, whole = folder / f"{len(found)}-{rank}", job.fit(rank, SIZE)
+        stop = Signal(1, *where, signal.SIGTERM)
         with pytest.raises(SystemExit):
             job.fit(rank, SIZE, EmergencyCheckpoint(own), stop)
         steps = steps_in(own)
@@ -141,11 +144,11 @@ def terminate(rank, folder):
 
 
 def test_on_sigterm_to_one_rank_all_save_one_step(tmp_path):
-    assert ranks.run(terminate, SIZE, tmp_path) == [[([3], True)] * 2] * SIZE
+    assert ranks.run(terminate, SIZE, tmp_path) == [[([3], True), ([4], True)]] * SIZE
 
 
 def fit_sharded(rank, folder, *callbacks, **arguments):
-    periodic = ModelCheckpoint(folder / f"periodic-{rank}", every_n_train_steps=2)
+    periodic = ModelCheckpoint(folder / f"periodic-{rank}", "{epoch}/{step}", every_n_train_steps=2)
     callbacks = EmergencyCheckpoint(folder / str(rank)), periodic, *callbacks
     return Job(strategy=SHARDED).fit(rank, SIZE, *callbacks, enable_checkpointing=True, **arguments)
 

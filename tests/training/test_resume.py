@@ -54,6 +54,16 @@ def stateful(dataset, **arguments):
     return lambda rank: StatefulDataLoader(dataset(rank), batch_size=3, **arguments)
 
 
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class AsksInSetup(Learner):
+    def setup(self, stage):
+        assert self.trainer.estimated_stepping_batches == 8
+
+
 FORKED = {"multiprocessing_context": "fork"}
 BY_HAND = {"use_distributed_sampler": False}
 JOBS = {
@@ -61,7 +71,7 @@ JOBS = {
     "validation in mid-epoch": Job(trainer={"val_check_interval": 2}),
     "accumulation": Job(trainer={"accumulate_grad_batches": 3, "val_check_interval": 2}),
     "plateau of validation": Job(module=partial(Learner, schedule="val")),
-    "plateau of training": Job(module=partial(Learner, schedule="train"), validates=False),
+    "plateau of training": Job(module=partial(Learner, schedule="train"), validation=None),
     "max_steps": Job(trainer={"max_steps": 7}, module=partial(Learner, schedule="epoch")),
     "int8": Job(strategy={"transport": "tcp", "compression": "int8"}),
     "sharded": Job(strategy={"shard_optimizer": True}),
@@ -75,6 +85,11 @@ JOBS = {
     "shuffled by torch": Job(loader=loading(8, shuffle=True), trainer=BY_HAND),
     "batch sampler": Job(loader=own_batches, trainer=BY_HAND),
     "reloaded": Job(loader=random_subset, trainer={"reload_dataloaders_every_n_epochs": 1}),
+    "loader of its own kind": Job(loader=loading(kind=OwnLoader, shuffle=True)),
+    "made in setup": Job(module=AsksInSetup, loader=weighted, same_seed=True),
+    "persistent validation": Job(
+        validation={"num_workers": 1, "persistent_workers": True, **FORKED}
+    ),
     "two loaders": Job(loader=two_loaders),
     "stateful": Job(loader=loading(kind=StatefulDataLoader, shuffle=True)),
     "stateful stream": Job(loader=stateful(StatefulStream)),
@@ -135,15 +150,18 @@ class Decaying(Learner):
     def on_train_batch_end(self, *_):
         self.last.weight.data *= 0.9
 
+    on_validation_end = on_train_batch_end
+
 
 def save_periodically(rank, folder):
     job = Job(module=Decaying)
-    periodic = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
-    whole = job.fit(rank, 2, periodic, enable_checkpointing=True)
-    return [job.fit(rank, 2, path=folder / f"step={n}.ckpt").same_as(whole) for n in (3, 6)]
+    periodic = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_top_k=-1)
+    validated = ModelCheckpoint(folder, "{step}", save_top_k=-1, save_on_train_epoch_end=False)
+    whole = job.fit(rank, 2, periodic, validated, enable_checkpointing=True)
+    return [job.fit(rank, 2, path=folder / f"step={n}.ckpt").same_as(whole) for n in (5, 6)]
 
 
-def test_a_periodic_checkpoint_has_what_the_module_does_at_the_end_of_the_batch(tmp_path):
+def test_a_periodic_checkpoint_has_what_the_module_does_in_the_same_hook(tmp_path):
     assert ranks.run(save_periodically, 2, tmp_path) == [[True, True]] * 2
 
 

@@ -20,10 +20,12 @@ from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.failure import current_fault
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.strategy.resume.averaging import Swaps
 from lightning_ringstrategy.strategy.resume.emergency import emergency_of
 from lightning_ringstrategy.strategy.resume.exact import ExactResume
 from lightning_ringstrategy.strategy.resume.folder import Folder
 from lightning_ringstrategy.strategy.resume.format import KEY
+from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.newest import agree_on_newest
 from lightning_ringstrategy.strategy.resume.rescue import Rescue
 from lightning_ringstrategy.strategy.resume.saving import Standing, together
@@ -38,6 +40,7 @@ _SHARDED = (
 @dataclass(kw_only=True)
 class _Fit:
     resume: ExactResume
+    swaps: Swaps
     folder: Folder | None  # with an EmergencyCheckpoint
     rescue: Rescue | None  # and with an optimizer that is not sharded
 
@@ -46,11 +49,16 @@ class Checkpoints:
     """Between runs it can be pickled."""
 
     def __init__(self) -> None:
+        self._loaders: Loaders | None = None
         self._fit: _Fit | None = None
         self._final: Standing | None = None  # of the last fit, for a checkpoint made after it
 
     def start_run(
-        self, patches: internals.Patches, trainer: pl.Trainer, exchange: Exchange
+        self,
+        patches: internals.Patches,
+        trainer: pl.Trainer,
+        exchange: Exchange,
+        replay: ReplayedTraining,
     ) -> None:
         def load(start: Callable[..., None], path: Any, weights_only: bool | None = None) -> None:
             if path == "last" and (callback := emergency_of(trainer)):
@@ -58,6 +66,8 @@ class Checkpoints:
             start(path, weights_only)
 
         patches.wrap(trainer._checkpoint_connector, "resume_start", load)
+        if trainer.state.fn == "fit":  # already, as a `setup` hook may have the loaders made
+            patches.set(self, "_loaders", Loaders(patches, trainer, replay))
 
     def start_fit(
         self,
@@ -69,7 +79,11 @@ class Checkpoints:
         logging: NamedLogging,
         replay: ReplayedTraining,
     ) -> None:
-        resume = ExactResume(patches, trainer, replicas, training.synchronizer, settings, replay)
+        assert self._loaders is not None
+        resume = ExactResume(
+            patches, trainer, replicas, training.synchronizer, settings, self._loaders
+        )
+        swaps = Swaps(patches, trainer)
         folder = rescue = None
         if (callback := emergency_of(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             folder = Folder(callback.dirpath)
@@ -78,7 +92,10 @@ class Checkpoints:
             else:
                 late_calls = [(training.alignment, "after_step"), (logging, "share")]
                 rescue = Rescue(patches, trainer, resume, replicas, settings, replay, late_calls)
-        self._fit, self._final = _Fit(resume=resume, folder=folder, rescue=rescue), None
+        self._fit, self._final = (
+            _Fit(resume=resume, swaps=swaps, folder=folder, rescue=rescue),
+            None,
+        )
         patches.callback(self._end_fit)
 
     def start_training(self, trainer: pl.Trainer) -> None:
@@ -92,7 +109,7 @@ class Checkpoints:
 
     def complete(self, checkpoint: dict[str, Any], trainer: pl.Trainer, *, in_step: bool) -> None:
         """Adds our entry. Every rank calls it, unless they are not `in_step`."""
-        if "optimizer_states" not in checkpoint:
+        if "optimizer_states" not in checkpoint or "loops" not in checkpoint:
             return
         fit = self._fit
         # Rank 0's host may be the one that is lost, and no rank could then save alone.
@@ -120,6 +137,7 @@ class Checkpoints:
     def _last_step(
         self, fit: _Fit, error: BaseException, trainer: pl.Trainer
     ) -> dict[str, Any] | str:
+        fit.swaps.undo()
         dump = trainer._checkpoint_connector.dump_checkpoint
         if isinstance(error, SIGTERMException) and trainer.received_sigterm:  # all have stopped
             try:

@@ -17,14 +17,12 @@ from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.gradients.synchronizer import Synchronizer
 from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume import logged
 from lightning_ringstrategy.strategy.resume.format import Entry, Part, entry_of
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.marks import Mark, Marks, restore_buffers
-from lightning_ringstrategy.strategy.resume.order import save_after_module
+from lightning_ringstrategy.strategy.resume.order import excuse_empty_epoch, save_after_module
 from lightning_ringstrategy.strategy.resume.place import Place, Stage
-from lightning_ringstrategy.strategy.resume.randomness import Generators
 from lightning_ringstrategy.strategy.resume.reentry import Reentry
 from lightning_ringstrategy.strategy.resume.saving import Standing
 
@@ -39,7 +37,7 @@ class ExactResume:
         replicas: Replicas,
         synchronizer: Synchronizer,
         settings: TrainingSettings,
-        replay: ReplayedTraining,
+        loaders: Loaders,
     ) -> None:
         self._trainer = trainer
         self._replicas = replicas
@@ -49,11 +47,11 @@ class ExactResume:
         # To the copies that other hosts keep of a sharded run's checkpoints.
         self._lends_buffers = settings.shard_optimizer and self._exchange.rank == 0
         self._for_epoch = patches.enter_context(internals.Patches())
-        self.generators = Generators(trainer.strategy.root_device)
-        self.loaders = Loaders(patches, trainer, self.generators, replay)
+        self.loaders, self.generators = loaders, loaders.generators
         self.marks = Marks(patches, trainer, self.loaders, self.generators)
         self._pending: _Resumed | None = None
         self._entering: Place | None = None
+        self._running = False
         save_after_module(patches, trainer)
         loop = trainer.fit_loop
         patches.wrap(trainer._checkpoint_connector, "restore_training_state", self._load)
@@ -86,8 +84,9 @@ class ExactResume:
         connector = self._trainer._checkpoint_connector
         checkpoint = connector._loaded_checkpoint
         entry = entry_of(checkpoint, connector._ckpt_path)
-        # A user who has reset the counters in a checkpoint wants to start from those.
-        if entry and "loops" in checkpoint and entry["place"]["step"] == self._trainer.global_step:
+        # Not if the user has reset the counters in it, or a tuner is undoing its trial.
+        applies = "loops" in checkpoint and not self._running
+        if entry and applies and entry["place"]["step"] == self._trainer.global_step:
             self._pending = _Resumed(entry, self._exchange.rank, self._exchange.size)
         own = [f"step {self._trainer.global_step}", repr(self._pending and self._pending.place)]
         self._exchange.compare(own, "the checkpoint", "Every rank must load the same one.")
@@ -96,7 +95,9 @@ class ExactResume:
         self.marks.start()
         if resumed := self._pending:
             self._restore(resumed)
-        run()
+        with internals.Patches() as patches:
+            patches.set(self, "_running", True)
+            run()
 
     def _restore(self, resumed: "_Resumed") -> None:
         trainer, loop, own = self._trainer, self._trainer.fit_loop, resumed.own
@@ -133,6 +134,7 @@ class ExactResume:
         now = self.generators.capture()
         reentry = Reentry(self._for_epoch, trainer, self._exchange, self.loaders, self.generators)
         place = reentry.enter(resumed.place, resumed.own, resumed.reference)
+        self.loaders.start_workers(resumed.own or resumed.reference)
         self.generators.restore(now)
         place.move(trainer)
         logged.restore(self._for_epoch, trainer, resumed.logged, place)
@@ -145,6 +147,8 @@ class ExactResume:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        if place.last:
+            excuse_empty_epoch(self._for_epoch, trainer)
         self._entering = place
 
     def _restore_generators(self, resumed: "_Resumed") -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import lightning.pytorch as pl
@@ -20,7 +21,6 @@ from lightning_ringstrategy.strategy.resume.format import Part, is_plain
 from lightning_ringstrategy.strategy.resume.randomness import Generators, State
 
 Opening = dict[str, Any]
-_END = object()
 
 
 class Loaders:
@@ -28,20 +28,25 @@ class Loaders:
         self,
         patches: internals.Patches,
         trainer: pl.Trainer,
-        generators: Generators,
         replay: ReplayedTraining,
     ) -> None:
         self._replay = replay
         self._loop = loop = trainer.fit_loop
-        self._generators = generators
+        self.generators = Generators(trainer.strategy.root_device)
         self._watched = patches.enter_context(internals.Patches())
         self._made: State = {}
         self._ahead: Part | None = None  # from before the batch that the fetcher holds ready
         self._redrawing = False
+        self._samplers: dict[int, int] = {}  # from their ids to their loaders' numbers
+        self._firsts: dict[int, int] = {}  # a digest of each loader's first indices in this epoch
         self.opening: Opening = {}  # replaced and never changed, as marks hold on to it
         patches.wrap(loop, "setup_data", self._set_up)
         patches.wrap(loop, "_load_combined_loader_states", self._first_open)
         patches.wrap(loop.epoch_loop, "on_run_start", self._open)
+        next_index = internals.LoaderIterator._next_index
+        patches.set(
+            internals.LoaderIterator, "_next_index", lambda own: self._next_index(next_index, own)
+        )
 
     @property
     def all(self) -> list[Any]:
@@ -51,21 +56,26 @@ class Loaders:
     def before_fetch(self) -> None:
         fetcher: Any = self._loop._data_fetcher
         if self._reads_ahead() and not fetcher.done:
-            self._ahead = {"loaders": self._states(), "ahead": self._generators.capture()}
+            self._ahead = {"loaders": self._states(), "ahead": self.generators.capture()}
 
     def position(self) -> Part | None:
         """None while a stateful loader is a batch ahead, and its state before that is unknown."""
         fetcher: Any = self._loop._data_fetcher
         taken = fetcher.fetched - len(getattr(fetcher, "batches", ()))
         states = self._ahead if self._reads_ahead() else {"loaders": self._states()}
-        position = states and {"opening": self.opening, "taken": taken, **states}
+        started = [getattr(x, "_iterator", None) is not None for x in self._validation()]
+        own = {"opening": self.opening, "taken": taken, "firsts": self._firsts, "started": started}
+        position = states and own | states
         # How much a replay draws may depend on the batch that it replays.
         if position and fetcher.done and not self._replay.done and is_plain(self._replay.spare):
             position["spare"] = self._replay.spare
         return position
 
-    def reopen(self, part: Part, *, skip: bool) -> None:
-        """Opens the loaders as `part` has them. It leaves the random generators anywhere."""
+    def reopen(self, part: Part, *, skip: bool) -> bool:
+        """Opens the loaders as `part` has them. It leaves the random generators anywhere.
+
+        Returns False if a sampler has given another order than before, and so was not moved on.
+        """
         combined: Any = self._loop._combined_loader
         fetcher: Any = self._loop._data_fetcher
         self.opening = opening = part["opening"]
@@ -77,38 +87,70 @@ class Loaders:
         with internals.Patches() as patches:
             patches.set(self, "_redrawing", True)
             patches.set(fetcher, "prefetch_batches", 0)
-            self._generators.restore(opening["opened"])
+            self.generators.restore(opening["opened"])
+            self._expect_firsts()
             iter(fetcher)
-            self._generators.restore(opening["read"])
-            if skip:
-                self._skip(combined, part["taken"] - opening["start"])
+            self.generators.restore(opening["read"])
+            count = part["taken"] - opening["start"] if skip else 0
+            in_order = self._skip(combined, count, part.get("firsts", {}))
         fetcher.fetched, self._replay.spare = part["taken"], part.get("spare")
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length
         elif not isinstance(fetcher, internals.IterFetcher):
-            self._generators.restore(part.get("ahead") or part["random"])
+            self.generators.restore(part.get("ahead") or part["random"])
             self.before_fetch()
             with suppress(StopIteration):
                 fetcher.batches.append(internals.Fetcher.__next__(fetcher))
+        return in_order
 
-    def _skip(self, combined: Any, count: int) -> None:
+    def start_workers(self, part: Part) -> None:
+        """A validation loader with persistent workers draws a seed only as they start."""
+        for loader, started in zip(self._validation(), part.get("started", ()), strict=False):
+            if started and getattr(loader, "persistent_workers", False):
+                iter(loader)
+
+    def _skip(self, combined: Any, count: int, firsts: dict[int, int]) -> bool:
         iterators, loaders = combined._iterator.iterators, self.all
-        moving = [index for index, loader in enumerate(loaders) if samplers.is_indexed(loader)]
-        if count > 0 and any(loaders[index].num_workers for index in moving):
+        indexed = [index for index, loader in enumerate(loaders) if samplers.is_indexed(loader)]
+        if count > 0 and any(loaders[index].num_workers for index in indexed):
             rank_zero_info(f"Reading {count} batches again, so that the workers' draws continue.")
 
-        def move(index: int) -> bool:
-            # Without workers, indices are enough: the rank's own random state is restored.
+        def skip_first(index: int) -> bool:
             iterator = iterators[index]
-            source = iterator if loaders[index].num_workers else iterator._sampler_iter
-            return next(source, _END) is not _END
+            skipped = _skip_one(iterator)
+            if index not in firsts or firsts[index] == self._firsts.get(index):
+                return True
+            # The sampler may have moved on by itself.
+            if _draws_here(iterator):
+                iterator._sampler_iter = chain(skipped, iterator._sampler_iter)
+            else:
+                iterators[index] = chain(skipped, iterator)
+            return False
 
-        for _ in range(count):
+        moving = [index for index in indexed if count <= 0 or skip_first(index)]
+        cycles = combined._mode == "max_size_cycle" and len(loaders) > 1
+        for _ in range(count - 1):
             for index in moving:
-                if not move(index) and combined._mode == "max_size_cycle" and len(loaders) > 1:
+                if not _skip_one(iterators[index]) and cycles:
                     combined._iterator._consumed[index] = True
                     iterators[index] = iter(loaders[index])
-                    move(index)
+                    _skip_one(iterators[index])
+        return moving == indexed
+
+    def _next_index(self, next_index: Callable[[Any], Any], iterator: Any) -> Any:
+        indices = next_index(iterator)
+        index = self._samplers.get(id(iterator._index_sampler))
+        if index is not None and index not in self._firsts:
+            self._firsts = self._firsts | {index: samplers.digest(indices)}
+        return indices
+
+    def _expect_firsts(self) -> None:
+        indexed = ((i, loader) for i, loader in enumerate(self.all) if samplers.is_indexed(loader))
+        self._firsts, self._samplers = {}, {id(x._index_sampler): i for i, x in indexed}
+
+    def _validation(self) -> list[Any]:
+        combined = self._loop.epoch_loop.val_loop._combined_loader
+        return [] if combined is None else combined.flattened
 
     def _reads_ahead(self) -> bool:
         fetcher: Any = self._loop._data_fetcher
@@ -119,45 +161,62 @@ class Loaders:
         return [deepcopy(x.state_dict()) if samplers.is_stateful(x) else None for x in self.all]
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
-        self._made = self._generators.capture()
+        self._made = self.generators.capture()
         set_up()
 
     def _first_open(self, load_states: Callable[[], None]) -> None:
         """Lightning calls this between making the loaders and opening them."""
         load_states()
         self._watched.close()
-        self._generators.named = {}
+        self._expect_firsts()
+        self.generators.named = {}
         for index, loader in enumerate(self.all):
             for name, generator in samplers.generators_of(loader).items():
-                self._generators.named[f"{name} {index}"] = generator
+                self.generators.named[f"{name} {index}"] = generator
             if (wrapped := samplers.wrapped_by(loader)) is not None:
                 self._watched.wrap(wrapped, "reset", partial(self._draw, f"drawn {index}"))
         self.opening = {
             "made": self._made,
             "made_in": self._loop.trainer.current_epoch,
-            "opened": self._generators.capture(),
+            "opened": self.generators.capture(),
             "first": True,
         }
 
     def _open(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         combined = fetcher.combined_loader
-        before, iterator = self._generators.capture(), combined._iterator
+        before, iterator = self.generators.capture(), combined._iterator
+        firsts = self._firsts
+        self._expect_firsts()
         on_run_start(fetcher)
         self._ahead = None
-        if combined._iterator is not iterator:
+        if combined._iterator is iterator:
+            self._firsts = firsts
+        else:
             self.opening = self.opening | {"opened": before, "first": False}
         self.opening = self.opening | {
-            "read": self._generators.capture(),
+            "read": self.generators.capture(),
             "start": self._loop.epoch_loop.batch_progress.current.ready,
             "seen": None,
             "shapes": [samplers.shape_of(loader) for loader in self.all],
-            "seeds": [getattr(samplers.sampler_of(loader), "seed", None) for loader in self.all],
+            "seeds": [samplers.seed_of(loader) for loader in self.all],
         }
 
     def _draw(self, key: str, reset: Callable[[], None]) -> None:
         """A loader may ask its sampler several times as it opens. The last answer counts."""
         if self._redrawing and key in self.opening:
-            self._generators.restore(self.opening[key])
+            self.generators.restore(self.opening[key])
         else:
-            self.opening = self.opening | {key: self._generators.capture()}
+            self.opening = self.opening | {key: self.generators.capture()}
         reset()
+
+
+def _draws_here(iterator: object) -> bool:
+    return isinstance(iterator, internals.LoaderIterator) and not iterator._num_workers
+
+
+def _skip_one(iterator: Any) -> list[Any]:
+    """Without workers, indices are enough: the rank's own random state is restored."""
+    try:
+        return [iterator._next_index() if _draws_here(iterator) else next(iterator)]
+    except StopIteration:
+        return []

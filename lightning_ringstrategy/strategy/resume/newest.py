@@ -4,6 +4,7 @@ import socket
 import warnings
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy.resume.folder import Folder
@@ -32,9 +33,7 @@ def agree_on_newest(
 ) -> str | None:
     """This rank's path to it. Newest means furthest trained, as hosts' clocks differ."""
     folder = Folder(dirpath)
-    periodic = (x.dirpath for x in trainer.checkpoint_callbacks if isinstance(x, ModelCheckpoint))
-    folders = {folder.path, *(Path(path) for path in periodic if path)}
-    own = _best([file for each in folders for file in each.glob("*.ckpt")], weights_only)
+    own = _best({*folder.path.glob("*.ckpt"), *_periodic(trainer)}, weights_only)
     offers = exchange.gather(own, "looks for the last checkpoint")
     made = [offer for offer in offers if offer]
     if not made:
@@ -60,7 +59,18 @@ def agree_on_newest(
     return own.path
 
 
-def _best(files: list[Path], weights_only: bool | None) -> _Offer | None:
+def _periodic(trainer: pl.Trainer) -> Iterator[Path]:
+    """Not OnExceptionCheckpoint's file, which may hold half a step."""
+    for callback in trainer.checkpoint_callbacks:
+        if not isinstance(callback, ModelCheckpoint) or not callback.dirpath:
+            continue
+        if "://" in str(callback.dirpath):
+            rank_zero_warn(f"ckpt_path='last' does not look in {callback.dirpath}: it is remote.")
+        for depth in 0, (callback.filename or "").count("/"):
+            yield from Path(callback.dirpath).glob("*/" * depth + "*" + callback.FILE_EXTENSION)
+
+
+def _best(files: set[Path], weights_only: bool | None) -> _Offer | None:
     offers = filter(None, (_offer(file, weights_only) for file in sorted(files)))
     for offer in sorted(offers, key=lambda offer: offer.progress, reverse=True):
         try:

@@ -61,7 +61,13 @@ class Reentry:
         if unchanged and lost and place.batch and not place.last:
             _warn(place, "only a map-style DataLoader or a stateful loader can resume in mid-epoch")
         length = None if opening["seen"] is None else self._deal(opening, place)
-        self._loaders.reopen(part, skip=not place.last)
+        in_order = self._loaders.reopen(part, skip=not place.last)
+        if not all(self._exchange.gather(in_order, "reopens its loaders")):
+            rank_zero_warn(
+                f"The sampler has given epoch {place.epoch} another order than before the "
+                f"checkpoint, so its first {place.batch} batches are not skipped. Samples will "
+                "repeat, unless the sampler resumes by itself."
+            )
         if place.last or length is not None:
             self._resize_epoch(place.batch if place.last or length is None else length)
         if not place.last and place.batch >= self._trainer.num_training_batches:

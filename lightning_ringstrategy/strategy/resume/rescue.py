@@ -40,7 +40,7 @@ class Rescue:
         self._shares_buffers = settings.broadcast_buffers and not local
         self._shared_in: int | None = None  # the last batch after which that was done
         self._mirror = Mirror(replicas.exchange)
-        self._rollback = Rollback(patches, trainer, local=local)
+        self._rollback = Rollback(trainer, local=local)
         self._mark: Mark | None = None
         self._at: object = None  # names the mark to the mirror
         self._validations = 0

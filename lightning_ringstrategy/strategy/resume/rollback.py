@@ -5,10 +5,8 @@ from copy import deepcopy
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import WeightAveraging
 from torch.optim import LBFGS
 
-from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.resume.marks import copy_buffers, restore_buffers
 
 
@@ -18,16 +16,12 @@ class Rollback:
     Where the two interleave, everything that the optimizers change is copied at every step.
     """
 
-    def __init__(self, patches: internals.Patches, trainer: pl.Trainer, *, local: bool) -> None:
+    def __init__(self, trainer: pl.Trainer, *, local: bool) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._local = local
         self._undo: Callable[[], None] = lambda: None
-        self._swapped: dict[WeightAveraging, bool] = {}
         self.note_buffers()
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, WeightAveraging):
-                patches.wrap(callback, "_swap_models", self._swap)
 
     @property
     def copies_all(self) -> bool:
@@ -44,16 +38,8 @@ class Rollback:
         self._buffers = copy_buffers(self._module)
 
     def run(self) -> None:
-        for callback in [callback for callback, swapped in self._swapped.items() if swapped]:
-            callback._swap_models(self._module)
         restore_buffers(self._module, self._buffers)
         self._undo()
-
-    def _swap(self, swap: Callable[[pl.LightningModule], None], module: pl.LightningModule) -> None:
-        """During validation, the module holds the averaged weights."""
-        swap(module)
-        callback = swap.__self__  # type: ignore[attr-defined]
-        self._swapped[callback] = not self._swapped.get(callback)
 
     def _copy_all(self) -> Callable[[], None]:
         optimizers = self._trainer.optimizers

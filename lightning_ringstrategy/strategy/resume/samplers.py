@@ -1,9 +1,11 @@
 """What a training loader is made of, and how the rest of an epoch is dealt to other ranks."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from copy import copy
 from itertools import cycle, islice
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -48,15 +50,27 @@ def generators_of(loader: object) -> dict[str, torch.Generator]:
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
+def seed_of(loader: object) -> int | None:
+    sampler = sampler_of(loader)
+    return int(sampler.seed) if isinstance(sampler, DistributedSampler) else None
+
+
+def digest(indices: object) -> int:
+    """Of a batch's whole numbers. Other keys may print differently in each process."""
+    keys = indices if isinstance(indices, list | tuple) else [indices]
+    return zlib.crc32(repr([int(key) for key in keys if isinstance(key, Integral)]).encode())
+
+
 def shape_of(loader: Any) -> Shape:
     """What decides which sample is where in an epoch."""
     sampler, batches = sampler_of(loader), getattr(loader, "batch_sampler", None)
     distributed = isinstance(sampler, DistributedSampler)
     plain = (DistributedSampler.__iter__, internals.SamplerWrapper.__iter__)
+    batch_size = getattr(batches, "batch_size", 1)
     return {
         "size": internals.sized_len(sampler.dataset if distributed else sampler),
-        "batch_size": getattr(batches, "batch_size", 1),
-        "ranks": sampler.num_replicas if distributed else None,
+        "batch_size": int(batch_size) if isinstance(batch_size, Integral) else None,
+        "ranks": int(sampler.num_replicas) if distributed else None,
         # The ranks take turns through one order, so that a count says which samples are done.
         "in_turn": is_indexed(loader)
         and getattr(type(sampler), "__iter__", None) in plain
