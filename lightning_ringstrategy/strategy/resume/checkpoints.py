@@ -164,6 +164,7 @@ class Checkpoints:
         standing = self._fit.resume.standing() if self._fit else self._final
         if standing and standing.place.step != checkpoint["global_step"]:
             standing = None
+        standing = standing and standing.with_optimizers(checkpoint["optimizer_states"])
         entry = standing and standing.alone(trainer.global_rank, trainer.world_size)
         if in_step and (self._fit or standing) and (group := dist.group.WORLD):
             try:

@@ -73,11 +73,10 @@ class ExactResume:
             shared = self._replicas.buffers()
             buffers = {name: buffer for name, buffer in buffers.items() if name not in shared}
         extras: Part = {"buffers": buffers, "residuals": self._synchronizer.residuals()}
-        if self._synchronizer.local and self._exchange.rank > 0:
-            extras["optimizers"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
         extras = move_data_to_device(extras, torch.device("cpu"))
         own = mark.own | extras | {"logged": logged.capture(trainer)}
-        return Standing(mark.place, self._synchronizer.plans(), own)
+        apart = self._synchronizer.local and self._exchange.rank > 0
+        return Standing(mark.place, self._synchronizer.plans(), own, own_optimizers=apart)
 
     def _load(self, restore: Callable[[], None]) -> None:
         restore()

@@ -1,7 +1,10 @@
 """Makes our entry of a checkpoint."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy.resume.format import VERSION, Entry, Part
@@ -15,6 +18,13 @@ class Standing:
     place: Place
     plans: list[dict[str, Any]]
     own: Part
+    own_optimizers: bool  # their state is not rank 0's
+
+    def with_optimizers(self, states: list[dict[str, Any]]) -> "Standing":
+        if not self.own_optimizers:
+            return self
+        on_host = move_data_to_device(states, torch.device("cpu"))
+        return replace(self, own=self.own | {"optimizers": on_host})
 
     def entry(self, parts: list[Part | None]) -> Entry:
         return {
