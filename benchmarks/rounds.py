@@ -1,7 +1,7 @@
 """Alternates arms over rounds, so that the machine's changing moods reach all of them."""
 
+import random
 import sys
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
@@ -21,16 +21,16 @@ def alternate(
     return samples
 
 
-def rotate(
+def shuffle(
     title: str, turns: Mapping[Key, Callable[[], Sample]], rounds: int
 ) -> dict[Key, list[Sample]]:
-    """For many short rounds. Each starts one turn further on, so all take every place."""
+    """For many short rounds. Each has another order, so that no turn always follows the same."""
     samples: dict[Key, list[Sample]] = {key: [] for key in turns}
-    order = deque(turns)
+    order, generator = list(turns), random.Random(0)
     for index in range(rounds):
         if index % max(10, rounds // 10) == 0:
             print(f"{title}: round {index + 1} of {rounds}", file=sys.stderr)
         for key in order:
             samples[key].append(turns[key]())
-        order.rotate(-1)
+        generator.shuffle(order)
     return samples

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import report, train_plot, train_report, train_start
 from benchmarks.arguments import positive
-from benchmarks.rounds import alternate, rotate
+from benchmarks.rounds import alternate, shuffle
 from benchmarks.train_arms import ARMS, arm, checked_name
 from benchmarks.train_ranks import training
 from benchmarks.train_report import Steps
@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
     add(
         "--turns",
         type=positive,
-        help="of each arm (default: 50; more-* and most-* 10, profiling-gpt 150, "
+        help="of each arm (default: 50; transformer 100, more-* and most-* 10, profiling-gpt 150, "
         "varying-shapes 1000, set-up 5, import 3)",
     )
     add("--ranks", type=positive, help=f"default: 2; set-up {SET_UP_RANKS}")
@@ -69,7 +69,7 @@ def measure(work: Work, args: argparse.Namespace) -> list[Steps]:
             for index, model in enumerate(models)
             for name in names
         }
-        steps = rotate(work.title, arms, WARM_UP + turns)
+        steps = shuffle(work.title, arms, WARM_UP + turns)
     return [{name: steps[index, name][WARM_UP:] for name in names} for index in range(len(models))]
 
 

@@ -46,6 +46,11 @@ ARMS = {
     "ring-traced": Arm(
         label="ring, trace_path", kind=RingStrategy, options={"trace_path": "trace.json"}
     ),
+    "ring-both": Arm(
+        label="ring, log_stats and trace_path",
+        kind=RingStrategy,
+        options={"log_stats": True, "trace_path": "trace.json"},
+    ),
     "ring-no-keep": Arm(
         label="ring, keep_freed_memory off", kind=RingStrategy, options={"keep_freed_memory": False}
     ),

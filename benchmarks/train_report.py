@@ -145,6 +145,7 @@ def _judge(target: Target, own: list[Step], rival: list[Step]) -> list[str]:
         # A median hides what only some steps pay for, such as the collection of a trace.
         together = sum(seconds(own)) / sum(seconds(rival))
         measured = [f"{value:.3f} times ({low:.3f}-{high:.3f})", f"{together:.3f} times"]
+        value = max(value, together)
     return [_label(target.arm), _label(target.rival), *measured, _verdict(value, target.most)]
 
 

@@ -29,15 +29,15 @@ def _against_ddp(title: str, model: models.Model, tiny: models.Model, most: floa
 
 def _profiled(title: str, model: models.Model, tiny: models.Model, turns: int) -> Work:
     targets = [
-        Target("ring", "ring-unprofiled", 1.01),
-        Target("ring-stats", "ring", 1.03),
-        Target("ring-traced", "ring", 1.03),
+        # Off, no hook is installed, so this row shows little but the noise.
+        Target("ring", "ring-unprofiled"),
+        *(Target(name, "ring", 1.03) for name in ("ring-stats", "ring-traced", "ring-both")),
     ]
     return Work(
         title=f"log_stats at every step, and trace_path: {title}",
         models=[model],
         tiny=[tiny],
-        arms=["ring-unprofiled", "ring", "ring-stats", "ring-traced"],
+        arms=["ring-unprofiled", "ring", "ring-stats", "ring-traced", "ring-both"],
         report=partial(comparison, targets=targets),
         turns=turns,
     )
@@ -79,6 +79,7 @@ WORKS = {
             *("ring-no-keep", "ddp-keep", "ddp-view-keep"),
         ],
         report=partial(comparison, targets=_TRANSFORMER_TARGETS),
+        turns=100,  # so that it includes a comparison of the replicas
     ),
     "tensors": _against_ddp(
         "Small tensors", models.small_tensors(1000), models.small_tensors(10), most=0.95

@@ -9,7 +9,7 @@ from matplotlib.image import imread
 from reports import benchmark, rows
 
 from benchmarks import train_report
-from benchmarks.rounds import rotate
+from benchmarks.rounds import shuffle
 from benchmarks.train_arms import ARMS, checked_name
 from benchmarks.train_ranks import Step
 from benchmarks.train_report import FASTER_DDP, Target
@@ -74,7 +74,7 @@ def test_a_ratio_is_taken_within_each_round_and_against_the_faster_ddp():
             "1.857 times",
             "at most 1.5, MISSED",
         ],
-        ["ring", "the faster DDP", "0.500 times (0.250-1.000)", "0.591 times", "at most 0.5, met"],
+        ["ring", "the faster DDP", "0.500 times (0.250-1.000)", "0.591 times", "at most 0.5, MISSED"],
         ["ring", "no communication", "+50.0 MiB at the peak", "", "at most 48, MISSED"],
     ]
 
@@ -106,10 +106,11 @@ def test_the_interval_is_that_of_the_sign_tests_tables(count, ranks):
     assert train_report.interval(list(range(count, 0, -1))) == ranks
 
 
-def test_arms_take_every_place():
-    clock = iter(range(9)).__next__
-    taken = rotate("", dict.fromkeys("abc", clock), 3)
-    assert taken == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
+def test_arms_take_every_place_once_a_round():
+    clock = iter(range(60)).__next__
+    for times in shuffle("", dict.fromkeys("abc", clock), 20).values():
+        assert [time // 3 for time in times] == list(range(20))
+        assert {time % 3 for time in times} == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
