@@ -151,6 +151,7 @@ def never_come(rank, transport, folder):
         wait_for(folder / "timed out")
     try:
         dist.barrier(timeout=timedelta(seconds=1.5 if rank == 0 else 3600))
+        dist.barrier()  # the others' pieces are waiting, so rank 2 may pass before it hears
     finally:
         (folder / "timed out").touch()
 
