@@ -17,6 +17,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    for parameter, variable, tunable, value in _SETTINGS:
-        if variable not in os.environ and tunable not in tunables:
+    # Either of ours would undo the effect of the user's choice of the other.
+    if not any(name in os.environ or tunable in tunables for _, name, tunable, _ in _SETTINGS):
+        for parameter, *_, value in _SETTINGS:
             ctypes.CDLL(None).mallopt(parameter, value)

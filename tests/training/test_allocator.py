@@ -30,7 +30,8 @@ def heap_after_freeing(rank, keep, environment):
     [
         (True, {}, True),
         (False, {}, False),
-        (True, {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TRIM_THRESHOLD_": "131072"}, False),
+        (True, {"MALLOC_MMAP_THRESHOLD_": "131072"}, False),
+        (True, {"MALLOC_TRIM_THRESHOLD_": "131072"}, False),
     ],
 )
 def test_the_heap_keeps_what_was_freed_unless_the_user_says_otherwise(keep, environment, kept):
