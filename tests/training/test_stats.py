@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from fitting import Regression, loader, make_trainer, ring, rows
 from lightning.pytorch.loggers import CSVLogger
-from profiled import SMALL_BYTES, Sleeper, Wide, fit, inside, named, read_trace
+from profiled import SMALL_BYTES, Notebook, Sleeper, Wide, fit, inside, named, read_trace
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_ringstrategy import LossOnly, MismatchError, RingStrategy
@@ -74,6 +74,20 @@ def test_the_rank_that_the_others_wait_for_is_named(backend):
     assert not blamed(balanced), balanced.summary
     # Validation, at 300 ms, would add 75 to the second row alone.
     assert WORK * 1000 < balanced.rows[7]["step_ms"] < balanced.rows[11]["step_ms"] + 60
+
+
+class SlowNotebook(Notebook):
+    def log_metrics(self, metrics, step=None):
+        time.sleep(WORK * (dist.get_rank() == 0))
+
+
+def with_a_slow_logger(rank):
+    return fit(2, Sleeper(lambda _: WORK), 12, logger=SlowNotebook(), log_every_n_steps=1)
+
+
+def test_the_time_that_the_figures_take_to_log_is_rank_0s():
+    run = ranks.run(with_a_slow_logger, 2)[0]
+    assert list(blamed(run)) == [0], run.summary
 
 
 class TwoPasses(Regression):

@@ -107,8 +107,9 @@ class _Run:
         if log:
             figures = self._unlogged.figures()
             self._unlogged = Tally(self._exchange.size)
-            for logger in self._trainer.loggers:
-                logger.log_metrics(dict(figures), step=step)
+            with self._recording.working_for_next_step():
+                for logger in self._trainer.loggers:
+                    logger.log_metrics(dict(figures), step=step)
 
     def _meet(self, *, collect: bool) -> None:
         recording = self._recording

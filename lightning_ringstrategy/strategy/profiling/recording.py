@@ -119,6 +119,13 @@ class Recording:
         yield
         self._time = self._waited = self._totals().waited - before
 
+    @contextmanager
+    def working_for_next_step(self) -> Iterator[None]:
+        """For work between steps, for which the other ranks wait in the next."""
+        begin = self.recorder.now()
+        yield
+        self._time += self.recorder.now() - begin
+
     def _batch(
         self, loop: Any, after_step: Callable[[], None], advance: Callable[..., None], fetcher: Any
     ) -> None:

@@ -32,6 +32,7 @@ class Setting:
     tcp_within_host: bool
     compression: str | None
     local_sgd: bool
+    sharded: bool = False
     dtype: torch.dtype  # of the largest parameter
 
     @classmethod
@@ -52,6 +53,7 @@ class Setting:
             tcp_within_host=forced and len(set(hosts)) < len(hosts),
             compression=settings.compression,
             local_sgd=settings.aggregation.average_every is not None,
+            sharded=settings.shard_optimizer,
             dtype=largest.dtype.to_real(),
         )
 
@@ -97,8 +99,9 @@ def _advice(tally: Tally, setting: Setting) -> Iterator[str]:
 
     rest = tally.exposed - tally.transfer_exposed
     if not laggards and notable(rest):
+        calls = "other calls" + ", shard_optimizer's among them" * setting.sharded
         yield (
-            f"{rest / tally.time:.0%} of a step goes to other calls, and to waits in which no rank "
+            f"{rest / tally.time:.0%} of a step goes to {calls}, and to waits in which no rank "
             "is always last: even out the batches, give each rank a core, or make fewer "
             "collective calls. trace_path shows which it is."
         )
