@@ -208,6 +208,7 @@ def main(config: DictConfig) -> float:
     if config.compare_with is not None and label(config.compare_with) != first:
         # Every rank runs this script, so the second Trainer finds the ranks already there.
         config.strategy.loss_aggregation = config.compare_with
+        config.strategy.shard_optimizer = False  # local SGD has no common step to split
         config.trainer.logger.version += "_compared"
         runs[label(config.compare_with)] = train(config, validation)
 

@@ -18,6 +18,12 @@ State = dict[Any, Any]  # one parameter's
 
 _GATHERED_AT_ONCE = 8 << 20  # bytes of parameters
 
+_MOVED = (
+    "shard_optimizer: a new parameter of shape {} has got only this rank's share of a state. "
+    "During fit, `optimizer.state` is split: move a state through the optimizer's state_dict and "
+    "load_state_dict, on every rank."
+)
+
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -90,14 +96,17 @@ class Placement:
 
     def settle(self, parameters: Sequence[Tensor], layouts: Sequence[Layout | None]) -> None:
         """A collective. Places what is new or has changed, and drops the state of other ranks."""
-        own = list(zip(layouts, map(self._is_settled, parameters, layouts), strict=True))
+        settled = map(self._is_settled, parameters, layouts)
+        own = list(zip(layouts, settled, map(self._brought_state, parameters), strict=True))
         everyones = zip(*self._host.exchange.gather(own, "splits an optimizer"), strict=True)
         changed, splittable = [], []
         for parameter, layout, notes in zip(parameters, layouts, everyones, strict=True):
-            if not all(settled for _, settled in notes):
+            if not all(settled for _, settled, _ in notes):
+                if {state for *_, state in notes} not in ({"none"}, {"whole"}):
+                    raise ValueError(_MOVED.format(tuple(parameter.shape)))
                 self._settled[id(parameter)] = parameter, layout
                 changed.append(parameter)
-                if layout is not None and all(other == layout for other, _ in notes):
+                if layout is not None and all(other == layout for other, *_ in notes):
                     splittable.append((parameter, layout))
         self.make_whole([self.places[id(p)] for p in changed if id(p) in self.places])
 
@@ -142,6 +151,14 @@ class Placement:
             states = [self._lay_out(places[n], descriptions[n], parts) for n in batch]
             host.bind_sharing(parts)()
             yield from zip((parameters[n] for n in batch), states, strict=True)
+
+    def _brought_state(self, parameter: Tensor) -> str:
+        """What a parameter has that has no place yet. It must be whole, on every rank or none."""
+        state = None if id(parameter) in self.places else self._optimizer.state.get(parameter)
+        if not state:
+            return "none"
+        shapes = {value.shape for value in state.values() if isinstance(value, Tensor)}
+        return "piece" if self._cut and not shapes <= {(), parameter.shape} else "whole"
 
     def _is_settled(self, parameter: Tensor, layout: Layout | None) -> bool:
         return id(parameter) in self._settled and self._settled[id(parameter)][1] == layout

@@ -68,7 +68,7 @@ class ShardedOptimizer:
         *,
         named: Callable[[], dict[str, Tensor]],
         verify_every: int,
-        before_gathering: Callable[["ShardedOptimizer"], None],
+        before_gathering: Callable[["ShardedOptimizer", str], None],
     ) -> None:
         """`named` gives the parameters that are alike on all ranks. No other is split."""
         if earlier := getattr(vars(optimizer).get("_init_group"), "__self__", None):
@@ -95,7 +95,9 @@ class ShardedOptimizer:
         # Other hooks are to see the new parameters.
         optimizer._optimizer_step_post_hooks.move_to_end(after_step.id, last=False)  # type: ignore[attr-defined]
         for handle in (
-            optimizer.register_state_dict_pre_hook(self._announce, prepend=True),
+            optimizer.register_state_dict_pre_hook(
+                lambda _: self._announce("to save it"), prepend=True
+            ),
             optimizer.register_state_dict_post_hook(self._complete, prepend=True),
         ):
             hooks.enter_context(handle)
@@ -103,7 +105,7 @@ class ShardedOptimizer:
 
     def release(self) -> None:
         """A collective. Leaves an ordinary optimizer, with its whole state, on every rank."""
-        self._announce()
+        self._announce("for good")
         self._work = None
         self._placement.make_whole(list(self._placement.places.values()))
         self._hooks.close()
@@ -113,9 +115,9 @@ class ShardedOptimizer:
         """For a run that has failed. A whole state, once loaded, makes the optimizer ordinary."""
         self._left = True
 
-    def _announce(self, *_: object) -> None:
+    def _announce(self, purpose: str) -> None:
         if self._placement.places:
-            self._before_gathering(self)
+            self._before_gathering(self, purpose)
 
     @torch.compiler.disable
     def _list_own(self, group: dict[str, Any], *lists: Any, **keywords: Any) -> Any:
@@ -184,13 +186,17 @@ class ShardedOptimizer:
         )
         if len(set(settings_digests)) > 1:
             self._compare(settings, f"{_DRIFTED}: their optimizers have different settings")
-        every = self._verify_every
-        if every and ((self.steps + 1) % every == 0 or len(set(writes)) > 1):
+        if self._verify_every and (self._is_due() or len(set(writes)) > 1):
             self._compare_inputs(shared)
         if not all(all_settled):
             placement.settle(tensors := [*shared.values()], placement.layouts(tensors))
             work = None
         return work or self._plan(key, parameters, shared, digest)
+
+    def _is_due(self) -> bool:
+        """Also at steps 1, 2, 4 and so on, as the check at the end of a short run sees nothing."""
+        step, every = self.steps + 1, self._verify_every
+        return step % every == 0 or (step < every and step.bit_count() == 1)
 
     def _plan(
         self,

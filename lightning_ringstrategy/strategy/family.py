@@ -150,7 +150,8 @@ class Family:
         error: BaseException,
         trace: TracebackType | None,
     ) -> None:
-        if not isinstance(error, RingError) or self._is_first():
+        # A note has what only this rank knows.
+        if not isinstance(error, RingError) or self._is_first() or hasattr(error, "__notes__"):
             hook(kind, error, trace)
 
     def _is_first(self) -> bool:

@@ -122,17 +122,21 @@ class ShardedOptimizers:
             if type(each) is not SparseAdam and type(each).__name__ != "_MockOptimizer"
         ]
 
-    def _meet(self, shard: ShardedOptimizer) -> None:
+    def _meet(self, shard: ShardedOptimizer, purpose: str) -> None:
         """Returns only if every rank is about to gather, and all stand at the end of one step."""
         if not self._in_step():
             raise StateLost(_LOST)
         own = shard.steps, shard.in_mid_step
+        doing = (
+            f"gathers the state of optimizer {list(self._shards).index(shard.optimizer)} {purpose}"
+        )
         try:
-            notes = self._world.gather(own, "gathers an optimizer's state", _ALL_SAVE)
+            notes = self._world.gather(own, doing, _ALL_SAVE)
         except RingError as error:
             if self._raised:
                 raise StateLost(_LOST) from error
-            error.add_note(_ALL_SAVE)
+            if _ALL_SAVE not in str(error):
+                error.add_note(_ALL_SAVE)
             raise
         if len(set(notes)) > 1 or shard.in_mid_step:
             raise StateLost(_LOST)

@@ -135,6 +135,27 @@ class Nudged(Model):
         self.hidden.weight.data[0, 0] += self.global_rank
 
 
+class Swapped(Model):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def on_train_batch_start(self, batch, index):
+        if index == 2:
+            optimizer, layer = self.trainer.optimizers[0], getattr(self, self.name)
+            old, parameters = layer.weight, optimizer.param_groups[0]["params"]
+            layer.weight = torch.nn.Parameter(old.data.clone())
+            self.head.weight = self.embedding.weight
+            parameters[list(map(id, parameters)).index(id(old))] = layer.weight
+            optimizer.state[layer.weight] = optimizer.state.pop(old, {})
+
+
+class AsksAtTheEnd(Model):
+    def on_train_end(self):
+        if self.global_rank == 0:
+            raise KeyError(self.trainer.optimizers[0].state_dict())
+
+
 def set_rate(trainer):
     trainer.optimizers[0].param_groups[0]["lr"] = 0.5
 
@@ -164,10 +185,13 @@ def every_refusal(rank, folder):
         "loss_only": error_of(Model(), {"loss_aggregation": LossOnly(2)}),
         "rate": error_of(Model(), action=set_rate),
         "one write": error_of(Model(), action=write),
-        "writes through data": error_of(Nudged(), {"verify_every": 3}),
-        "gradient": error_of(Clipped(), {"verify_every": 3}),
+        "writes through data": error_of(Nudged()),
+        "gradient": error_of(Clipped()),
         "no gradient": error_of(Dropped()),
         "loads alone": error_of(Model(), action=load_nothing),
+        "state moved": error_of(Swapped("hidden")),
+        "cut state moved": error_of(Swapped("embedding")),
+        "asks at the end": error_of(AsksAtTheEnd()),
         "saves alone": error_of(Model(), action=lambda t: t.save_checkpoint(folder / "alone")),
     }
 
@@ -190,6 +214,9 @@ def refusals(tmp_path_factory):
         ("gradient", MismatchError, "rank 1: the gradient of hidden.weight"),
         ("no gradient", MismatchError, "rank 0: hidden.bias"),
         ("loads alone", MismatchError, "Call load_state_dict on every rank"),
+        ("state moved", ValueError, "only this rank's share of a state"),
+        ("cut state moved", ValueError, "only this rank's share of a state"),
+        ("asks at the end", MismatchError, "state_dict, on every rank"),
     ],
 )
 def test_every_rank_raises(refusals, case, kind, text):
