@@ -74,7 +74,13 @@ def test_a_ratio_is_taken_within_each_round_and_against_the_faster_ddp():
             "1.857 times",
             "at most 1.5, MISSED",
         ],
-        ["ring", "the faster DDP", "0.500 times (0.250-1.000)", "0.591 times", "at most 0.5, MISSED"],
+        [
+            "ring",
+            "the faster DDP",
+            "0.500 times (0.250-1.000)",
+            "0.591 times",
+            "at most 0.5, MISSED",
+        ],
         ["ring", "no communication", "+50.0 MiB at the peak", "", "at most 48, MISSED"],
     ]
 
