@@ -122,7 +122,7 @@ class RingGroup(dist.ProcessGroup):
         The wait returns where this rank met Inf or NaN, as (the rank whose gradient it was, or -1
         if that is not known here; the index of the gradient).
         """
-        staging = Staging(Operation.ALL_REDUCE, outputs=gradients, op=_AVG, in_place=True)
+        staging = Staging.of_gradients(gradients, _AVG)
         gradient = Gradient(
             _core.COMPRESSIONS[compression or "none"], calls.residual_span(gradients, residual)
         )
@@ -140,11 +140,11 @@ class RingGroup(dist.ProcessGroup):
             except BaseException:
                 self.disconnect()  # as in `_run`
                 raise
-        native, lengths = work.native, [length for _, length in staging.output]
+        native, spans = work.native, staging.output
 
         def wait() -> list[tuple[int, int]]:
             work.wait()
-            bounds = list(accumulate(lengths)) if native.findings else []
+            bounds = list(accumulate(length for _, length in spans)) if native.findings else []
             return [(rank, bisect_right(bounds, byte)) for rank, byte in native.findings]
 
         return wait

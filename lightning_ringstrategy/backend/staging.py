@@ -5,6 +5,7 @@ The core sees elements in index order. A tensor that does not lie that way goes 
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -89,6 +90,19 @@ class Staging:
         self.input = [self._input(tensor, written) for tensor in inputs]
         self.blocks: Sequence[int] = ()
 
+    @classmethod
+    def of_gradients(cls, gradients: Sequence[Tensor], op: ReduceOp) -> "Staging":
+        """For a reduction in place. The caller leaves the tensors as they are until it ends.
+
+        A bucket may have thousands, so the usual ones are checked with no Python for each.
+        """
+        staging = cls(_core.Operation.ALL_REDUCE, outputs=gradients[:1], op=op, in_place=True)
+        if spans := None if staging._widen else _plain_spans(gradients):
+            staging._tensors = tuple(gradients)
+            staging.results, staging.held, staging.output = [*gradients], [*gradients], spans
+            return staging
+        return cls(_core.Operation.ALL_REDUCE, outputs=gradients, op=op, in_place=True)
+
     def bytes_of(self, tensor: Tensor) -> int:
         return tensor.numel() * 8 if self._widen else tensor.nbytes
 
@@ -143,6 +157,22 @@ class Staging:
         # An alias, because `tensor.data = ...` would free the memory of the tensor itself.
         self.held.append(tensor.detach())
         return tensor.data_ptr(), tensor.nbytes
+
+
+def _plain_spans(tensors: Sequence[Tensor]) -> list[Span] | None:
+    """If all are real and contiguous, of one dtype, on the CPU and with memory of their own."""
+    if set(map(type, tensors)) != {Tensor}:
+        return None
+    if len(set(map(attrgetter("dtype"), tensors))) > 1 or tensors[0].is_complex():
+        return None
+    if not all(map(attrgetter("is_cpu"), tensors)):
+        return None
+    if not all(map(Tensor.is_contiguous, tensors)) or any(map(Tensor.is_neg, tensors)):
+        return None
+    starts = list(map(Tensor.data_ptr, tensors))
+    if not all(starts) or any(map(Tensor.storage_offset, tensors)):
+        return None
+    return list(zip(starts, map(attrgetter("nbytes"), tensors), strict=True))
 
 
 def _overlaps(tensor: Tensor, spans: list[Span]) -> bool:

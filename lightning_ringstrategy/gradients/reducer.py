@@ -4,6 +4,8 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ _PLANS_KEPT = 8
 
 # A network is idle until the first bucket leaves, so there it leaves once it holds this many bytes.
 _HEAD_START = 2**20
+
+_DTYPE, _SHAPE, _GRADIENT = attrgetter("dtype"), attrgetter("shape"), attrgetter("grad")
 
 
 class Plan:
@@ -51,6 +55,19 @@ class Plan:
     def arrange(self) -> None:
         dense = (index for index in self.order if index not in self.sparse)
         self.buckets = plan_buckets(self.parameters, dense, *self._limits)
+        self.members = [[self.parameters[index] for index in bucket] for bucket in self.buckets]
+        self.is_permuted = any(self.permutations)
+        self.usual_holdings = bytes(
+            _BUCKETED * (index not in self.sparse) for index in range(len(self.parameters))
+        )
+
+    def watched(self) -> list[Tensor]:
+        """Those that need a hook. The last bucket leaves when backward ends, and so needs only the
+        one at which the bucket before it leaves."""
+        if not self.learned:
+            return self.parameters
+        *earlier, last = self.members or [[]]
+        return [*chain.from_iterable(earlier), *last[: len(earlier) and 1]]
 
     def state(self) -> dict[str, Any]:
         """What has been learned. Which bucket an element is in decides the order of its sum."""
@@ -84,13 +101,17 @@ class Reducer:
         self._compressor = compressor
         self._overflows = overflows
         self._plans: dict[tuple[object, ...], Plan] = {}
+        self._latest: tuple[dict[str, Tensor], list[object], Plan] | None = None
         self._restored: dict[int, dict[str, Any]] = {}  # by digest, for plans not yet made
         self._hooks: dict[int, RemovableHandle] = {}
         self._pass: _Pass | None = None
 
     def plan(self, named: dict[str, Tensor]) -> Plan:
-        key = tuple((id(tensor), tensor.dtype, tensor.shape) for tensor in named.values())
-        if key not in self._plans:
+        forms = [*map(_DTYPE, named.values()), *map(_SHAPE, named.values())]
+        if self._latest and self._latest[0] is named and self._latest[1] == forms:
+            return self._latest[2]
+        key = (*map(id, named.values()), *forms)
+        if (plan := self._plans.get(key)) is None:
             if len(self._plans) == _PLANS_KEPT:
                 self.close()
             embeddings = (nn.Embedding, nn.EmbeddingBag)
@@ -100,11 +121,9 @@ class Reducer:
             self._plans[key] = plan = Plan(named, self._cap, head_start, sparse)
             if state := self._restored.pop(plan.digest, None):
                 plan.restore(state)
-            for parameter in named.values():
-                if parameter.requires_grad and id(parameter) not in self._hooks:
-                    hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
-                    self._hooks[id(parameter)] = hook
-        return self._plans[key]
+            self._place_hooks()
+        self._latest = named, forms, plan
+        return plan
 
     def state(self) -> list[dict[str, Any]]:
         learned = (plan.state() for plan in self._plans.values() if plan.learned)
@@ -125,7 +144,11 @@ class Reducer:
             yield
         finally:
             self._pass = None
-        if findings := current.finish():
+        buckets = plan.buckets
+        findings = current.finish()
+        if plan.buckets is not buckets:
+            self._place_hooks()
+        if findings:
             self._compressor.drop()
             self._overflows.report(findings)
 
@@ -134,7 +157,16 @@ class Reducer:
             hook.remove()
         self._hooks.clear()
         self._plans.clear()
+        self._latest = None
         self._compressor.drop()
+
+    def _place_hooks(self) -> None:
+        watched = {id(p): p for plan in self._plans.values() for p in plan.watched()}
+        for key in self._hooks.keys() - watched.keys():
+            self._hooks.pop(key).remove()
+        for key, parameter in watched.items():
+            if parameter.requires_grad and key not in self._hooks:
+                self._hooks[key] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     @torch.compiler.disable
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -157,7 +189,8 @@ class _Pass:
         self._launched = 0
         self._ready = 0  # members of the next bucket that are known to have arrived
         self._taken: dict[int, Tensor] = {}
-        self._holdings = bytearray(len(plan.parameters))
+        self._left: list[int] = []  # gradients that travel without leaving their parameters
+        self._holdings = bytearray(plan.usual_holdings)
         self._waits: list[Wait] = []
         self._culprits: dict[int, int] = {}  # for each rank, a parameter where it had Inf or NaN
 
@@ -168,7 +201,7 @@ class _Pass:
         if index is not None:
             self._arrivals.pop(index, None)
         buckets = self._plan.buckets
-        while self._launched < len(buckets):
+        while self._launched < len(buckets) - 1:
             bucket = buckets[self._launched]
             while self._ready < len(bucket) and bucket[self._ready] in self._arrivals:
                 self._ready += 1
@@ -182,10 +215,12 @@ class _Pass:
         """Returns where any rank met Inf or NaN, as OverflowWatch takes it."""
         plan = self._plan
         while self._launched < len(plan.buckets):
-            self._launch_next()
-        for index, parameter in enumerate(plan.parameters):
-            if parameter.grad is not None:
-                self._holdings[index] |= _SPARSE if parameter.grad.is_sparse else _DENSE
+            if not self._launch_in_place():
+                self._launch_next()
+        unsettled = sorted((*self._taken, *plan.sparse))
+        for index in unsettled:
+            if (late := plan.parameters[index].grad) is not None:
+                self._holdings[index] |= _SPARSE if late.is_sparse else _DENSE
         for bucket, wait in zip(plan.buckets, self._waits, strict=True):
             for rank, position in sorted(wait()):
                 self._culprits.setdefault(rank, bucket[position])
@@ -195,9 +230,16 @@ class _Pass:
             holdings |= own
         culprits = [own for _, own in notes]
 
+        everyones = holdings.to_bytes(len(plan.parameters), "little")
+        if everyones != self._holdings:  # another rank has more, perhaps for one of those left
+            for index in self._left:
+                parameter = plan.parameters[index]
+                self._taken[index], parameter.grad = _GRADIENT(parameter), None
+            unsettled = sorted((*unsettled, *self._left))
+
         sparse, alone = set(), False
-        for index, held in enumerate(holdings.to_bytes(len(plan.parameters), "little")):
-            parameter = plan.parameters[index]
+        for index in unsettled:
+            parameter, held = plan.parameters[index], everyones[index]
             # What no rank produced stays None, or an optimizer would decay its parameter.
             gradient = self._taken[index] if held & _BUCKETED else None
             if held & (_DENSE | _SPARSE):
@@ -215,6 +257,16 @@ class _Pass:
             self._learn(sparse)
         return [(rank, plan.names[index]) for rank, index in found]
 
+    def _launch_in_place(self) -> bool:
+        """After backward, if all the bucket's gradients are there and can travel as they are."""
+        members = self._plan.members[self._launched]
+        gradients = list(map(_GRADIENT, members))
+        if self._plan.is_permuted or not _are_exclusive(gradients):
+            return False
+        self._left += self._plan.buckets[self._launched]
+        self._start(gradients)
+        return True
+
     def _launch_next(self) -> None:
         plan, views = self._plan, []
         bucket = plan.buckets[self._launched]
@@ -223,14 +275,17 @@ class _Pass:
             gradient = parameter.grad
             if gradient is None or gradient.is_sparse:
                 gradient = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+                self._holdings[index] = 0
             else:
                 parameter.grad = None
                 gradient = exclusive(gradient)
-                self._holdings[index] = _BUCKETED
             self._taken[index] = gradient
             permutation = plan.permutations[index]
             views.append(gradient if permutation is None else gradient.permute(permutation))
-        self._waits.append(self._compressor.start([plan.parameters[i] for i in bucket], views))
+        self._start(views)
+
+    def _start(self, gradients: list[Tensor]) -> None:
+        self._waits.append(self._compressor.start(self._plan.members[self._launched], gradients))
         self._launched += 1
         self._ready = 0
 
@@ -249,12 +304,26 @@ class _Pass:
     def _learn(self, sparse: set[int]) -> None:
         """Follows the order in which rank 0's gradients arrived, and its memory layouts."""
         plan = self._plan
-        own = list(self._arrivals), [memory_order(parameter) for parameter in plan.parameters]
+        arrivals = [] if plan.learned else list(self._arrivals)  # later, only some have hooks
+        own = arrivals, [memory_order(parameter) for parameter in plan.parameters]
         arrivals, plan.permutations = self._exchange.broadcast(own)
         plan.order = list(dict.fromkeys([*arrivals, *plan.order]))
         plan.sparse |= sparse
         plan.learned = True
         plan.arrange()
+
+
+def _are_exclusive(gradients: list[Tensor]) -> bool:
+    """What `exclusive` tests, with no Python for each tensor. It may err towards False."""
+    if set(map(type, gradients)) != {Tensor}:
+        return False
+    if any(map(attrgetter("is_sparse"), gradients)) or any(
+        map(attrgetter("requires_grad"), gradients)
+    ):
+        return False
+    storages = map(torch._C._storage_address, gradients)  # type: ignore[attr-defined]
+    users = map(torch._C._storage_Use_Count, storages)
+    return all(map(Tensor.is_contiguous, gradients)) and set(users) == {1}
 
 
 def exclusive(gradient: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Keeps the ranks' copies of a model alike, apart from what their gradients do."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
 
 from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.gradients.agreement import at_fault, name_ranks
+from lightning_ringstrategy.gradients.census import Census, same
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.fingerprint import fingerprint
 
@@ -21,15 +22,24 @@ class Replicas:
         self.module = module
         self.exchange = exchange
         self._strays = strays
-        self._known: dict[int, Tensor] = {}
+        self._own = Census(module, "parameters")
+        self._buffers = Census(module, "buffers")
+        self._sources: Sequence[object] = []  # of `_parameters`
+        self._parameters: dict[str, Tensor] = {}
+        self._known: dict[str, Tensor] = {}
 
     def parameters(self) -> dict[str, Tensor]:
-        """As they are now: a model may gain and lose parameters at any step."""
-        named: dict[str, Tensor] = dict(self.module.named_parameters())
-        owned = set(map(id, named.values()))
-        strays = (parameter for parameter in self._strays() if id(parameter) not in owned)
-        named.update((f"<optimizer's own {index}>", stray) for index, stray in enumerate(strays))
-        return dict(self._unignored(named.items()))
+        """As they are now: a model may gain and lose parameters at any step.
+
+        While it does not, the result is the same object, which is not to be changed.
+        """
+        own, optimized = self._own.named(), list(self._strays())
+        if not same(sources := [own, *self._ignored(), *optimized], self._sources):
+            owned = set(map(id, own.values()))
+            strays = (parameter for parameter in optimized if id(parameter) not in owned)
+            named = own | {f"<optimizer's own {index}>": x for index, x in enumerate(strays)}
+            self._sources, self._parameters = sources, self._unignored(named)
+        return self._parameters
 
     def adopt(self) -> None:
         """Gives parameters not seen before the values that they have on rank 0."""
@@ -52,15 +62,14 @@ class Replicas:
             )
 
     def buffers(self) -> dict[str, Tensor]:
-        return dict(self._unignored(self.module.named_buffers()))
+        return self._unignored(self._buffers.named())
 
     def share_buffers(self) -> None:
         self.exchange.copy_from(0, list(self.buffers().values()))
 
     def start(self) -> None:
         """Makes this replica a copy of rank 0's, once it is known to be the same model."""
-        parameters = self.parameters()
-        self._known = {id(tensor): tensor for tensor in parameters.values()}
+        self._known = parameters = self.parameters()
         self._copy(parameters | self.buffers(), always=True)
 
     def check_alike(self, what: str, tensors: dict[str, Tensor]) -> None:
@@ -73,12 +82,18 @@ class Replicas:
             self.exchange.copy_from(0, list(tensors.values()))
 
     def _newcomers(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-        known, self._known = self._known, {id(tensor): tensor for tensor in parameters.values()}
+        before, self._known = self._known, parameters
+        if before is parameters:
+            return {}
+        known = set(map(id, before.values()))
         return {name: tensor for name, tensor in parameters.items() if id(tensor) not in known}
 
-    def _unignored(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        ignored: Sequence[str] = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
-        return (item for item in named if item[0] not in ignored)
+    def _ignored(self) -> Sequence[str]:
+        return getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+
+    def _unignored(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        ignored = self._ignored()
+        return {name: tensor for name, tensor in named.items() if name not in ignored}
 
 
 def describe(tensors: dict[str, Tensor]) -> list[str]:

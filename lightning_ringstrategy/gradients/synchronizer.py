@@ -5,7 +5,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import compress
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ from lightning_ringstrategy.gradients.window import Window
 
 T = TypeVar("T")
 
+_IS_TRAINED = attrgetter("requires_grad")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Contribution:
@@ -32,6 +36,15 @@ class Contribution:
     output: Any  # this and the batch go to `LossAggregation.weight`
     batch: Any
     backward: Callable[[float], None]  # runs backward on the loss times a factor
+
+
+class _Trained(NamedTuple):
+    """The trainable ones of `source`, kept from step to step."""
+
+    source: dict[str, Tensor]
+    flags: list[bool]
+    named: dict[str, Tensor]
+    ids: set[int]
 
 
 class Synchronizer:
@@ -51,6 +64,8 @@ class Synchronizer:
         )
         # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
         self._diverged: set[int] = set()
+        self._trained = _Trained({}, [], {}, set())
+        self.manual = False  # `set_by_hand` will be asked
         self._reduced: dict[int, Callable[[], Tensor | None]] = {}
 
     @property
@@ -72,9 +87,7 @@ class Synchronizer:
         """`last` closes the window. Without `reduce`, gradients stay local until a later call."""
         named = self._replicas.parameters()
         self._replicas.adopt_used(named)
-        self._diverged.update(id(tensor) for tensor in named.values() if tensor.requires_grad)
-        named = self._only_diverged(named)
-        plan = self._reducer.plan(named)
+        plan = self._reducer.plan(self._diverge(named))
 
         # Weights go first and apart: a bucket's dtype could not hold them exactly.
         loss = 0.0 if own.loss is None else float(own.loss.detach().sum())
@@ -131,9 +144,8 @@ class Synchronizer:
 
     def average_parameters(self) -> None:
         named = self._replicas.parameters()
-        self._diverged.update(id(tensor) for tensor in named.values() if tensor.requires_grad)
         # Frozen parameters are left alone: the mean of equal values can round to another.
-        named = self._only_diverged(named)
+        named = self._diverge(named)
         names, tensors = list(named), [tensor.data for tensor in named.values()]
         culprits: dict[int, str] = {}
         for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
@@ -162,7 +174,9 @@ class Synchronizer:
     def _settle(self, parameters: list[Tensor]) -> None:
         self._diverged.clear()
         self._compressor.note_means(parameters)
-        self._reduced.update((id(p), weakref.ref(p.grad)) for p in parameters if p.grad is not None)
+        if self.manual:
+            with_one = (parameter for parameter in parameters if parameter.grad is not None)
+            self._reduced.update((id(p), weakref.ref(p.grad)) for p in with_one)
 
     def _share_of_backward(
         self, own: Contribution, factors: list[float], parameters: list[Tensor]
@@ -188,6 +202,17 @@ class Synchronizer:
         elif needed:
             _discarding_gradients(parameters, from_collectives)
         return lambda: None
+
+    def _diverge(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Counts the trainable ones as diverged, and returns all that are."""
+        flags = list(map(_IS_TRAINED, named.values()))
+        if named is not self._trained.source or flags != self._trained.flags:
+            trained = dict(compress(named.items(), flags))
+            self._trained = _Trained(named, flags, trained, set(map(id, trained.values())))
+        self._diverged |= self._trained.ids
+        if len(self._diverged) == len(self._trained.ids):
+            return self._trained.named
+        return self._only_diverged(named)
 
     def _only_diverged(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in named.items() if id(tensor) in self._diverged}

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from inspect import signature
+from itertools import chain
 from os import PathLike
 from typing import Any, Literal
 
@@ -358,7 +359,7 @@ class RingStrategy(DDPStrategy):
 
     def _optimized_parameters(self) -> Iterator[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return (parameter for group in groups for parameter in group["params"])
+        return chain.from_iterable(group["params"] for group in groups)
 
 
 def _check_agreement(exchange: Exchange, trainer: pl.Trainer, settings: TrainingSettings) -> None:

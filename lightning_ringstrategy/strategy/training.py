@@ -104,6 +104,7 @@ class Training:
         # Under manual optimisation only the user knows the window, so each call is its own.
         last = not (automatic and self.accumulating)
         window = self._window or Window(self._aggregation, self._trainer.accumulate_grad_batches)
+        self.synchronizer.manual = not automatic
         self.synchronizer.follow_scale(_loss_scale(self._trainer))
         self._in_backward = self._weighed_in_batch = True
         try:
