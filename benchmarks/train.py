@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
         "--turns",
         type=positive,
         help="of each arm (default: 50; transformer 100, more-* and most-* 10, profiling-gpt 150, "
-        "varying-shapes 1000, set-up 5, import 3)",
+        "varying-shapes 1000, set-up 25, import 3)",
     )
     add("--ranks", type=positive, help=f"default: 2; set-up {SET_UP_RANKS}")
     add("--bind", choices=["none", "core"], default="none", help="whether a rank keeps to a core")
@@ -87,7 +87,7 @@ def set_up_section(args: argparse.Namespace) -> str:
     samples = {}
     for label, (seconds, rival) in rows.items():
         turns = {name: partial(seconds, name, ranks) for name in ("ring", rival)}
-        samples[label] = list(alternate(label, turns, args.turns or 5).values())
+        samples[label] = list(alternate(label, turns, args.turns or 25).values())
     return f"## Set-up of {ranks} ranks\n\n{train_report.set_up(samples)}"
 
 

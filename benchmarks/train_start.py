@@ -33,8 +33,10 @@ def group_seconds(backend: str, ranks: int) -> float:
     """`init_process_group` and a first all-reduce, which pays for any link that opens late."""
 
     def work(rank: int, driver: Connection) -> None:
+        # Not timed: on either backend, torch's client sleeps 0.6 s if it comes before the server.
+        store, *_ = next(dist.rendezvous("env://"))
         done = _start_together(driver)
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
         dist.all_reduce(torch.ones(2**16))
         done()
         dist.destroy_process_group()
