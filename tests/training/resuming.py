@@ -192,6 +192,7 @@ class SaveAt(pl.Callback):
 
     def __init__(self, folder, **calls):
         self.paths = []
+        self.untrained = []  # of the sanity check: these hold no random state, and need the seed
         for hook, wanted in calls.items():
             setattr(self, hook, self._saver(folder, hook, wanted))
 
@@ -204,5 +205,7 @@ class SaveAt(pl.Callback):
             if count in wanted:
                 self.paths.append(folder / f"{hook}-{count}.ckpt")
                 trainer.save_checkpoint(self.paths[-1], weights_only=False)
+                if trainer.sanity_checking:
+                    self.untrained.append(self.paths[-1])
 
         return save

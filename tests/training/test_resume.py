@@ -122,7 +122,7 @@ def resume_everywhere(rank, folder, names, thorough):
         assert len(saver.paths) >= 3
         wrong[name] = []
         for path in [*saver.paths, folder / name / "end-epoch=0.ckpt"]:
-            resumed = job.fit(rank, SIZE, path=path)
+            resumed = job.fit(rank, SIZE, path=path, seed=1 if path in saver.untrained else 2)
             complaints = [text for text in resumed.warned if "resum" in text or "repeat" in text]
             if complaints or not resumed.same_as(whole):
                 wrong[name].append((path.name, resumed.counts, whole.counts, complaints))
@@ -144,6 +144,54 @@ def test_a_resumed_run_ends_with_the_same_bits(failures, name):
 @pytest.mark.parametrize("name", JOBS)
 def test_from_every_hook_of_every_batch(tmp_path, name):
     assert ranks.run(resume_everywhere, SIZE, tmp_path, [name], True) == [{name: []}] * SIZE
+
+
+def save_at_odd_points(rank, folder):
+    same = []
+    for name, hook in [
+        ("averaged weights", "on_validation_batch_end"),
+        ("stateful stream", "on_train_batch_start"),
+    ]:
+        job, saver = JOBS[name], SaveAt(folder, **{hook: [1]})
+        whole = job.fit(rank, 2)
+        same.append(job.fit(rank, 2, saver).same_as(whole))
+        same.append(job.fit(rank, 2, path=saver.paths[0]).same_as(whole))
+    return same
+
+
+def test_with_averaged_weights_swapped_in_and_with_a_first_batch_read_ahead(tmp_path):
+    assert ranks.run(save_at_odd_points, 2, tmp_path) == [[True] * 4] * 2
+
+
+class StopAtOnce(pl.Callback):
+    def on_fit_start(self, trainer, _):
+        trainer.should_stop = True
+
+
+def save_before_going_on(rank, folder, name):
+    job, (saver, at_end) = JOBS[name], stops(folder, thorough=False)
+    whole = job.fit(rank, SIZE, saver, at_end, enable_checkpointing=True)
+    wrong = []
+    for path in saver.paths[0], folder / "end-epoch=0.ckpt":
+        hooks = ["on_train_start", "on_train_epoch_start", "on_train_batch_start"]
+        again = SaveAt(folder / path.stem, **dict.fromkeys(hooks, (1,)))
+        job.fit(rank, SIZE, again, path=path)
+        idle = job.fit(rank, SIZE, StopAtOnce(), path=path)
+        assert (len(again.paths), idle.seen) == (3, [])
+        again.paths.append(folder / path.stem / "idle.ckpt")
+        idle.trainer.save_checkpoint(again.paths[-1], weights_only=False)
+        wrong += [x for x in again.paths if not job.fit(rank, SIZE, path=x, seed=3).same_as(whole)]
+    return wrong
+
+
+SHORT = ("plateau of training", "stateful stream")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in SHORT else pytest.mark.long) for x in JOBS]
+)
+def test_a_resumed_run_that_saves_before_its_first_step_keeps_the_place(tmp_path, name):
+    assert ranks.run(save_before_going_on, SIZE, tmp_path, name) == [[]] * SIZE
 
 
 class Decaying(Learner):

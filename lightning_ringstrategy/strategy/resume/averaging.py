@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import WeightAveraging
@@ -13,14 +14,33 @@ class Swaps:
     def __init__(self, patches: internals.Patches, trainer: pl.Trainer) -> None:
         self._module = trainer.lightning_module
         self._swapped: set[WeightAveraging] = set()
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, WeightAveraging):
-                patches.wrap(callback, "_swap_models", partial(self._swap, callback))
+        averaging = [x for x in trainer.callbacks if isinstance(x, WeightAveraging)]  # type: ignore[attr-defined]
+        for callback in averaging:
+            patches.wrap(callback, "_swap_models", partial(self._swap, callback))
+        if averaging:
+            patches.wrap(trainer, "save_checkpoint", self._save)
 
     def undo(self) -> None:
         """Gives the module its own weights back."""
         for callback in list(self._swapped):
             callback._swap_models(self._module)
+
+    def _save(
+        self,
+        save: Callable[..., None],
+        filepath: Any,
+        weights_only: bool | None = None,
+        storage_options: Any = None,
+    ) -> None:
+        """The callback would save the two sets of weights under each other's name."""
+        swapped = [] if weights_only else list(self._swapped)
+        for callback in swapped:
+            callback._swap_models(self._module)
+        try:
+            save(filepath, weights_only=weights_only, storage_options=storage_options)
+        finally:
+            for callback in swapped:
+                callback._swap_models(self._module)
 
     def _swap(
         self, callback: WeightAveraging, swap: Callable[..., None], module: pl.LightningModule

@@ -24,7 +24,7 @@ from lightning_ringstrategy.strategy.resume.averaging import Swaps
 from lightning_ringstrategy.strategy.resume.emergency import emergency_of
 from lightning_ringstrategy.strategy.resume.exact import ExactResume
 from lightning_ringstrategy.strategy.resume.folder import Folder
-from lightning_ringstrategy.strategy.resume.format import KEY
+from lightning_ringstrategy.strategy.resume.format import KEY, Entry
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.newest import agree_on_newest
 from lightning_ringstrategy.strategy.resume.rescue import Rescue
@@ -52,6 +52,7 @@ class Checkpoints:
         self._loaders: Loaders | None = None
         self._fit: _Fit | None = None
         self._final: Standing | None = None  # of the last fit, for a checkpoint made after it
+        self._inherited: Entry | None = None  # the same, if that fit has trained nothing
 
     def start_run(
         self,
@@ -92,10 +93,8 @@ class Checkpoints:
             else:
                 late_calls = [(training.alignment, "after_step"), (logging, "share")]
                 rescue = Rescue(patches, trainer, resume, replicas, settings, replay, late_calls)
-        self._fit, self._final = (
-            _Fit(resume=resume, swaps=swaps, folder=folder, rescue=rescue),
-            None,
-        )
+        self._fit = _Fit(resume=resume, swaps=swaps, folder=folder, rescue=rescue)
+        self._final = self._inherited = None
         patches.callback(self._end_fit)
 
     def start_training(self, trainer: pl.Trainer) -> None:
@@ -173,12 +172,16 @@ class Checkpoints:
             except RingError:
                 if current_fault() is None:  # else the barrier raises it, once the file is written
                     raise
+        inherited = self._fit.resume.inherited if self._fit else self._inherited
+        if not entry and inherited and inherited["place"]["step"] == checkpoint["global_step"]:
+            entry = inherited
         if entry:
             checkpoint[KEY] = entry
 
     def _end_fit(self) -> None:
         fit, self._fit = self._fit, None
         self._final = fit.resume.standing(fit.resume.marks.latest) if fit else None
+        self._inherited = fit.resume.inherited if fit and not self._final else None
 
 
 def _keep(folder: Folder, checkpoint: dict[str, Any]) -> object:

@@ -5,6 +5,7 @@ entry at hand, its loops are told that nothing was resumed, and are entered in t
 """
 
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -49,6 +50,8 @@ class ExactResume:
         self._for_epoch = patches.enter_context(internals.Patches())
         self.loaders, self.generators = loaders, loaders.generators
         self.marks = Marks(patches, trainer, self.loaders, self.generators)
+        self.inherited: Entry | None = None  # the loaded one, until this run has a mark
+        self._waiting_sums: dict[str, Any] = {}
         self._pending: _Resumed | None = None
         self._entering: Place | None = None
         self._running = False
@@ -74,7 +77,7 @@ class ExactResume:
             buffers = {name: buffer for name, buffer in buffers.items() if name not in shared}
         extras: Part = {"buffers": buffers, "residuals": self._synchronizer.residuals()}
         extras = move_data_to_device(extras, torch.device("cpu"))
-        own = mark.own | extras | {"logged": logged.capture(trainer)}
+        own = mark.own | extras | {"logged": logged.capture(trainer, self._waiting_sums)}
         apart = self._synchronizer.local and self._exchange.rank > 0
         return Standing(mark.place, self._synchronizer.plans(), own, own_optimizers=apart)
 
@@ -87,6 +90,7 @@ class ExactResume:
         applies = "loops" in checkpoint and not self._running
         if entry and applies and entry["place"]["step"] == self._trainer.global_step:
             self._pending = _Resumed(entry, self._exchange.rank, self._exchange.size)
+            self.inherited = entry
         own = [f"step {self._trainer.global_step}", repr(self._pending and self._pending.place)]
         self._exchange.compare(own, "the checkpoint", "Every rank must load the same one.")
 
@@ -136,10 +140,12 @@ class ExactResume:
         self.loaders.start_workers(resumed.own or resumed.reference)
         self.generators.restore(now)
         place.move(trainer)
-        logged.restore(self._for_epoch, trainer, resumed.logged, place)
+        self._waiting_sums = logged.restore(self._for_epoch, trainer, resumed.logged, place)
         if place.stage == Stage.EPOCH_HOOKS_RUN:
             with _in_epoch(trainer, place.epoch):
                 loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            over = replace(resumed.place, stage=int(Stage.EPOCH_OVER))
+            self.inherited = resumed.entry | {"place": asdict(over)}
         if place.epoch_ended:
             return on_advance_start()
         # As in Lightning, the epoch's start hooks do not run twice. These two keep no state.
@@ -165,16 +171,21 @@ class ExactResume:
         place, self._entering = self._entering, None
         if place is None:
             on_run_start(fetcher)
-            return self.marks.enter_epoch()
+            return self._enter_epoch(Stage.BATCH_OVER)
         loop = self._trainer.fit_loop.epoch_loop
         fetcher._start_profiler, fetcher._stop_profiler = (
             loop._on_before_fetch,
             loop._on_after_fetch,
         )
-        self.marks.enter_epoch(Stage(place.stage))
+        self._enter_epoch(Stage(place.stage))
         if place.stage < Stage.BATCH_OVER:
             loop._skip_next_val = place.stage == Stage.VALIDATED
             loop.on_advance_end(fetcher)
+
+    def _enter_epoch(self, stage: Stage) -> None:
+        self.marks.enter_epoch(stage)
+        if self.marks.latest:
+            self.inherited = None
 
 
 def _in_epoch(trainer: pl.Trainer, epoch: int) -> internals.Patches:

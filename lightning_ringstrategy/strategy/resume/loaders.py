@@ -161,8 +161,19 @@ class Loaders:
         return [deepcopy(x.state_dict()) if samplers.is_stateful(x) else None for x in self.all]
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
+        open_fetcher = internals.Fetcher.__iter__
+
+        def open_and_note(fetcher: Any) -> Any:
+            """Between this and the end of `set_up`, a stream's first batch is read ahead."""
+            opened = open_fetcher(fetcher)
+            if fetcher is self._loop._data_fetcher:
+                self.before_fetch()
+            return opened
+
         self._made = self.generators.capture()
-        set_up()
+        with internals.Patches() as patches:
+            patches.set(internals.Fetcher, "__iter__", open_and_note)
+            set_up()
 
     def _first_open(self, load_states: Callable[[], None]) -> None:
         """Lightning calls this between making the loaders and opening them."""
@@ -188,10 +199,10 @@ class Loaders:
         firsts = self._firsts
         self._expect_firsts()
         on_run_start(fetcher)
-        self._ahead = None
         if combined._iterator is iterator:
             self._firsts = firsts
         else:
+            self._ahead = None
             self.opening = self.opening | {"opened": before, "first": False}
         self.opening = self.opening | {
             "read": self.generators.capture(),

@@ -12,9 +12,9 @@ from lightning_ringstrategy.strategy.resume.place import Place
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step")
 
 
-def capture(trainer: pl.Trainer) -> dict[str, Any]:
+def capture(trainer: pl.Trainer, waiting: dict[str, Any]) -> dict[str, Any]:
     """The latest values, and the running sums of the training epoch. It never communicates."""
-    running = {}
+    running = dict(waiting)
     for key, result in trainer.fit_loop.epoch_loop._results.items():
         if result.is_tensor and result.meta.on_epoch and not result.has_reset:
             options = {name: getattr(result.meta, name) for name in _OPTIONS}
@@ -27,8 +27,11 @@ def capture(trainer: pl.Trainer) -> dict[str, Any]:
 
 def restore(
     patches: internals.Patches, trainer: pl.Trainer, state: dict[str, Any], place: Place
-) -> None:
-    """`patches` are to last until the epoch ends."""
+) -> dict[str, Any]:
+    """`patches` are to last until the epoch ends.
+
+    Returns the sums that are `waiting` for their names to be logged again, kept up to date.
+    """
     device, results = trainer.strategy.root_device, trainer.fit_loop.epoch_loop._results
     latest = {name: value.to(device) for name, value in state["latest"].items()}
     trainer._logger_connector._callback_metrics.update(latest)
@@ -45,12 +48,15 @@ def restore(
 
     if not place.last:
         # Only as each is logged again: Lightning refuses a name whose options have changed.
-        return patches.wrap(results, "update_metrics", update)
+        patches.wrap(results, "update_metrics", update)
+        patches.callback(running.clear)
+        return running
     for key, each in list(running.items()):
         value = each["sums"]["value"].to(device)
         internals.ResultCollection.log(results, value=value, batch_size=1, **each["options"])
         carry_on(key)
         patches.callback(results.pop, key)
+    return running
 
 
 def _copies(values: dict[str, Any]) -> dict[str, Tensor]:

@@ -70,7 +70,7 @@ class Marks:
             if hasattr(optimizer, "_optimizer_step_post_hooks"):
                 self._patches.callback(optimizer.register_step_post_hook(self._on_step).remove)
 
-    def enter_epoch(self, stage: Stage = Stage.BATCH_OVER) -> None:
+    def enter_epoch(self, stage: Stage) -> None:
         """Once its loaders are open."""
         self.epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         self._closed = True
