@@ -6,7 +6,12 @@ import lightning.pytorch as pl
 import pytest
 import ranks
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelCheckpoint,
+    TQDMProgressBar,
+)
 from resuming import Job, Learner, Samples, SaveAt, StatefulStream, Stream, TwoOptimizers
 from torch.utils.data import (
     BatchSampler,
@@ -64,6 +69,35 @@ class AsksInSetup(Learner):
         assert self.trainer.estimated_stepping_batches == 8
 
 
+class LogsEarly(Learner):
+    def training_step(self, batch, index):
+        self.note(batch)
+        loss = self.loss(batch)
+        if index == 0:
+            self.log("train", loss, on_epoch=True, batch_size=1, sync_dist=True)
+        return loss
+
+
+class LateState:
+    """Has no state before its first batch."""
+
+    def __init__(self, rank):
+        self.batches = list(DataLoader(StatefulStream(rank, jitter=False), 3))
+        self.start = 0
+
+    def __iter__(self):
+        self.taken, self.start = self.start, 0
+        for batch in self.batches[self.taken :]:
+            self.taken += 1
+            yield batch
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.start = state["taken"]
+
+
 FORKED = {"multiprocessing_context": "fork"}
 BY_HAND = {"use_distributed_sampler": False}
 JOBS = {
@@ -76,6 +110,11 @@ JOBS = {
     "int8": Job(strategy={"transport": "tcp", "compression": "int8"}),
     "sharded": Job(strategy={"shard_optimizer": True}),
     "local SGD": Job(strategy={"loss_aggregation": LossOnly(average_every=1)}),
+    "local SGD on a plateau": Job(
+        module=partial(Learner, schedule="val"),
+        strategy={"loss_aggregation": LossOnly(average_every=1)},
+    ),
+    "logged early": Job(module=partial(LogsEarly, schedule="train"), validation=None),
     "own buffers": Job(strategy={"broadcast_buffers": False}),
     "averaged weights": Job(callbacks=lambda: [EMAWeightAveraging(decay=0.5)]),
     "two optimizers": Job(module=TwoOptimizers),
@@ -93,6 +132,9 @@ JOBS = {
     "two loaders": Job(loader=two_loaders),
     "stateful": Job(loader=loading(kind=StatefulDataLoader, shuffle=True)),
     "stateful stream": Job(loader=stateful(StatefulStream)),
+    "accumulated stream": Job(
+        loader=stateful(StatefulStream), trainer={"accumulate_grad_batches": 2}
+    ),
     "stateful workers": Job(
         loader=stateful(lambda _: Samples(33, jitter=False), shuffle=True, num_workers=1, **FORKED)
     ),
@@ -163,6 +205,33 @@ def test_with_averaged_weights_swapped_in_and_with_a_first_batch_read_ahead(tmp_
     assert ranks.run(save_at_odd_points, 2, tmp_path) == [[True] * 4] * 2
 
 
+def resume_late_state(rank, folder):
+    job, saver = Job(loader=LateState), SaveAt(folder, on_train_batch_end=[2])
+    whole = job.fit(rank, 2, saver)
+    return job.fit(rank, 2, path=saver.paths[0]).same_as(whole)
+
+
+def test_a_loader_needs_no_state_before_its_first_batch(tmp_path):
+    assert ranks.run(resume_late_state, 2, tmp_path) == [True] * 2
+
+
+def first_rate(rank, size, folder, name):
+    job, rates = JOBS["local SGD on a plateau"], []
+    note = LambdaCallback(
+        on_train_batch_start=lambda t, *_: rates.append(t.optimizers[0].param_groups[0]["lr"])
+    )
+    savers = SaveAt(folder / str(size), on_train_epoch_start=[1]), stops(folder, False)[1]
+    job.fit(rank, size, note, *savers, path=name and folder / name, enable_checkpointing=True)
+    return rates[0]
+
+
+def test_a_schedulers_step_counts_once_through_a_stop_on_other_ranks(tmp_path):
+    before, *_ = ranks.run(first_rate, 3, 3, tmp_path, None)
+    rate, _ = ranks.run(first_rate, 2, 2, tmp_path, "end-epoch=0.ckpt")
+    assert rate < before
+    assert ranks.run(first_rate, 3, 3, tmp_path, "2/on_train_epoch_start-1.ckpt") == [rate] * 3
+
+
 class StopAtOnce(pl.Callback):
     def on_fit_start(self, trainer, _):
         trainer.should_stop = True
@@ -173,18 +242,18 @@ def save_before_going_on(rank, folder, name):
     whole = job.fit(rank, SIZE, saver, at_end, enable_checkpointing=True)
     wrong = []
     for path in saver.paths[0], folder / "end-epoch=0.ckpt":
-        hooks = ["on_train_start", "on_train_epoch_start", "on_train_batch_start"]
+        hooks = [f"on_train_{x}" for x in ("start", "epoch_start", "batch_start", "batch_end")]
         again = SaveAt(folder / path.stem, **dict.fromkeys(hooks, (1,)))
         job.fit(rank, SIZE, again, path=path)
         idle = job.fit(rank, SIZE, StopAtOnce(), path=path)
-        assert (len(again.paths), idle.seen) == (3, [])
+        assert (len(again.paths), idle.seen) == (4, [])
         again.paths.append(folder / path.stem / "idle.ckpt")
         idle.trainer.save_checkpoint(again.paths[-1], weights_only=False)
         wrong += [x for x in again.paths if not job.fit(rank, SIZE, path=x, seed=3).same_as(whole)]
     return wrong
 
 
-SHORT = ("plateau of training", "stateful stream")
+SHORT = ("plateau of training", "local SGD on a plateau", "accumulated stream")
 
 
 @pytest.mark.parametrize(

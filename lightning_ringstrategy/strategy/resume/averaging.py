@@ -25,19 +25,14 @@ class Swaps:
         for callback in list(self._swapped):
             callback._swap_models(self._module)
 
-    def _save(
-        self,
-        save: Callable[..., None],
-        filepath: Any,
-        weights_only: bool | None = None,
-        storage_options: Any = None,
-    ) -> None:
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The callback would save the two sets of weights under each other's name."""
+        weights_only = args[1] if len(args) > 1 else kwargs.get("weights_only")
         swapped = [] if weights_only else list(self._swapped)
         for callback in swapped:
             callback._swap_models(self._module)
         try:
-            save(filepath, weights_only=weights_only, storage_options=storage_options)
+            save(*args, **kwargs)
         finally:
             for callback in swapped:
                 callback._swap_models(self._module)

@@ -144,9 +144,8 @@ class ExactResume:
         if place.stage == Stage.EPOCH_HOOKS_RUN:
             with _in_epoch(trainer, place.epoch):
                 loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-            over = replace(resumed.place, stage=int(Stage.EPOCH_OVER))
-            self.inherited = resumed.entry | {"place": asdict(over)}
         if place.epoch_ended:
+            self._stand_between_epochs(resumed)
             return on_advance_start()
         # As in Lightning, the epoch's start hooks do not run twice. These two keep no state.
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -155,6 +154,14 @@ class ExactResume:
         if place.last:
             excuse_empty_epoch(self._for_epoch, trainer)
         self._entering = place
+
+    def _stand_between_epochs(self, resumed: "_Resumed") -> None:
+        over = replace(resumed.place, stage=int(Stage.EPOCH_OVER))
+        if resumed.own:
+            return self.marks.adopt(over, resumed.own)
+        # The former ranks' own optimizers have missed the schedulers' step.
+        parts = [part and part | {"optimizers": []} for part in resumed.entry["ranks"]]
+        self.inherited = resumed.entry | {"place": asdict(over), "ranks": parts}
 
     def _restore_generators(self, resumed: "_Resumed") -> None:
         parts, rank = resumed.entry["ranks"], self._exchange.rank

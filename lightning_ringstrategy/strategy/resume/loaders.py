@@ -98,7 +98,7 @@ class Loaders:
             fetcher.done = fetcher.fetched >= fetcher.length
         elif not isinstance(fetcher, internals.IterFetcher):
             self.generators.restore(part.get("ahead") or part["random"])
-            self.before_fetch()
+            self._ahead = {"loaders": part["loaders"], "ahead": self.generators.capture()}
             with suppress(StopIteration):
                 fetcher.batches.append(internals.Fetcher.__next__(fetcher))
         return in_order
@@ -167,7 +167,8 @@ class Loaders:
             """Between this and the end of `set_up`, a stream's first batch is read ahead."""
             opened = open_fetcher(fetcher)
             if fetcher is self._loop._data_fetcher:
-                self.before_fetch()
+                with suppress(Exception):  # a generator may have no state until it is first read
+                    self.before_fetch()
             return opened
 
         self._made = self.generators.capture()

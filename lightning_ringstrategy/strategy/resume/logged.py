@@ -37,25 +37,33 @@ def restore(
     trainer._logger_connector._callback_metrics.update(latest)
     running = {} if place.epoch_ended else dict(state["running"])
 
-    def carry_on(key: str) -> None:
-        for name, value in running.pop(key)["sums"].items():
+    def carry_on(key: str, each: dict[str, Any]) -> None:
+        for name, value in each["sums"].items():
             setattr(results[key], name, value.to(device))
 
     def update(original: Callable[..., None], key: str, *args: Any) -> None:
         if key in running:
-            carry_on(key)
+            carry_on(key, running.pop(key))
         original(key, *args)
 
-    if not place.last:
+    def log_the_rest() -> None:
+        for key in list(running):
+            each = running.pop(key)
+            value = each["sums"]["value"].to(device)
+            internals.ResultCollection.log(results, value=value, batch_size=1, **each["options"])
+            carry_on(key, each)
+            patches.callback(results.pop, key)
+
+    def end_epoch(original: Callable[[], None]) -> None:
+        log_the_rest()
+        original()
+
+    if place.last:
+        log_the_rest()
+    else:
         # Only as each is logged again: Lightning refuses a name whose options have changed.
         patches.wrap(results, "update_metrics", update)
-        patches.callback(running.clear)
-        return running
-    for key, each in list(running.items()):
-        value = each["sums"]["value"].to(device)
-        internals.ResultCollection.log(results, value=value, batch_size=1, **each["options"])
-        carry_on(key)
-        patches.callback(results.pop, key)
+        patches.wrap(trainer.fit_loop, "on_advance_end", end_epoch)
     return running
 
 

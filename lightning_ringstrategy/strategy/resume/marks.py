@@ -76,6 +76,10 @@ class Marks:
         self._closed = True
         self._pass(stage)
 
+    def adopt(self, place: Place, own: Part) -> None:
+        """An earlier run's mark, for a point at which this run's loaders are not open."""
+        self.latest = Mark(place, own, self._copy_buffers())
+
     def now(self) -> Mark | None:
         """For a checkpoint: the mark, brought up to this moment if training could go on from it."""
         if self._batches_before is not None:
