@@ -3,6 +3,7 @@
 import os
 import random
 import traceback
+from functools import cache
 
 import hosts
 import pytest
@@ -51,10 +52,14 @@ SLOW = {"CompiledStep", "RateFound", "Averaged", "Pruned"}
 
 
 @pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    size = request.param
-    names = [name for name in CASES if size > 2 or name not in SLOW]
-    return ranks.run(compare_in, size, tmp_path_factory.mktemp("run"), size, names, deadline=600)
+def results(tmp_path_factory):
+    @cache  # pytest interleaves the sizes, and would rebuild a parametrised fixture at each turn
+    def on(size):
+        names = [name for name in CASES if size > 2 or name not in SLOW]
+        folder = tmp_path_factory.mktemp("run")
+        return ranks.run(compare_in, size, folder, size, names, deadline=600)
+
+    return on
 
 
 # Every rank steps a parameter that cannot be split.
@@ -63,18 +68,16 @@ WHOLE_TENSORS = {"Muon", "Adafactor"}
 
 
 @pytest.mark.parametrize(
-    ("results", "name"),
+    ("size", "name"),
     [
         pytest.param(size, name, marks=[pytest.mark.long] * (size > 2))
         for size in (2, 3, 4)
         for name in CASES
         if size > 2 or name not in SLOW
     ],
-    indirect=["results"],
-    scope="module",
 )
-def test_gives_the_unsharded_result_with_a_part_of_the_state(results, name):
-    held, whole = check(results, name)
+def test_gives_the_unsharded_result_with_a_part_of_the_state(results, size, name):
+    held, whole = check(results(size), name)
     if name in PARTLY_SPLIT:
         assert max(held) < whole < sum(held)
     else:
