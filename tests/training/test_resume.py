@@ -205,6 +205,27 @@ def test_with_averaged_weights_swapped_in_and_with_a_first_batch_read_ahead(tmp_
     assert ranks.run(save_at_odd_points, 2, tmp_path) == [[True] * 4] * 2
 
 
+def save_both_kinds_in_validation(rank, folder):
+    def save(trainer, *_):
+        trainer.save_checkpoint(folder / "whole.ckpt")
+        trainer.save_checkpoint(folder / "weights.ckpt", True)
+
+    saver = LambdaCallback(on_validation_batch_end=save)
+    trainer, _, fit = JOBS["averaged weights"].prepare(rank, 2, saver, max_epochs=1)
+    original = trainer.save_checkpoint
+    # As a subclass's would, with no `storage_options`.
+    trainer.save_checkpoint = lambda path, weights_only=False: original(path, weights_only)
+    fit()
+
+
+def test_the_state_dict_of_a_checkpoint_from_validation_is_the_average(tmp_path):
+    ranks.run(save_both_kinds_in_validation, 2, tmp_path)
+    whole, weights = (torch.load(tmp_path / f"{name}.ckpt") for name in ("whole", "weights"))
+    average = weights["state_dict"]["last.weight"]
+    assert whole["state_dict"]["last.weight"].equal(average)
+    assert not whole["current_model_state"]["last.weight"].equal(average)
+
+
 def resume_late_state(rank, folder):
     job, saver = Job(loader=LateState), SaveAt(folder, on_train_batch_end=[2])
     whole = job.fit(rank, 2, saver)

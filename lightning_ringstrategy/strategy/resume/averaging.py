@@ -22,20 +22,21 @@ class Swaps:
 
     def undo(self) -> None:
         """Gives the module its own weights back."""
-        for callback in list(self._swapped):
-            callback._swap_models(self._module)
+        self._swap_each(list(self._swapped))
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The callback would save the two sets of weights under each other's name."""
         weights_only = args[1] if len(args) > 1 else kwargs.get("weights_only")
         swapped = [] if weights_only else list(self._swapped)
-        for callback in swapped:
-            callback._swap_models(self._module)
+        self._swap_each(swapped)
         try:
             save(*args, **kwargs)
         finally:
-            for callback in swapped:
-                callback._swap_models(self._module)
+            self._swap_each(swapped)
+
+    def _swap_each(self, callbacks: list[WeightAveraging]) -> None:
+        for callback in callbacks:
+            callback._swap_models(self._module)
 
     def _swap(
         self, callback: WeightAveraging, swap: Callable[..., None], module: pl.LightningModule
