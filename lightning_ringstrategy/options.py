@@ -35,6 +35,12 @@ def flag(name: str, value: object) -> bool:
     raise ValueError(f"{name} must be True or False; got {value!r}")
 
 
+def switch(name: str, value: object) -> bool:
+    """A flag that may come as text, from the environment."""
+    words = {"1": True, "true": True, "0": False, "false": False}
+    return flag(name, words.get(value.strip().lower(), value) if isinstance(value, str) else value)
+
+
 def duration(name: str, value: Any) -> timedelta:
     try:
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
@@ -99,6 +105,7 @@ _RULES: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "interfaces": (interface_list, None),
     "port_range": (port_span, None),
     "advertise": (host_name, None),
+    "trust_network": (switch, False),
     "timeout": (duration, timedelta(minutes=30)),
     "peer_timeout": (duration, timedelta(seconds=30)),
 }
@@ -113,6 +120,7 @@ class Settings:
     interfaces: tuple[str, ...] | None
     port_range: str | None
     advertise: str | None
+    trust_network: bool
     timeout: timedelta
     peer_timeout: timedelta
 
@@ -135,6 +143,7 @@ class RingOptions:
         interfaces: Names or subnets of the cables to use together. Else the fastest that works.
         port_range: The ports to listen on, as in "29600-29700".
         advertise: The name or address that peers dial, for a host behind NAT.
+        trust_network: Whether hosts meet with no secret, so that anyone who reaches them can join.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank. 30 minutes.
         peer_timeout: The same, for a rank that is silent or cannot be reached. 30 seconds.
     """
@@ -144,6 +153,7 @@ class RingOptions:
     interfaces: Sequence[str] | None = None
     port_range: str | None = None
     advertise: str | None = None
+    trust_network: bool | None = None
     timeout: float | timedelta | None = None
     peer_timeout: float | timedelta | None = None
 

@@ -21,6 +21,7 @@ DEFAULTS = {
     "interfaces": None,
     "port_range": None,
     "advertise": None,
+    "trust_network": None,
     "compression": None,
     "loss_aggregation": "mean",
     "timeout": None,

@@ -19,9 +19,10 @@ interfaces: ${strategy.interfaces}
 compression: ${strategy.compression}
 loss_aggregation: ${strategy.loss_aggregation}
 
-# For these four, null takes LIGHTNING_RING_<NAME>, else the default.
+# For these five, null takes LIGHTNING_RING_<NAME>, else the default.
 port_range: null # such as 29600-29700, for a firewall; any port by default
 advertise: null # the name or address that peers dial, for a host behind NAT
+trust_network: null # true lets hosts meet with no secret; false by default
 timeout: null # seconds to wait for set-up and for a late rank; 30 minutes by default
 peer_timeout: null # seconds to wait for a silent rank; 30 by default
 

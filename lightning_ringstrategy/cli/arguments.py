@@ -85,9 +85,11 @@ def _add_common(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     ring = parser.add_argument_group("the ring's options", "Else from LIGHTNING_RING_<NAME>.")
-    for field in fields(RingOptions):
-        metavar, meaning = _OPTIONS[field.name]
-        ring.add_argument(f"--{field.name.replace('_', '-')}", metavar=metavar, help=meaning)
+    for name, (metavar, meaning) in _OPTIONS.items():
+        ring.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
+    ring.add_argument(
+        "--trust-network", action="store_true", default=None, help="let hosts meet with no secret"
+    )
 
 
 def _count(most: int) -> Callable[[str], int]:

@@ -19,12 +19,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_ringstrategy.backend import handover
 from lightning_ringstrategy.backend.agreement import numbered
+from lightning_ringstrategy.backend.handover import Handover
 from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.failure import current_fault
 
-_INHERITANCE = "_LIGHTNING_RING_FAMILY"  # the parent's process id, and the pipe's descriptor
+_INHERITANCE = "_LIGHTNING_RING_FAMILY"  # the parent's process id, the pipe, and the Handover
 _GRACE_SECONDS = 5
 _TICK_SECONDS = 0.1
 
@@ -43,8 +45,9 @@ class Family:
         self._watcher = threading.Thread(target=self._watch_children, daemon=True)
         self.is_child = _INHERITANCE in os.environ
         if inheritance := os.environ.pop(_INHERITANCE, None):
-            parent, self._pipe = map(int, inheritance.split())
-            threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
+            parent, pipe, told = inheritance.split(maxsplit=2)
+            self._pipe, handover.current = int(pipe), Handover.decode(told)
+            threading.Thread(target=_watch_parent, args=(int(parent),), daemon=True).start()
 
     @property
     def has_children(self) -> bool:
@@ -112,6 +115,7 @@ class Family:
             atexit.unregister(self._at_exit)
             self._watcher.join()
             os.close(self._pipe)
+            handover.current = None
 
     def _start(self, launcher: internals.ScriptLauncher) -> None:
         self._first_rank = launcher.cluster_environment.node_rank() * launcher.num_processes
@@ -119,7 +123,9 @@ class Family:
         self._pipe, writer = os.pipe()
         os.write(writer, b"!")
         os.close(writer)
-        os.environ[_INHERITANCE] = f"{os.getpid()} {self._pipe}"
+        size = launcher.num_processes * launcher.num_nodes
+        handover.current = Handover.for_ranks(self._first_rank, launcher.num_processes, size)
+        os.environ[_INHERITANCE] = f"{os.getpid()} {self._pipe} {handover.current.encode()}"
         with internals.Patches() as patches:
             patches.callback(os.environ.pop, _INHERITANCE)
             popen = partial(subprocess.Popen, pass_fds=[self._pipe])

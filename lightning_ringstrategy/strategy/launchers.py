@@ -12,7 +12,9 @@ from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElastic
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ringstrategy.backend import handover
 from lightning_ringstrategy.backend.group import NAME
+from lightning_ringstrategy.backend.handover import Handover
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.options import resolve
 from lightning_ringstrategy.strategy import internals
@@ -90,9 +92,13 @@ class _Workers(internals.SpawnLauncher):
             if trainer is not None and trainer.num_nodes > 1:
                 raise ValueError(_needs_launcher(f"start_method={self._start_method!r}"))
             _join(job, trainer, 0, 1)
+        strategy: Any = self._strategy
+        count = strategy.num_processes
+        first = strategy.cluster_environment.node_rank() * count
+        told = Handover.for_ranks(first, count, count * strategy.num_nodes)
         try:
             return super().launch(
-                partial(_as_rank, trainer, function), *args, trainer=trainer, **kw
+                partial(_as_worker, told, trainer, function), *args, trainer=trainer, **kw
             )
         except KeyboardInterrupt:
             # A notebook interrupts this process alone, and the ranks would train on.
@@ -132,6 +138,11 @@ def _on_ring(trainer: Any) -> bool:
 
 def _needs_launcher(setting: str) -> str:
     return f"With {setting}, a sweep over several hosts needs torchrun, mpirun or SLURM."
+
+
+def _as_worker(told: Handover, /, *args: Any, **kwargs: Any) -> Any:
+    handover.current = told
+    return _as_rank(*args, **kwargs)
 
 
 def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -65,6 +65,7 @@ class RingStrategy(DDPStrategy):
         interfaces: Names or subnets of the cables to use together. Else the fastest that works.
         port_range: The ports to listen on, as in "29600-29700".
         advertise: The name or address that peers dial, for a host behind NAT.
+        trust_network: Whether hosts meet with no secret, so that anyone who reaches them can join.
         compression: None, "bf16", "fp16" or "int8", for gradients on TCP links.
         loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
         shard_optimizer: Whether the ranks of a host split the optimizer's work and state.
@@ -97,6 +98,7 @@ class RingStrategy(DDPStrategy):
         interfaces: Sequence[str] | None = None,
         port_range: str | None = None,
         advertise: str | None = None,
+        trust_network: bool | None = None,
         compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
         shard_optimizer: bool = False,
@@ -118,6 +120,7 @@ class RingStrategy(DDPStrategy):
             interfaces=interfaces,
             port_range=port_range,
             advertise=advertise,
+            trust_network=trust_network,
             timeout=timeout,
             peer_timeout=peer_timeout,
         )
@@ -376,7 +379,7 @@ def _check_backend(name: str, options: RingOptions, compression: str | None) -> 
     backends = [known for known in dist.Backend.backend_list if known != "undefined"]
     backend = choice("process_group_backend", name, backends)
     for option, value in (given(options) | {"compression": compression}).items():
-        if backend != NAME and value is not None and option != "timeout":
+        if backend != NAME and value is not None and option not in ("timeout", "trust_network"):
             raise ValueError(
                 f"{option} applies to the ring, not to process_group_backend={backend!r}"
             )

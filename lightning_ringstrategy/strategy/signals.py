@@ -101,6 +101,11 @@ class AgreedSignals:
         return results
 
 
+def stopped_together(error: BaseException, trainer: pl.Trainer) -> bool:
+    """Whether every rank raised `error` before the same batch, and so can still communicate."""
+    return isinstance(error, SIGTERMException) and trainer.received_sigterm
+
+
 def _stop() -> SIGTERMException:
     """Lightning's exits with status 0, by which other hosts' agents would call the job done."""
     return SIGTERMException(128 + signal.SIGTERM) if elastic.is_restarted() else SIGTERMException()

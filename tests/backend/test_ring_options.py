@@ -17,6 +17,7 @@ DEFAULTS = Settings(
     interfaces=None,
     port_range=None,
     advertise=None,
+    trust_network=False,
     timeout=timedelta(minutes=30),
     peer_timeout=timedelta(seconds=30),
 )

@@ -10,7 +10,6 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ringstrategy.errors import MismatchError, RingError, summary
 from lightning_ringstrategy.gradients.exchange import Exchange
@@ -29,6 +28,7 @@ from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.newest import agree_on_newest
 from lightning_ringstrategy.strategy.resume.rescue import Rescue
 from lightning_ringstrategy.strategy.resume.saving import Standing, together
+from lightning_ringstrategy.strategy.signals import stopped_together
 from lightning_ringstrategy.strategy.training import Training
 
 _SHARDED = (
@@ -138,7 +138,7 @@ class Checkpoints:
     ) -> dict[str, Any] | str:
         fit.swaps.undo()
         dump = trainer._checkpoint_connector.dump_checkpoint
-        if isinstance(error, SIGTERMException) and trainer.received_sigterm:  # all have stopped
+        if stopped_together(error, trainer):
             try:
                 checkpoint = dump(weights_only=False)
                 self._add_entry(checkpoint, trainer, in_step=True, keep=True)

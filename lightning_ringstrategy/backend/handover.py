@@ -1,0 +1,29 @@
+"""What a process that starts ranks tells them. It never travels on a command line."""
+
+import json
+import secrets
+import sys
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handover:
+    secret: str | None = field(repr=False)  # None if other hosts start ranks of the job too
+    command: list[str]  # the parent's; a launcher adds to its children's
+    ranks: list[int]  # those that start together
+
+    @classmethod
+    def for_ranks(cls, first: int, count: int, world_size: int) -> "Handover":
+        secret = secrets.token_hex(32) if count == world_size else None
+        return cls(secret=secret, command=list(sys.argv), ranks=list(range(first, first + count)))
+
+    @classmethod
+    def decode(cls, text: str) -> "Handover":
+        return cls(**json.loads(text))
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+
+# This process's own. None in a rank that the user or a scheduler started.
+current: Handover | None = None
