@@ -1,10 +1,14 @@
 """Shares the cores out among pytest's workers."""
 
 import os
+import secrets
 from pathlib import Path
 
 # Before torch loads. Its idle threads spin, on cores that the other workers' ranks need.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# Or ranks would make one in the home folder of whoever runs the tests.
+os.environ.setdefault("LIGHTNING_RING_SECRET", secrets.token_hex(32))
 
 # For every interpreter that starts from here on, pytest's workers among them.
 _paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")

@@ -17,7 +17,6 @@ _MUST_AGREE = (
     ("size", "world size", "Give every rank the same WORLD_SIZE, or `devices` and `num_nodes`."),
     ("transport", "transport", _SAME_OPTION.format("transport", "TRANSPORT")),
     ("topology", "topology", _SAME_OPTION.format("topology", "TOPOLOGY")),
-    ("secret", "whether LIGHTNING_RING_SECRET is set", "Set it on every host, or on none."),
 )
 
 _ABSENT = "nothing (another release)"
@@ -70,9 +69,7 @@ def numbered(ranks: Iterable[int]) -> str:
 
 
 def _shown(key: str, card: Card) -> str:
-    if key not in card:
-        return _ABSENT
-    return ("set" if card[key] else "not set") if key == "secret" else repr(card[key])
+    return repr(card[key]) if key in card else _ABSENT
 
 
 def _grouped(pairs: Iterable[tuple[str, Card]]) -> dict[str, list[Card]]:

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _FIRST_WARNING_SECONDS = 10
+_STARTING_SECONDS = 55  # for ranks that are known to be on their way
 _TICK_SECONDS = 0.05
 
 # Called during every wait. A launcher that knows a rank will never come sets one that raises.
@@ -18,9 +19,9 @@ class WaitingWarning(RuntimeWarning):
     """Says for whom set-up is waiting. They may yet come."""
 
 
-def warning_delay(timeout: float) -> float:
+def warning_delay(timeout: float, *, starting: bool = False) -> float:
     """How long set-up waits in silence before it says for whom."""
-    return min(_FIRST_WARNING_SECONDS, timeout / 2)
+    return min(_STARTING_SECONDS if starting else _FIRST_WARNING_SECONDS, timeout / 2)
 
 
 class Errand(Generic[T]):

@@ -1,11 +1,17 @@
-"""Which rank this process is, by the environment that its launcher left."""
+"""Which rank this process is, and what is known of the others, by its launcher's environment."""
 
 import os
 import re
+import subprocess
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from lightning_ringstrategy.backend import handover
 
 # SLURM gives the numbers from here up to steps that are not srun's, such as salloc's shell.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_MPI_LOCAL_SIZES = ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,36 @@ def launched() -> Launch | None:
     if outer and number("WORLD_SIZE") <= outer.world_size:
         return outer
     return _read("hand", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+
+
+def started_together(world_size: int) -> Sequence[int]:
+    """The ranks that were started with this one."""
+    launch = launched()
+    if launch and launch.launcher != "hand" and launch.world_size == world_size:
+        return range(world_size)
+    return handover.current.ranks if handover.current else []
+
+
+def is_on_one_machine(world_size: int) -> bool:
+    """Whether the launcher says that it has started every rank here."""
+    if handover.current and len(handover.current.ranks) == world_size:
+        return True
+    launch = launched()
+    if not launch or launch.world_size != world_size:
+        return world_size == 1
+    if launch.launcher == "srun":
+        return os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    names = _MPI_LOCAL_SIZES if launch.launcher == "mpirun" else ["LOCAL_WORLD_SIZE"]
+    return world_size == 1 or str(world_size) in map(os.environ.get, names)
+
+
+def machine() -> str:
+    """Ranks can share memory when they share a boot and a network namespace."""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]
+        return subprocess.check_output(command, text=True).strip()
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def number(variable: str, default: int | None = None) -> int:

@@ -1,14 +1,19 @@
 """Ranks meet through the c10d store, and each leaves with every rank's card.
 
-Keys outlive a process group, so any of them may be left from an earlier one. Rank 0 therefore names
-each meeting afresh, and a rank believes only a roster that holds the random mark on its own card.
-For the same reason a process counts as present only while it is seen to advance a counter.
+Anyone may read or write the store, so every value is signed with the job's secret. Keys also
+outlive a process group. Rank 0 therefore names each meeting afresh, and a rank believes only a
+roster that holds the random mark on its own card. A process counts as present only while it is
+seen to advance a counter.
 
-Every release keeps the keys "meeting", "card", "roster" and "left", so that two different releases
-get far enough to say that they differ.
+    meeting                    rank 0's notice: the meeting's name, and which job it is for
+    arrivals                   the marks of those who wait
+    <meeting>/card/<mark>      a claim to a seat
+    <meeting>/roster           the claims that rank 0 has taken
+    <meeting>/read/<mark>      that process has the roster
+    alive/<index>              a sign of life, for naming the absent
 """
 
-import json
+import math
 import secrets
 import threading
 import time
@@ -16,28 +21,42 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 from torch.distributed import DistError, Store, is_initialized
 
-from lightning_ringstrategy.backend import roster
+from lightning_ringstrategy.backend import other_jobs, roster
+from lightning_ringstrategy.backend.admission import Admission
 from lightning_ringstrategy.backend.agreement import Card as Card
 from lightning_ringstrategy.backend.agreement import labels, numbered
 from lightning_ringstrategy.backend.errand import Errand, WaitingWarning, warning_delay
-from lightning_ringstrategy.backend.store import served_by_rank_0
-from lightning_ringstrategy.errors import PeerLostError, RingError
+from lightning_ringstrategy.backend.job_identity import identify, is_same_job
+from lightning_ringstrategy.backend.roll_call import RollCall
+from lightning_ringstrategy.backend.secret import Secret, Source
+from lightning_ringstrategy.backend.signed_store import SignedStore
+from lightning_ringstrategy.backend.store import endpoint, is_served_here, root, served_by_rank_0
+from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError
 
-# How long rank 0 waits for others who are to hear of a fault, or to show that they are alive.
-_GRACE_SECONDS = 5.0
-# How long it waits for a process that has reached the store, and may be one too many.
-_STRAGGLER_SECONDS = 0.5
+# How long rank 0 waits for the others to read the roster.
+_READ_SECONDS = 5.0
 # How long past `timeout` a store may take to answer.
 _STORE_SECONDS = 2.0
+# How long a rank bears with another job's notice, and with its own job's full roster.
+_OTHER_JOB_SECONDS, _SURPLUS_SECONDS = 2.0, 10.0
+# How long rank 0 keeps a seat for which only a host without its secret file has come.
+_NO_SECRET_SECONDS = 30.0
+
+# The notice again, where every prefix of the store finds it. Only the process that serves the store
+# writes it, so it is never a dead job's.
+_OWNER = "ring/owner"
 
 
 def meet(
     store: Store,
     card: Card,
     *,
+    secret: Secret,
     rank: int,
     members: Sequence[int],
     timeout: timedelta,
@@ -50,22 +69,23 @@ def meet(
     """
     seconds = timeout.total_seconds()
     card = {**card, "mark": secrets.token_hex(16), "seat": roster.seat(rank, members)}
-    visit = _Visit(store, card, members, seconds)
+    visit = _Visit(store, secret, card, members, seconds)
+
+    def watch_and_warn() -> None:
+        watch()
+        visit.warn_if_due()
+
     # The store's calls ignore Ctrl-C, and never return if its host freezes or drops off.
     with Errand(visit.run) as errand:
-        if not errand.ends_by(warning_delay(seconds), watch):
-            visit.warn()
-        if not errand.ends_by(seconds + _STORE_SECONDS, watch):
+        if not errand.ends_by(seconds + _STORE_SECONDS, watch_and_warn):
             raise silent_store(labels([card["seat"]]))
         cards = errand.result()
-    try:
-        roster.check_roster(cards)
-        check(cards)
-    except Exception:
-        with Errand(lambda abandoned: visit.leave(cards, abandoned)) as errand:
-            errand.ends_by(_GRACE_SECONDS)
-        raise
-    return bytes.fromhex(cards[0]["mark"]), cards
+    if rank == 0:
+        with Errand(partial(visit.await_readers, cards)) as lingering:
+            lingering.ends_by(_READ_SECONDS)
+    roster.check_roster(cards)
+    check(cards)
+    return secret.derive(f"token {cards[0]['mark']}")[:16], cards
 
 
 def silent_store(who: str) -> PeerLostError:
@@ -80,188 +100,206 @@ def silent_store(who: str) -> PeerLostError:
 class _Visit:
     """One process's part in a meeting."""
 
-    def __init__(self, store: Store, card: Card, members: Sequence[int], seconds: float) -> None:
-        self._store, self._card, self._members, self._seconds = store, card, members, seconds
+    def __init__(
+        self, store: Store, secret: Secret, card: Card, members: Sequence[int], seconds: float
+    ) -> None:
+        self._plain_store, self._store = store, SignedStore(store, secret.key)
+        self._root = SignedStore(root(store), secret.key)
+        self._secret, self._card, self._members, self._seconds = secret, card, members, seconds
         self._index: int = card["seat"]["index"]
+        self._who = labels([card["seat"]])
+        # A fresh secret, or a default group that has met, already proves the job.
+        proven = is_initialized() or secret.source is Source.LAUNCHER
+        self._job = None if proven else identify(secret, members[self._index])
+        self._roll = RollCall(self._store, self._index, members, self._job)
         self._start = time.monotonic()
-        # The seats that have shown no sign of life, with their counters when first read.
-        self._silent: dict[int, int] | None = None
-        self._next_roll_call = self._roll_call_seconds = min(0.5, seconds / 8)
-        self._meeting_seen = False
+        self._roll_call_seconds = min(0.5, seconds / 8)
+        self._round_trip = math.inf
+        self._meetings: dict[str, bool] = {}  # the others' that it has seen, and if they are open
+        self._own_meeting = secrets.token_hex(8) if self._index == 0 else None
         self._advice = ""
+        self._warned: set[str] = set()
+        self._obstacle: tuple[str, float, object] | None = None  # its text, first time and record
 
     def run(self, abandoned: threading.Event) -> list[Card]:
         try:
-            cards = self._host(abandoned) if self._index == 0 else None
-            return cards or self._attend(abandoned)
+            return self._host(abandoned) if self._own_meeting else self._attend(abandoned)
         except DistError as error:
             raise self._store_lost(error) from error
 
-    def warn(self) -> None:
+    def warn_if_due(self) -> None:
         # Before the first roll call is answered, it is the store's host that is awaited.
-        if absent := [0] if self._silent is None else self._absent():
+        absent = self._absent() if self._roll.called else [0]
+        advice = self._explanation()
+        delay = warning_delay(self._seconds, starting=not advice and self._roll.started(absent))
+        if absent and advice not in self._warned and time.monotonic() - self._start >= delay:
+            self._warned.add(advice)
             message = (
-                f"{labels([self._card['seat']])} is waiting at set-up for {numbered(absent)}, "
-                f"for up to {self._seconds:g} s. {self._advice}"
+                f"{self._who} is waiting at set-up for {numbered(absent)}, "
+                f"for up to {self._seconds:g} s. {advice}"
             )
-            warnings.warn(message.rstrip(), WaitingWarning, stacklevel=3)
+            warnings.warn(message.rstrip(), WaitingWarning, stacklevel=1)
 
-    def leave(self, cards: list[Card], abandoned: threading.Event) -> None:
-        """The store may die with rank 0, which therefore stays until the others know why."""
-        keys = [f"{card['mark']}/left" for card in cards]
+    def await_readers(self, cards: list[Card], abandoned: threading.Event) -> None:
+        """The store may die with rank 0, which therefore stays until the others have the roster."""
+        meeting, start = self._own_meeting, time.monotonic()
+        if any(self._meetings.values()):  # a rival rank 0's roster may be the one that they read
+            abandoned.wait(self._roll_call_seconds)
+            return
+        unread = [card["mark"] for card in cards if card["mark"] != self._card["mark"]]
         with suppress(DistError):
-            self._store.add(f"{self._card['mark']}/left", 1)
-            while self._index == 0 and not self._store.check(keys) and not abandoned.wait(0.01):
-                pass
+            while unread := [m for m in unread if not self._store.get(f"{meeting}/read/{m}")]:
+                if abandoned.wait(_pause(time.monotonic() - start)):
+                    return
+                self._store.put(f"{meeting}/roster", cards)  # in case it has been overwritten
 
-    def _host(self, abandoned: threading.Event) -> list[Card] | None:
-        """None if another process opens a meeting too: this one then claims rank 0 there."""
-        meeting = secrets.token_hex(8)
-        door = _Door(self._store, meeting, self._card)
-        self._store.set("meeting", meeting)
-        self._meeting_seen = True
-        for _ in self._polls(abandoned):
-            cards = door.admit()
-            if self._store.get("meeting").decode() != meeting:
-                return None
-            if cards:
+    def _host(self, abandoned: threading.Event) -> list[Card]:
+        """Where two processes claim rank 0, each holds a meeting and comes to the other's."""
+        meeting = self._own_meeting
+        admission = Admission(self._store, f"{meeting}/card", self._card)
+        owns_store = not is_initialized() and is_served_here(self._plain_store)
+        for pulse, is_roll_call in self._polls(abandoned):
+            if cards := self._claim(pulse, is_roll_call):
+                return cards
+            notice = {"name": meeting, "job": self._job, "pulse": pulse}
+            self._store.put("meeting", notice)
+            if owns_store:
+                self._root.put(_OWNER, notice)
+            if cards := admission.admit():
+                break
+            if lacking := self._lacking_the_secret():
+                cards = admission.close(no_secret=lacking)
                 break
         else:
-            cards = door.close()
-            if absent := [self._members[index] for index in door.empty_seats()]:
-                cards[0] = {**cards[0], "absent": {"ranks": absent, "seconds": self._seconds}}
-        door.publish(cards)
+            absent = [self._members[index] for index in admission.empty_seats()]
+            lateness = {"ranks": absent, "seconds": self._seconds, "advice": self._explanation()}
+            cards = admission.close(absent=lateness if absent else None)
+        self._store.clear("arrivals")
+        self._store.put(f"{meeting}/roster", cards)
         return cards
 
     def _attend(self, abandoned: threading.Event) -> list[Card]:
-        store, mark = self._store, self._card["mark"]
-        store.add("arrivals", 1)
-        meeting = closed = None
-        for _ in self._polls(abandoned):
-            if meeting != closed and store.check([f"{meeting}/roster"]):
-                cards: list[Card] = json.loads(store.get(f"{meeting}/roster"))
-                if any(other["mark"] == mark for other in cards):
-                    return cards
-                closed, self._advice = meeting, roster.left_out(self._card["seat"], cards)
-            if store.check(["meeting"]) and (latest := store.get("meeting").decode()) != meeting:
-                meeting, self._meeting_seen, self._advice = latest, True, ""
-                text = json.dumps(self._card)
-                store.set(f"{meeting}/claim/{store.add(f'{meeting}/claims', 1)}", text)
-                store.set(f"{meeting}/card/{self._index}", text)
-        store.add(f"{mark}/left", 1)
-        raise roster.lateness(self._seconds, self._absent() or self._members[:1], self._advice)
+        self._store.append("arrivals", self._card["mark"])
+        for pulse, is_roll_call in self._polls(abandoned):
+            if cards := self._claim(pulse, is_roll_call):
+                return cards
+            if is_roll_call and self._job and not any(self._meetings.values()):
+                self._expect_own_job()
+        absent = self._absent() or self._members[:1]
+        raise roster.lateness(self._seconds, absent, self._explanation())
 
-    def _polls(self, abandoned: threading.Event) -> Iterator[None]:
+    def _claim(self, pulse: int, is_roll_call: bool) -> list[Card] | None:
+        """Claims this seat at the job's open meetings. Returns a roster that has the claim."""
+        store, mark = self._store, self._card["mark"]
+        asked = time.monotonic()
+        notice = store.get("meeting")
+        self._round_trip = min(self._round_trip, time.monotonic() - asked)
+        # Rosters first: the notice may be of the meeting after the one that took this claim.
+        for meeting in self._open_meetings():
+            if cards := store.get(f"{meeting}/roster"):
+                if any(other["mark"] == mark for other in cards):
+                    store.put(f"{meeting}/read/{mark}", True)
+                    return list(cards)
+                self._meetings[meeting] = False
+                if not self._own_meeting:
+                    self._advice = roster.left_out(self._card["seat"], cards)
+        known = (*self._meetings, self._own_meeting)
+        if is_new := bool(notice) and notice["name"] not in known and self._is_own_job(notice):
+            self._meetings[notice["name"]], self._advice = True, ""
+        card = {**self._card, "round_trip": round(self._round_trip, 3)}
+        for meeting in self._open_meetings():
+            store.put(f"{meeting}/card/{mark}", [card, pulse])
+        if is_new or (is_roll_call and self._open_meetings() and not self._is_listed()):
+            store.append("arrivals", mark)
+        return None
+
+    def _open_meetings(self) -> list[str]:
+        return [name for name, is_open in self._meetings.items() if is_open]
+
+    def _is_listed(self) -> bool:
+        return self._card["mark"] in self._store.entries("arrivals")
+
+    def _is_own_job(self, notice: dict[str, Any]) -> bool:
+        return not self._job or not notice["job"] or is_same_job(self._job, notice["job"])
+
+    def _polls(self, abandoned: threading.Event) -> Iterator[tuple[int, bool]]:
+        """Yields a rising number, and whether the roll has just been called."""
+        pulse, next_call = 0, self._roll_call_seconds
         while True:
-            self._store.add(f"{self._card['mark']}/alive", 1)
-            self._store.add(f"alive/{self._index}", 1)
-            yield
+            pulse += 1
+            self._roll.answer(pulse)
             waited = time.monotonic() - self._start
-            if waited >= min(self._next_roll_call, self._seconds):
-                self._call_the_roll()
-                self._next_roll_call = waited + self._roll_call_seconds
+            is_due = waited >= min(next_call, self._seconds)
+            # On a slow link the roll takes long, and a healthy meeting is over in a few trips.
+            if is_due := is_due and (waited >= self._seconds or waited > 8 * self._round_trip):
+                self._roll.call()
+                took = time.monotonic() - self._start - waited
+                next_call = waited + max(self._roll_call_seconds, 3 * took)
+            yield pulse, is_due
             if waited >= self._seconds:
                 return
-            if abandoned.wait(min(0.1, 0.0005 + waited / 10)):
+            if abandoned.wait(_pause(waited)):
                 raise InterruptedError
 
-    def _call_the_roll(self) -> None:
-        """Needs no rank 0, which under a plain `init_process_group` is held up inside torch."""
-        seats = set(range(len(self._members))) - {self._index}
-        before = self._silent
-        now = {i: self._store.add(f"alive/{i}", 0) for i in (seats if before is None else before)}
-        self._silent = {i: count for i, count in now.items() if (before or now)[i] == count}
+    def _expect_own_job(self) -> None:
+        """Raises once it is sure that a running job has the store, and no seat for this process."""
+        notice, foreign = self._root.inspect(_OWNER)
+        if not (is_owner := bool(notice or foreign)):
+            notice, foreign = self._store.inspect("meeting")
+        rank, (host, where) = self._members[self._index], endpoint(self._plain_store)
+        patience = _OTHER_JOB_SECONDS
+        if foreign:
+            error = other_jobs.other_secret(self._who, rank, self._secret, host, where)
+        elif notice and not self._is_own_job(notice):
+            error = other_jobs.other_job(self._who, rank, where)
+        elif is_owner and self._advice:
+            text = f"{self._who} found no place at {where}.\n{self._advice}"
+            error, patience = MismatchError(text, [rank]), _SURPLUS_SECONDS
+        else:
+            self._obstacle = None
+            return
+        now, record = time.monotonic(), foreign or notice
+        if not self._obstacle or self._obstacle[0] != str(error):
+            self._obstacle = str(error), now, record
+        _, since, first_record = self._obstacle
+        # A store that outlives its jobs may hold a dead one's notice, which stands still.
+        is_running = is_owner or record != first_record
+        if is_running and now - since >= min(patience, self._seconds / 4):
+            raise error
+
+    def _lacking_the_secret(self) -> list[int]:
+        """A file that was never copied is the likely cause. A secret that was set is in place."""
+        if self._secret.source is not Source.FILE:
+            return []
+        return self._roll.from_other_hosts(min(_NO_SECRET_SECONDS, self._seconds / 2))
+
+    def _explanation(self) -> str:
+        if turned_away := self._roll.turned_away():
+            return self._advice or other_jobs.turned_away(turned_away)
+        return self._advice
 
     def _held_in_torch(self) -> bool:
         """torch's own store keeps rank 0 from the first meeting until all the others connect."""
-        return not (self._meeting_seen or is_initialized()) and served_by_rank_0(self._store)
+        begun = self._own_meeting or self._meetings or is_initialized()
+        return not begun and served_by_rank_0(self._plain_store)
 
     def _absent(self) -> list[int]:
-        silent = sorted(self._silent or ())
+        silent = self._roll.silent()
         if len(silent) > 1 and self._held_in_torch():
-            silent = [index for index in silent if index != 0]
-        return [self._members[index] for index in silent]
+            return [rank for rank in silent if rank != 0]
+        return silent
 
     def _store_lost(self, error: DistError) -> RingError:
         waited, absent = time.monotonic() - self._start, self._absent()
         if self._held_in_torch() and waited > 3 * self._roll_call_seconds and any(absent):
             return roster.lateness(round(waited, 1), absent, "Then rank 0 closed its store.")
+        advice = self._obstacle[0] if self._obstacle else self._advice
         return PeerLostError(
-            f"{labels([self._card['seat']])} lost the store during set-up: "
-            f"{str(error).splitlines()[0]}\n"
-            f"{self._advice or 'Rank 0 usually hosts it; look at the output of that rank.'}",
+            f"{self._who} lost the store during set-up: {str(error).splitlines()[0]}\n"
+            f"{advice or 'Rank 0 usually hosts it; look at the output of that rank.'}",
             [0],
         )
 
 
-class _Door:
-    """Rank 0 takes the claims to a meeting's seats, and decides when it has them all."""
-
-    def __init__(self, store: Store, meeting: str, card: Card) -> None:
-        self._store, self._meeting = store, meeting
-        self._seats = [f"{meeting}/card/{index}" for index in range(card["seat"]["size"])]
-        self._claims = [card]
-        self._latest = time.monotonic()
-        self._pulses: dict[str, int] | None = None  # at the latest claim, if claims conflict
-        self._earlier_arrivals = int(store.get("admitted")) if store.check(["admitted"]) else 0
-        store.set(self._seats[0], json.dumps(card))
-
-    def admit(self) -> list[Card] | None:
-        """The roster, once there is nobody left to wait for."""
-        full = self._store.check(self._seats)  # first, as a claim is written before its seat
-        self._read_claims()
-        quiet = time.monotonic() - self._latest
-        arrivals = self._store.add("arrivals", 0) - self._earlier_arrivals
-        if arrivals >= len(self._claims) and quiet < _STRAGGLER_SECONDS:
-            return None
-        if self._pulses is None:
-            return self._roster(self._claims) if full else None
-        if quiet > _GRACE_SECONDS:
-            alive = self._alive()
-            return self._roster(alive) if full or roster.conflict(alive) else None
-        enough = len(self._claims) >= max(card["seat"]["size"] for card in self._claims)
-        settled = enough and (full or quiet > _GRACE_SECONDS / 5)
-        return self.close() if settled and len(self._alive()) == len(self._claims) else None
-
-    def close(self) -> list[Card]:
-        return self._roster(self._alive())
-
-    def empty_seats(self) -> list[int]:
-        return [index for index, key in enumerate(self._seats) if not self._store.check([key])]
-
-    def publish(self, cards: list[Card]) -> None:
-        self._store.set("admitted", str(self._store.add("arrivals", 0)))
-        self._store.set(f"{self._meeting}/roster", json.dumps(cards))
-
-    def _read_claims(self) -> None:
-        known = len(self._claims)
-        count = self._store.add(f"{self._meeting}/claims", 0)
-        for number in range(known, count + 1):
-            # One that is not written yet may never be, if its process was killed.
-            key = f"{self._meeting}/claim/{number}"
-            if not self._store.check([key]):
-                break
-            self._claims.append(json.loads(self._store.get(key)))
-        if len(self._claims) > known:
-            self._latest = time.monotonic()
-            if roster.conflict(self._claims):
-                self._pulses = {card["mark"]: self._pulse(card) for card in self._claims[1:]}
-
-    def _alive(self) -> list[Card]:
-        """The claims, less any that a rank left behind before it was started again."""
-        pulses = self._pulses or {}
-        return [
-            card
-            for side in roster.by_seat(self._claims).values()
-            for card in [c for c in side if pulses.get(c["mark"]) != self._pulse(c)] or side[-1:]
-        ]
-
-    def _pulse(self, card: Card) -> int:
-        return self._store.add(f"{card['mark']}/alive", 0)
-
-    def _roster(self, claims: list[Card]) -> list[Card]:
-        seats = roster.by_seat(claims)
-        for index, key in enumerate(self._seats):
-            if index not in seats and self._store.check([key]):  # a rank of an older release
-                seats[index] = [json.loads(self._store.get(key))]
-        return [card for index in sorted(seats) for card in seats[index]]
+def _pause(waited: float) -> float:
+    return min(0.1, 0.0005 + waited / 10)

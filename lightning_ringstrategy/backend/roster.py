@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterable, Sequence
 
 from lightning_ringstrategy.backend.agreement import Card, expect_same, numbered
+from lightning_ringstrategy.backend.other_jobs import no_shared_secret
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
 
 _FIND_THE_ABSENT = (
@@ -34,7 +35,6 @@ def by_seat(cards: Iterable[Card]) -> dict[int, list[Card]]:
 
 
 def conflict(cards: Sequence[Card]) -> MismatchError | None:
-    cards = [card for card in cards if "seat" in card]  # an older release claims none
     seats = [card["seat"] for card in cards]
     try:
         if any(each["members"] for each in seats):
@@ -64,7 +64,9 @@ def check_roster(cards: Sequence[Card]) -> None:
     if error := conflict(cards):
         raise error
     if absent := cards[0].get("absent"):
-        raise lateness(absent["seconds"], absent["ranks"])
+        raise lateness(absent["seconds"], absent["ranks"], absent["advice"])
+    if ranks := cards[0].get("no_secret"):
+        raise MismatchError(no_shared_secret(ranks), ranks)
 
 
 def lateness(seconds: float, ranks: Sequence[int], advice: str = "") -> RingTimeoutError:
@@ -74,14 +76,15 @@ def lateness(seconds: float, ranks: Sequence[int], advice: str = "") -> RingTime
 
 def left_out(own: Card, cards: Sequence[Card]) -> str:
     """What a roster without this process may mean. Only the user knows if its job still runs."""
-    seats = [card["seat"] for card in cards if "seat" in card]
-    if not seats or "absent" in cards[0] or _process(own) in map(_process, seats):
+    seats = [card["seat"] for card in cards]
+    failed = cards[0].get("absent") or cards[0].get("no_secret") or conflict(cards)
+    if failed or _process(own) in map(_process, seats):
         return ""
     holders = [_process(each) for each in seats if each["index"] == own["index"]]
     holder = f"{holders[0]} as rank {own['rank']}" if holders else f"no rank {own['rank']}"
     return (
         f"A job of {len(cards)} ranks has already met at this store, with {holder}. If it is still "
-        "running, this process is one too many: check its RANK, WORLD_SIZE and MASTER_PORT."
+        "running, this process is one too many, or of another job that needs its own MASTER_PORT."
     )
 
 

@@ -4,8 +4,6 @@ import ctypes
 import os
 import secrets
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +15,10 @@ from torch.distributed import Store
 from lightning_ringstrategy import _core
 from lightning_ringstrategy.backend import topology
 from lightning_ringstrategy.backend.agreement import Card, check_cards
+from lightning_ringstrategy.backend.launch import machine
 from lightning_ringstrategy.backend.rendezvous import meet
+from lightning_ringstrategy.backend.secret import Secret, Source, find_secret
+from lightning_ringstrategy.backend.store import close_to_other_hosts, dialled_address
 from lightning_ringstrategy.backend.survey import Path, survey
 from lightning_ringstrategy.backend.topology import Layout, Link, transport_between
 from lightning_ringstrategy.errors import PeerLostError
@@ -26,7 +27,6 @@ from lightning_ringstrategy.options import Settings
 # A call that stands still for this long brings a warning.
 WARN_AFTER_SECONDS = 60.0
 
-_SECRET = "LIGHTNING_RING_SECRET"
 _WORLD = 0  # in place of a group's id
 _INTERFACES_BYTES = 256
 _VERDICT_SECONDS = 3  # the longest that an inquiry takes
@@ -40,7 +40,9 @@ class Wiring:
     uses_tcp: bool
     links: tuple[Link, ...]
     description: str
-    # For subgroups, which share the default group's listeners.
+    tunnels: tuple[str, ...]  # to which this host keeps, as MASTER_ADDR lies in them
+    # For subgroups, which share the default group's secret and listeners.
+    secret: Secret | None
     local_name: str
     order: list[int]
     paths: list[list[Path]] = field(repr=False)
@@ -62,13 +64,17 @@ def connect(
     local_name = parent.local_name if parent else f"ring-{secrets.token_hex(12)}"
     card = _card(settings, members, rank, local_name, parent)
     token, cards = secrets.token_bytes(16), [card]
+    secret = parent.secret if parent else None
     listeners = []
     if len(members) > 1:
+        secret = secret or find_secret(trust_network=settings.trust_network)
+        card["dialled"] = dialled_address(store)
         if not parent:
             listeners.append(_core.Listener.local(local_name))
         token, cards = meet(
             store,
             card,
+            secret=secret,
             rank=rank,
             members=members,
             timeout=settings.timeout,
@@ -76,7 +82,12 @@ def connect(
             watch=watch,
         )
 
+    one_machine = len({other["machine"] for other in cards}) == 1
+    if one_machine and not parent and rank == 0 and not settings.advertise:
+        close_to_other_hosts(store, [other.get("dialled") for other in cards])
+
     uses_tcp = topology.uses_tcp(cards)
+    tunnels: tuple[str, ...] = ()
     order = list(range(len(cards)))
     paths: list[list[Path]] = [[] for _ in cards]
     if uses_tcp and parent and all(other["inherits_network"] for other in cards):
@@ -84,19 +95,21 @@ def connect(
         paths = [parent.paths[member] for member in members]
     elif uses_tcp:
         network = survey(store, cards, rank=rank, settings=settings, token=token, watch=watch)
-        listeners.append(_core.Listener.adopt(network.listener.detach()))
-        order, paths = network.order, network.paths
+        listeners += [_core.Listener.adopt(each.detach()) for each in network.listeners]
+        order, paths, tunnels = network.order, network.paths, network.tunnels
 
     layout = Layout(cards, order)
     routes = [_route(card, other, ways) for other, ways in zip(cards, paths, strict=True)]
     peer_timeout = settings.peer_timeout.total_seconds()
-    if not parent and len(members) > 1:
+    if secret and not parent:
+        # A handshake shows the token, so a network needs a proof that cannot be played back.
+        is_exposed = not one_machine and secret.source is not Source.NONE
         world.open(
             rank=members[rank],
             routes=routes,
             order=[members[index] for index in order],
             token=list(token),
-            secret=os.fsencode(os.environ.get(_SECRET, "")),
+            secret=secret.derive(f"links {token.hex()}") if is_exposed else b"",
             peer_timeout=peer_timeout,
             warn_after=WARN_AFTER_SECONDS,
         )
@@ -128,6 +141,8 @@ def connect(
         uses_tcp=uses_tcp,
         links=links,
         description=layout.describe(links),
+        tunnels=tunnels,
+        secret=secret,
         local_name=local_name,
         order=order,
         paths=paths,
@@ -147,15 +162,6 @@ def verdict_first(parent: Wiring | None, members: Sequence[int]) -> Iterator[Non
         raise
 
 
-def machine() -> str:
-    """Ranks can share memory when they share a boot and a network namespace."""
-    if sys.platform == "darwin":
-        command = ["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]
-        return subprocess.check_output(command, text=True).strip()
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
-
-
 def _card(
     settings: Settings, members: Sequence[int], rank: int, local_name: str, parent: Wiring | None
 ) -> Card:
@@ -167,7 +173,6 @@ def _card(
         "size": len(members),
         "transport": settings.transport,
         "topology": settings.topology,
-        "secret": bool(os.environ.get(_SECRET)),
         "rank": members[rank],
         "host": socket.gethostname(),
         "machine": machine(),

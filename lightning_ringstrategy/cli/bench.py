@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lightning_ringstrategy.backend.agreement import Card
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.backend.survey.interfaces import LOOPBACK
+from lightning_ringstrategy.backend.interfaces import LOOPBACK
 from lightning_ringstrategy.backend.topology import counted
 from lightning_ringstrategy.cli import units
 from lightning_ringstrategy.cli.collectives import sample, verify

@@ -5,9 +5,10 @@ import os
 import platform
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import timedelta
 from difflib import get_close_matches
 from functools import partial
@@ -18,13 +19,15 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend import job_identity, secret
 from lightning_ringstrategy.backend.agreement import Card, expect_same, labels
 from lightning_ringstrategy.backend.errand import Errand
 from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.backend.interfaces import Address, offered, own_addresses
+from lightning_ringstrategy.backend.launch import machine
 from lightning_ringstrategy.backend.rendezvous import meet
 from lightning_ringstrategy.backend.store import open_store
-from lightning_ringstrategy.backend.survey.interfaces import offered, own_addresses
-from lightning_ringstrategy.backend.wiring import machine
+from lightning_ringstrategy.backend.tunnels import is_tunnel
 from lightning_ringstrategy.cli.place import Place
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
@@ -33,8 +36,8 @@ from lightning_ringstrategy.options import RingOptions, Settings, resolve
 T = TypeVar("T")
 
 _PREFIX = "LIGHTNING_RING_"
-_SECRET = f"{_PREFIX}SECRET"
-_VARIABLES = [*(_PREFIX + field.name.upper() for field in fields(RingOptions)), _SECRET]
+_OPTIONS = [_PREFIX + field.name.upper() for field in fields(RingOptions)]
+_VARIABLES = [*_OPTIONS, job_identity.VARIABLE, secret.VARIABLE]
 _PACKAGE = "lightning-ringstrategy"
 # From less than any packet to more than any.
 _PROBE_BYTES = [2**power for power in range(9, 17)]
@@ -44,22 +47,22 @@ def join(place: Place, options: RingOptions, report: Report) -> tuple[RingGroup,
     """The default group, and a card that describes each rank."""
     with report.step("environment") as step:
         settings = resolve(options)
-        step.summary = _environment(place, report)
+        step.summary = _environment(place, settings, report)
     with report.step("store") as step:
-        store = open_store(
-            place.address, place.port, place.rank, place.world_size, settings.timeout
-        )
+        store = open_store(place.address, place.port, place.rank, place.world_size, settings)
         cards = _roll_call(store, place, settings)
         step.summary = f"{labels(cards)} met at {place.address}, port {store.port}"
     with report.step("versions") as step:
         one_release = partial(_expect_one_version, _PACKAGE)
-        cards = _meet(store, place, _describe_this_rank(), settings.timeout, one_release)
+        cards = _meet(store, place, _describe_this_rank(), settings, one_release)
         report.facts["ranks"] = cards
         step.summary = _compare_versions(cards, report)
     with report.step("ring") as step:
         os.environ.update(MASTER_ADDR=place.address, MASTER_PORT=str(store.port))
         group = bounded("the ring's set-up", settings, lambda: _open_ring(store, place, options))
         step.summary = group.description.removeprefix("ring: ")
+        if group.wiring.tunnels:
+            step.summary += f"\n{_way_out_of_tunnel(group.wiring.tunnels, cards)}"
     return group, cards
 
 
@@ -75,7 +78,7 @@ def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
         return errand.result()
 
 
-def _environment(place: Place, report: Report) -> str:
+def _environment(place: Place, settings: Settings, report: Report) -> str:
     host = socket.gethostname()
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_PREFIX) and v}
     for name in variables.keys() - _VARIABLES:
@@ -90,9 +93,11 @@ def _environment(place: Place, report: Report) -> str:
     ]
     if place.launcher != "--ranks" and place.address == "127.0.0.1":
         lines.append("MASTER_ADDR is unset or 127.0.0.1, so only this host's ranks can meet")
+    lines.append(f"it has {secret.find_secret(trust_network=settings.trust_network).origin}")
     for name in _VARIABLES:
         if name in variables:
-            lines.append(f"{name} is set" if name == _SECRET else f"{name}={variables[name]}")
+            is_secret = name == secret.VARIABLE
+            lines.append(f"{name} is set" if is_secret else f"{name}={variables[name]}")
     return "\n".join(lines)
 
 
@@ -100,7 +105,7 @@ def _meet(
     store: dist.Store,
     place: Place,
     facts: Card,
-    timeout: timedelta,
+    settings: Settings,
     check: Callable[[list[Card]], None],
 ) -> list[Card]:
     """Every rank's facts. What `check` raises, all ranks raise before the store can close."""
@@ -108,9 +113,10 @@ def _meet(
     _, cards = meet(
         dist.PrefixStore("lightning-ring", store),
         card,
+        secret=secret.find_secret(trust_network=settings.trust_network),
         rank=place.rank,
         members=range(place.world_size),
-        timeout=timeout,
+        timeout=settings.timeout,
         check=check,
         watch=lambda: None,
     )
@@ -121,14 +127,16 @@ def _roll_call(store: dist.TCPStore, place: Place, settings: Settings) -> list[C
     if lost := _first_size_lost(store, place.rank, settings):
         # Its short card tells the others. Their reply may well be too long to arrive.
         with suppress(RingError):
-            _meet(store, place, {"lost": lost}, timedelta(seconds=1), _expect_no_black_hole)
+            briefly = replace(settings, timeout=timedelta(seconds=1))
+            _meet(store, place, {"lost": lost}, briefly, _expect_no_black_hole)
         _expect_no_black_hole([{"rank": place.rank, "host": socket.gethostname(), "lost": lost}])
-    return _meet(store, place, {}, settings.timeout, _expect_no_black_hole)
+    return _meet(store, place, {}, settings, _expect_no_black_hole)
 
 
 def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int | None:
     """A path that drops large packets would stall the meeting itself, with no word of why."""
-    passed: list[int] = []
+    passed: list[tuple[int, float]] = []  # each size, and when it came back
+    start = time.monotonic()
 
     def probe(_: threading.Event) -> None:
         # A connection that loses a packet is of no more use.
@@ -136,13 +144,19 @@ def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int
         for size in _PROBE_BYTES:
             spare.set(f"lightning-ring/probe/{rank}", "x" * size)
             spare.get(f"lightning-ring/probe/{rank}")
-            passed.append(size)
+            passed.append((size, time.monotonic() - start))
 
+    # Rank 0 has to hear of a loss before it gives up.
+    patience = min(settings.peer_timeout, settings.timeout / 2).total_seconds()
     with Errand(probe) as errand:
-        # Rank 0 has to hear of it before it gives up.
-        ended = errand.ends_by(min(settings.peer_timeout, settings.timeout / 2).total_seconds())
-    # Any other trouble with the store is the meeting's to name.
-    return None if ended or not passed else 2 * passed[-1]
+        latest = 0.0
+        while not errand.ends_by(latest + patience):
+            if not passed:  # any other trouble with the store is the meeting's to name
+                return None
+            if latest == passed[-1][1]:
+                return 2 * passed[-1][0]
+            latest = passed[-1][1]
+    return None
 
 
 def _expect_no_black_hole(cards: Sequence[Card]) -> None:
@@ -160,6 +174,7 @@ def _expect_no_black_hole(cards: Sequence[Card]) -> None:
 def _describe_this_rank() -> Card:
     return {
         "machine": machine(),
+        "open_links": {a.subnet: a.ip for a in _open_addresses()},
         "platform": f"{platform.system()} {platform.machine()}",
         "kernels": _core.KERNELS,
         "versions": {
@@ -169,6 +184,28 @@ def _describe_this_rank() -> Card:
             "Python": ".".join(platform.python_version_tuple()[:2]),
         },
     }
+
+
+def _open_addresses() -> list[Address]:
+    addresses = offered(own_addresses(), None)
+    return [a for a in addresses if a.up and not a.link_local and not is_tunnel(a.interface)]
+
+
+def _way_out_of_tunnel(tunnels: Sequence[str], cards: Sequence[Card]) -> str:
+    hosts = list({card["machine"]: card["open_links"] for card in cards}.values())
+    # An address that two hosts have is on a bridge of each, such as Docker's.
+    shared = [
+        subnet
+        for subnet in hosts[0]
+        if len({links.get(subnet) for links in hosts} - {None}) == len(hosts)
+    ]
+    lines = [f"the gradients stay in the tunnel {', '.join(tunnels)}, where MASTER_ADDR lies"]
+    if names := shared or [address.interface for address in _open_addresses()]:
+        lines.append(
+            f"{names[0]} may be faster, but is not encrypted. To use it, set `interfaces` on every "
+            f"host:\n  LIGHTNING_RING_INTERFACES={names[0]}"
+        )
+    return "\n".join(lines)
 
 
 def _expect_one_version(name: str, cards: Sequence[Card]) -> None:

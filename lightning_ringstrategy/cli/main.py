@@ -8,12 +8,15 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
+from lightning_ringstrategy.backend import handover
 from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.backend.handover import Handover
 from lightning_ringstrategy.cli.arguments import parse
 from lightning_ringstrategy.cli.bench import bench
 from lightning_ringstrategy.cli.doctor import examine
@@ -44,9 +47,12 @@ def main(words: Sequence[str] | None = None) -> int:
             raise error
         report.conclude()
         return 1
+    told = Handover.for_ranks(own.rank, 1 + len(others), own.world_size)
+    # Its options may differ by host, and the ranks compare those that may not.
+    handover.current = told = replace(told, command=["lightning-ring", arguments.command])
     # Forking saves each rank the seconds that torch takes to load, but macOS does not bear it.
     process = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn").Process  # type: ignore[attr-defined]
-    children = [process(target=_run_child, args=(place, arguments)) for place in others]
+    children = [process(target=_run_child, args=(told, place, arguments)) for place in others]
     try:
         for child in children:
             child.start()
@@ -60,7 +66,8 @@ def main(words: Sequence[str] | None = None) -> int:
             child.join()
 
 
-def _run_child(place: Place, arguments: Namespace) -> NoReturn:
+def _run_child(told: Handover, place: Place, arguments: Namespace) -> NoReturn:
+    handover.current = told
     os._exit(_run_rank(place, arguments))
 
 

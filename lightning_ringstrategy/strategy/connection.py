@@ -12,8 +12,12 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.backend.interfaces import LOOPBACK
+from lightning_ringstrategy.backend.launch import machine
+from lightning_ringstrategy.backend.rendezvous import meet
+from lightning_ringstrategy.backend.secret import find_secret
 from lightning_ringstrategy.backend.store import open_store
-from lightning_ringstrategy.options import RingOptions, given, resolve
+from lightning_ringstrategy.options import RingOptions, Settings, given, resolve
 from lightning_ringstrategy.strategy import internals
 
 # Lightning leaves the default group open for the next run, and so this stays open beside it.
@@ -29,20 +33,49 @@ def open_default_group(
             f"torch.distributed is already running on {dist.get_backend()!r}, but this strategy "
             f"needs {backend!r}. Call torch.distributed.destroy_process_group() first."
         )
-    timeout = resolve(options).timeout
-    if backend != NAME:
-        device_id = device if device.type == "cuda" else None
-        internals.init_dist_connection(environment, backend, timeout=timeout, device_id=device_id)
-    elif not dist.is_initialized():
-        address, port = environment.main_address, environment.main_port
-        rank, size = environment.global_rank(), environment.world_size()
-        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-        # torch's own store would wait for every rank, and could not say which is missing.
-        store = open_store(address, port, rank, size, timeout)
+    if dist.is_initialized():
+        return
+    settings = resolve(options)
+    address, port = environment.main_address, environment.main_port
+    rank, size = environment.global_rank(), environment.world_size()
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    # torch's own store would wait for every rank, and could not say which is missing.
+    store, timeout = open_store(address, port, rank, size, settings), settings.timeout
+    if backend == NAME:
         dist.init_process_group(
             NAME, store=store, rank=rank, world_size=size, timeout=timeout, pg_options=options
         )
         rank_zero_info(f"distributed_backend={NAME}")
+    else:
+        internals.init_dist_connection(
+            environment,
+            backend,
+            store=_meet_for_other_backend(store, rank, size, settings),
+            timeout=timeout,
+            device_id=device if device.type == "cuda" else None,
+        )
+
+
+def _meet_for_other_backend(
+    store: dist.Store, rank: int, size: int, settings: Settings
+) -> dist.Store:
+    """Keeps two jobs apart, and a job on one machine to loopback. Returns the backend's store."""
+    if size == 1:
+        return store
+    _, cards = meet(
+        dist.PrefixStore("ring meeting", store),
+        {"machine": machine()},
+        secret=find_secret(trust_network=settings.trust_network),
+        rank=rank,
+        members=range(size),
+        timeout=settings.timeout,
+        check=lambda cards: None,
+        watch=lambda: None,
+    )
+    if len({card["machine"] for card in cards}) == 1:
+        for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+            os.environ.setdefault(variable, LOOPBACK)
+    return dist.PrefixStore(cards[0]["mark"], store)
 
 
 def gradient_group(options: RingOptions) -> dist.ProcessGroup:

@@ -15,8 +15,11 @@ from torch.distributed import DistError, PrefixStore, Store
 from lightning_ringstrategy.backend.agreement import labels
 from lightning_ringstrategy.backend.errand import Errand
 from lightning_ringstrategy.backend.rendezvous import meet
+from lightning_ringstrategy.backend.secret import find_secret
+from lightning_ringstrategy.backend.signed_store import SignedStore
 from lightning_ringstrategy.backend.store import open_store
 from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError, summary
+from lightning_ringstrategy.options import RingOptions, resolve
 
 _GRACE_SECONDS = 5
 _TICK_SECONDS = 0.05
@@ -30,14 +33,17 @@ class Lockstep:
     def __init__(
         self, job: int, *, address: str, port: int, rank: int, size: int, timeout: timedelta
     ) -> None:
+        settings = resolve(RingOptions(timeout=timeout))
+        secret = find_secret(trust_network=settings.trust_network)
         if (address, port) not in _stores:
-            _stores[address, port] = open_store(address, port, rank, size, timeout)
+            _stores[address, port] = open_store(address, port, rank, size, settings)
         store = PrefixStore("ring sweep", _stores[address, port])
         self._rank, self._size, self._seconds = rank, size, timeout.total_seconds()
         while True:
             token, cards = meet(
                 store,
                 {"job": job},
+                secret=secret,
                 rank=rank,
                 members=range(size),
                 timeout=timeout,
@@ -52,7 +58,7 @@ class Lockstep:
                 )
             if all(card["job"] == job for card in cards):
                 break
-        self._store = PrefixStore(token.hex(), store)
+        self._store = SignedStore.of_meeting(store, token)
         self._seats = [card["seat"] for card in cards]
 
     def expect_no_failure(self) -> None:
@@ -76,10 +82,10 @@ class Lockstep:
         store = self._store
         try:
             if error:
-                store.compare_set("failure", "", f"{self._rank} {summary(error)}")
-            store.add("ended", 1)
+                store.append("failures", [self._rank, summary(error)])
+            store.append("ended", self._rank)
             # After a failure, one of them may be gone for good.
-            while store.add("ended", 0) < self._size and not self._failure():
+            while not self._have_all("ended") and not self._failure():
                 if abandoned.wait(_TICK_SECONDS):
                     return None
             failure = self._failure()
@@ -87,14 +93,17 @@ class Lockstep:
             return PeerLostError(f"lost the store at the job's end: {summary(lost)}", [0])
         # The store may end with rank 0, which therefore stays until the others have read it.
         with suppress(DistError):
-            store.add("left", 1)
+            store.append("left", self._rank)
             end = time.monotonic() + _GRACE_SECONDS
-            while self._rank == 0 and store.add("left", 0) < self._size and time.monotonic() < end:
+            while self._rank == 0 and not self._have_all("left") and time.monotonic() < end:
                 time.sleep(_TICK_SECONDS)
         return failure
 
+    def _have_all(self, name: str) -> bool:
+        return len(self._store.entries(name)) == self._size
+
     def _failure(self) -> RingError | None:
-        if not self._store.check(["failure"]):
+        if not (failures := self._store.entries("failures")):
             return None
-        rank, _, text = self._store.get("failure").decode().partition(" ")
-        return PeerLostError(f"{labels([self._seats[int(rank)]])} failed: {text}", [int(rank)])
+        rank, text = failures[0]
+        return PeerLostError(f"{labels([self._seats[rank]])} failed: {text}", [rank])

@@ -5,8 +5,8 @@ import pytest
 from lightning_ringstrategy.backend.agreement import check_cards, numbered
 from lightning_ringstrategy.errors import MismatchError
 
-CARD = {"protocol": 2, "size": 4, "transport": "auto", "topology": "auto", "secret": False}
-OLDER = {"protocol": 1, "size": 4, "transport": "auto", "topology": "auto"}
+CARD = {"protocol": 2, "size": 4, "transport": "auto", "topology": "auto"}
+OLDER = {"protocol": 1, "size": 4, "transport": "auto"}
 
 
 def cards(*contents):
@@ -56,14 +56,6 @@ def test_a_card_may_lack_keys():
     text, ranks = refusal(cards(CARD, CARD, {**OLDER, "protocol": 2}))
     assert ranks == (2,)
     assert "same version" in text
-
-
-def test_a_secret_must_be_set_everywhere_or_nowhere():
-    check_cards(having("secret", True, True))
-    text, ranks = refusal(having("secret", True, False, True))
-    assert ranks == (1,)
-    assert "LIGHTNING_RING_SECRET" in text
-    assert "not set" in text
 
 
 def test_shm_is_refused_across_hosts():

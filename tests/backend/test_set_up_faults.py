@@ -1,76 +1,34 @@
 """Ranks that are missing, doubled or unlike at set-up, and keys left by earlier jobs."""
 
-import json
 import os
 import signal
 import socket
 import threading
 import time
-import warnings
 from datetime import timedelta
 
 import lightning.pytorch as pl
 import pytest
 import torch.distributed as dist
-from collective_checks import data, same, total
 from lightning.pytorch.demos.boring_classes import BoringModel
 from ranks import join_ring, outcomes, run
+from set_up import (
+    PATIENT,
+    arrivals,
+    claims_made,
+    failure,
+    file_store,
+    join,
+    line_up,
+    one_error,
+    sum_and_leave,
+    tcp_store,
+    wait_until,
+)
 
-from lightning_ringstrategy import RingOptions, RingStrategy, _core
-from lightning_ringstrategy.backend import rendezvous
-from lightning_ringstrategy.backend.agreement import check_cards
-from lightning_ringstrategy.backend.errand import WaitingWarning
-from lightning_ringstrategy.backend.store import open_store
-from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
-
-# Beyond the runner's deadline: a test that ends only by this timeout fails as a hang.
-PATIENT = 3600
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def line_up(folder, name, process, count):
-    """Keeps the time that processes take to start out of a short timeout."""
-    (folder / f"{name} {process}").touch()
-    wait_until(lambda: len(list(folder.glob(f"{name} *"))) == count)
-
-
-def tcp_store(rank, size):
-    return open_store("127.0.0.1", int(os.environ["MASTER_PORT"]), rank, size, 60)
-
-
-def file_store(folder):
-    return dist.FileStore(str(folder / "store"))
-
-
-def join(store, rank, size, timeout, **options):
-    options = RingOptions(timeout=timeout, **options)
-    dist.init_process_group("ring", store=store, rank=rank, world_size=size, pg_options=options)
-
-
-def sum_and_leave(rank, size):
-    dist.all_reduce(tensor := data(rank, 300))
-    same(tensor, total(size, 300))
-    dist.destroy_process_group()
-
-
-def failure(function, *args, **options):
-    """The error, and the warnings before it."""
-    with warnings.catch_warnings(record=True) as seen, pytest.raises(RingError) as caught:  # noqa: PT012
-        warnings.simplefilter("always")
-        function(*args, **options)
-    return caught.value, [str(w.message) for w in seen if w.category is WaitingWarning]
-
-
-def one_error(errors, kind, ranks):
-    assert {(type(error), error.ranks) for error in errors} == {(kind, ranks)}, errors
-    [text] = {str(error) for error in errors}
-    return text
+from lightning_ringstrategy import RingStrategy, _core
+from lightning_ringstrategy.backend import admission, rendezvous
+from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingTimeoutError
 
 
 def miss_two_of_five(process, transport, folder):
@@ -149,18 +107,14 @@ def claim(process, claims, folder):
     rank, size = claims[process]
     socket.gethostname = lambda: f"node-{process}"
     if len(claims) == 2:  # too few for either size, so rank 0 waits out its grace
-        rendezvous._GRACE_SECONDS = 1
+        admission._GRACE_SECONDS = 1
     store = file_store(folder)
     if process == 0:
-        wait_until(lambda: sum_of(store, "arrivals") >= sum(r != 0 for r, _ in claims))
+        wait_until(lambda: arrivals(store) >= sum(r != 0 for r, _ in claims))
         line_up(folder, "host", process, sum(r == 0 for r, _ in claims))
     elif rank == 0:
         line_up(folder, "host", process, 2)
     return failure(join, store, rank, size, PATIENT)[0]
-
-
-def sum_of(store, counter):
-    return sum(store.add(key, 0) for key in store.list_keys() if key.endswith(counter))
 
 
 @pytest.mark.parametrize(
@@ -212,8 +166,8 @@ def test_a_process_too_many_that_comes_late_is_told_and_disturbs_nothing(tmp_pat
 
 def succeed_among_stale_keys(rank, folder):
     store = file_store(folder)
-    if rank == 0:  # the other has read the old roster by then
-        wait_until(lambda: sum_of(store, "arrivals") > 2)
+    if rank == 0:  # the other has found the old meeting by then
+        wait_until(lambda: claims_made(store) > 2)
     join(store, rank, 2, 60)
     sum_and_leave(rank, 2)
 
@@ -224,18 +178,18 @@ def test_the_keys_of_a_job_that_failed_are_no_fault_of_the_next(tmp_path):
 
 
 def restart_rank_1(process, folder):
-    rendezvous._GRACE_SECONDS = 0.5
+    admission._GRACE_SECONDS = 0.5
     store, rank = file_store(folder), (0, 1, 1, 2)[process]
     if process == 1:
         threading.Thread(target=join, args=(store, 1, 3, PATIENT), daemon=True).start()
-        wait_until(lambda: any(key.endswith("card/1") for key in store.list_keys()))
+        wait_until(lambda: claims_made(store) == 1 and arrivals(store) == 1)
         (folder / "doomed").write_text(str(os.getpid()))
         os.kill(os.getpid(), signal.SIGKILL)
     if process > 1:
         wait_until((folder / "doomed").exists)
         time.sleep(0.3)
     if process == 3:
-        wait_until(lambda: sum_of(store, "claims") == 2)
+        wait_until(lambda: claims_made(store) == 2)
     join(store, rank, 3, 60)
     sum_and_leave(rank, 3)
 
@@ -272,10 +226,6 @@ def differ(rank, subject, transport, start):
         _core.PROTOCOL_VERSION += odd
     elif subject == "topology":
         os.environ["LIGHTNING_RING_TOPOLOGY"] = "bidirectional" if odd else "ring"
-    elif subject == "LIGHTNING_RING_SECRET":
-        os.environ[subject] = "open barley" if odd else "open sesame"
-    elif not odd:
-        os.environ["LIGHTNING_RING_SECRET"] = "open sesame"
     return failure(start)[0]
 
 
@@ -284,15 +234,7 @@ def fit():
     pl.Trainer(strategy=strategy, accelerator="cpu", barebones=True, max_steps=1).fit(BoringModel())
 
 
-@pytest.mark.parametrize(
-    "subject",
-    [
-        "protocol version",
-        "topology",
-        "whether LIGHTNING_RING_SECRET is set",
-        "LIGHTNING_RING_SECRET",
-    ],
-)
+@pytest.mark.parametrize("subject", ["protocol version", "topology"])
 @pytest.mark.parametrize(
     ("transport", "start"),
     [
@@ -306,29 +248,6 @@ def test_the_one_rank_of_four_that_differs_is_named(subject, transport, start):
     for error in run(differ, 4, subject, transport, start):
         assert (type(error), error.ranks) == (MismatchError, (2,)), error
         assert f"ranks disagree on {subject}" in str(error)
-        assert "open " not in str(error)
-
-
-def test_a_rank_that_knows_only_the_first_releases_keys_is_named():
-    store = dist.HashStore()
-
-    def older():
-        card = {"protocol": 0, "rank": 1, "host": "old", "mark": "00"}
-        store.set(f"{store.get('meeting').decode()}/card/1", json.dumps(card))
-        store.set("00/left", "")
-
-    threading.Thread(target=older).start()
-    with pytest.raises(MismatchError, match=r"protocol version\n.*\n +rank 1 \(old\) +0"):
-        rendezvous.meet(
-            store,
-            {"protocol": 2, "rank": 0, "host": "new"},
-            rank=0,
-            members=[0, 1],
-            timeout=timedelta(seconds=60),
-            check=check_cards,
-            watch=lambda: None,
-        )
-    assert len(json.loads(store.get(f"{store.get('meeting').decode()}/roster"))) == 2
 
 
 def freeze_the_store(rank, folder):
@@ -355,7 +274,7 @@ def press_ctrl_c_at_set_up(rank):
     store = dist.HashStore()  # one each, so that the ranks never meet
 
     def press():
-        wait_until(lambda: sum_of(store, f"alive/{rank}") > 3)
+        wait_until(lambda: any(key.endswith(f"alive/{1 - rank}") for key in store.list_keys()))
         os.kill(os.getpid(), signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,10 +11,15 @@ import pytest
 import torch.distributed as dist
 from ranks import free_port, run
 
-from lightning_ringstrategy.backend.store import open_store
+from lightning_ringstrategy.backend import store as opening
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
+from lightning_ringstrategy.options import RingOptions, resolve
 
 HERE = "127.0.0.1"
+
+
+def open_store(address, port, rank, size, timeout):
+    return opening.open_store(address, port, rank, size, resolve(RingOptions(timeout=timeout)))
 
 
 def share_a_store(rank):

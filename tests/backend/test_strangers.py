@@ -8,12 +8,11 @@ import warnings
 from contextlib import ExitStack, suppress
 
 import psutil
-import pytest
 import torch.distributed as dist
 from collective_checks import data, same, total
-from ranks import free_port, join_ring, outcomes, run
+from ranks import free_port, join_ring, run
 
-from lightning_ringstrategy import MismatchError, RingOptions
+from lightning_ringstrategy import RingOptions
 
 SECRET = "correct horse battery staple"
 
@@ -37,8 +36,7 @@ def pester(port, seed, over, sockets):
             noisy.sendall(generator.randbytes(generator.choice([0, 1, 63, 64, 100, 70_000])))
 
 
-def work_among_strangers(rank, secret):
-    os.environ["LIGHTNING_RING_SECRET"] = secret
+def work_among_strangers(rank):
     warnings.simplefilter("always")
     join_ring(transport="tcp")
     over = threading.Event()
@@ -59,9 +57,8 @@ def work_among_strangers(rank, secret):
     return [str(warning.message) for warning in caught]
 
 
-@pytest.mark.parametrize("secret", ["", SECRET])
-def test_garbage_and_silent_connections_disturb_nothing(secret):
-    assert run(work_among_strangers, 3, secret) == [[], [], []]
+def test_garbage_and_silent_connections_disturb_nothing():
+    assert run(work_among_strangers, 3) == [[], [], []]
 
 
 def join_through(store, rank, size, **options):
@@ -98,13 +95,3 @@ def test_the_secret_is_neither_stored_nor_printed(tmp_path, capfd):
         assert b"local_name" in stored
         assert SECRET.encode() not in stored
     assert SECRET not in str(capfd.readouterr())
-
-
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_rank_with_the_token_and_another_secret_is_named(transport, tmp_path):
-    secrets = [SECRET, SECRET, "another", SECRET]
-    for result in outcomes(hold_a_secret, 4, transport, secrets, tmp_path):
-        assert isinstance(result.error, MismatchError), result.trace
-        assert result.error.ranks == (2,)
-        assert "LIGHTNING_RING_SECRET" in str(result.error)
-        assert SECRET not in result.trace

@@ -32,12 +32,13 @@ def test_a_flag_beats_the_environment_which_beats_the_commands_default(environme
         "LIGHTNING_RING_TRANSPORT=shm LIGHTNING_RING_TIMEOUT=7 LIGHTNING_RING_TOPOLOGY=ring"
     )
     words = "doctor --transport TCP --interfaces eth0,10.0.1.0/24 --port-range 9-12 --advertise a"
-    assert vars(resolve(parse(words.split()).options)) == {
+    assert vars(resolve(parse([*words.split(), "--trust-network"]).options)) == {
         "transport": "tcp",
         "topology": "ring",
         "interfaces": ("eth0", "10.0.1.0/24"),
         "port_range": "9-12",
         "advertise": "a",
+        "trust_network": True,
         "timeout": timedelta(seconds=7),
         "peer_timeout": timedelta(seconds=10),
     }

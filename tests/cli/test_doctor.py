@@ -90,11 +90,15 @@ def test_a_port_range_must_hold_every_rank_of_the_host():
         assert "cannot listen on port_range" in message
 
 
-def test_another_secret_fails_the_ring_step():
+def test_another_secret_fails_the_store_step(tmp_path):
     variables = each_speaking(3, LIGHTNING_RING_SECRET="open sesame")
     variables[1] |= {"LIGHTNING_RING_SECRET": "open barley"}
-    for end in run(command, 3, "doctor --json", variables):
-        assert end.failure()[:3] == ("ring", "MismatchError", [1])
+    ends = run(together, 3, tmp_path, 3, "doctor --json --timeout 6", variables)
+    for end, error in zip(
+        ends, ["RingTimeoutError", "MismatchError", "RingTimeoutError"], strict=True
+    ):
+        assert end.failure()[:3] == ("store", error, [1])
+        assert "another secret" in end.failure()[3]
         assert "open " not in end.out + end.err
 
 

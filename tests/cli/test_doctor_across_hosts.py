@@ -141,3 +141,14 @@ def test_a_rank_that_dies_in_the_last_step_is_not_taken_for_a_missing_route(clus
     for result in results[:2] + results[3:]:
         assert result.returned, result.trace
         assert result.value.failure()[:3] == ("all-to-all", "PeerLostError", [2])
+
+
+def test_it_says_how_to_leave_a_tunnel_for_an_open_link(cluster):
+    a, b = cluster.hosts(2)
+    subnet = cluster.cable(a, b)
+    cluster.cable(a, b, name="tailscale0")
+    for end in hosts.run(command, [a, b], "doctor", master=a.addresses["tailscale0"]):
+        assert end.status == 0
+        assert "0>1>0 tcp (tailscale0)" in end.out
+        assert "the gradients stay in the tunnel tailscale0" in end.out
+        assert f" LIGHTNING_RING_INTERFACES={subnet}\n" in end.out

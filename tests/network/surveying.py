@@ -21,7 +21,7 @@ class Found:
     order: list
     paths: list
     attempts: tuple
-    bound: tuple
+    bound: list
     warnings: list
 
     def interfaces(self, peer):
@@ -64,9 +64,8 @@ def _survey(rank, folder, cards, token, before, options):
         network = survey(
             store, cards, rank=rank, settings=settings, token=token, watch=lambda: None
         )
-    with network.listener as listener:
-        _prove(rank, network, store)
-        bound = listener.getsockname()[:2]
+    _prove(rank, network, store)
+    bound = [listener.getsockname()[:2] for listener in network.listeners]
     return Found(
         network.order, network.paths, network.attempts, bound, [str(w.message) for w in caught]
     )
@@ -91,8 +90,9 @@ def _prove(rank, network, store):
     store.wait([f"done/{other}" for other in range(size)])
     expected = store.add(f"dialled/{rank}", 0)
     while expected:
-        assert select.select([network.listener], [], [], 30)[0], "a connection went astray"
-        with network.listener.accept()[0] as connection:
+        ready = select.select(network.listeners, [], [], 30)[0]
+        assert ready, "a connection went astray"
+        with ready[0].accept()[0] as connection:
             connection.setblocking(False)
             try:
                 expected -= connection.recv(64) == b"for %d" % rank

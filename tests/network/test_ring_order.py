@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from lightning_ringstrategy.backend.interfaces import Address
 from lightning_ringstrategy.backend.survey import order
 from lightning_ringstrategy.backend.survey.attempts import Host
-from lightning_ringstrategy.backend.survey.interfaces import Address
 from lightning_ringstrategy.backend.survey.search import FIRST_WAIT, _waits
 
 
@@ -76,4 +76,4 @@ def test_the_gap_is_where_a_cable_is_missing_and_not_where_ranks_happen_to_be_ad
 
 @pytest.mark.parametrize("patience", [0.1, 3, 4, 30, 1800])
 def test_the_waits_add_up_to_the_peer_timeout(patience):
-    assert sum(_waits(patience)) == pytest.approx(max(patience, 2 * FIRST_WAIT))
+    assert sum(_waits(FIRST_WAIT, patience)) == pytest.approx(max(patience, 2 * FIRST_WAIT))

@@ -14,7 +14,6 @@ import surveying
 from lightning_ringstrategy import PeerLostError, RingError
 from lightning_ringstrategy.backend.survey import Attempt, NoRingError, Outcome, board
 from lightning_ringstrategy.backend.survey.attempts import cables, choose
-from lightning_ringstrategy.backend.survey.interfaces import listen
 from lightning_ringstrategy.backend.survey.probes import Prober
 
 MBIT = 125_000
@@ -35,7 +34,7 @@ def one_error(errors, kind):
 def test_one_machine_listens_on_loopback_only():
     for found in surveying.run(3):
         assert found.order == [0, 1, 2]
-        assert found.bound[0] == "127.0.0.1"
+        assert [address for address, _ in found.bound] == ["127.0.0.1"]
         assert [found.addresses(peer) for peer in range(3)] == [["127.0.0.1"]] * 3
 
 
@@ -44,9 +43,7 @@ def test_loopback_subnets_stand_for_cables_and_stay_closed_to_other_hosts(cluste
     cluster.cable(a, b)
     for found in surveying.run([a, a], interfaces=["127.0.0.1/32", "127.0.5.0/24", "127.0.0.2"]):
         assert found.addresses(0) == ["127.0.0.1", "127.0.5.1", "127.0.0.2"]
-    listener = a.call(listen, range(80, 81), ["127.0.0.1", "127.0.0.2"])
-    with listener, pytest.raises(ConnectionRefusedError):
-        b.call(socket.create_connection, (a.address, 80), 30)
+        assert [address for address, _ in found.bound] == found.addresses(0)
 
 
 def test_hosts_are_kept_together_and_far_hosts_get_a_path_without_a_probe(cluster):

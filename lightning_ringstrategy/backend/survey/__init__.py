@@ -1,26 +1,33 @@
 """Finds the way between a group's ranks: the ring's order, and how each rank dials the others."""
 
+import errno
 import socket
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.distributed import Store
 
-from lightning_ringstrategy.backend.rendezvous import Card
-from lightning_ringstrategy.backend.survey import interfaces
+from lightning_ringstrategy.backend import interfaces
+from lightning_ringstrategy.backend.agreement import Card
+from lightning_ringstrategy.backend.interfaces import Address
+from lightning_ringstrategy.backend.listening import EVERY_ADDRESS, listen
 from lightning_ringstrategy.backend.survey.attempts import Attempt, Host, Outcome
 from lightning_ringstrategy.backend.survey.board import Board
 from lightning_ringstrategy.backend.survey.failure import NoRingError
-from lightning_ringstrategy.backend.survey.interfaces import Address
 from lightning_ringstrategy.backend.survey.probes import Prober
 from lightning_ringstrategy.backend.survey.search import Search
+from lightning_ringstrategy.backend.tunnels import tunnels_to_store
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.options import Settings
 
 __all__ = ["Attempt", "Network", "NoRingError", "Outcome", "Path", "survey"]
+
+# A probe takes about six, on a path that may be twice as long as any rank's to the store.
+_ROUND_TRIPS = 12
+_LONGEST_ROUND_TRIP = 5.0  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +41,11 @@ class Path:
 
 @dataclass(frozen=True, kw_only=True)
 class Network:
-    listener: socket.socket  # non-blocking; the caller owns it
+    listeners: list[socket.socket]  # non-blocking, and on one port; the caller owns them
     order: list[int]  # the group's ranks round the ring, with each host's together
     paths: list[list[Path]]  # by rank in the group; empty where no route is known
     attempts: tuple[Attempt, ...] = ()  # all that this host tried
+    tunnels: tuple[str, ...] = ()  # to which this host keeps, as MASTER_ADDR lies in them
 
 
 def survey(
@@ -59,14 +67,26 @@ def survey(
     alone = len(machines) == 1
     own = [] if alone and not settings.interfaces else interfaces.own_addresses()
     loopbacks = interfaces.loopbacks(settings.interfaces) or ["127.0.0.1"]
+    tunnels: tuple[str, ...] = ()
+    if not alone and not settings.interfaces:
+        dialled = [card.get("dialled") for card in cards]
+        tunnels = tunnels_to_store(own, dialled[rank], dialled)
+        settings = replace(settings, interfaces=tunnels or None)
+    round_trip = min(max(card.get("round_trip", 0) for card in cards), _LONGEST_ROUND_TRIP)
+    delay = _ROUND_TRIPS * round_trip
     board = Board(store, cards, rank, token, watch, settings.timeout.total_seconds())
 
     with ExitStack() as on_failure:
         post = _introduce(settings, own, alone=alone) | {"grace": board.grace}
+        post["tunnels"] = tunnels
+        post["patience"] += delay
+        addresses = loopbacks if alone else _addresses_to_listen_on(settings, own, loopbacks)
         try:
-            listener = interfaces.listen(settings.ports, loopbacks if alone else ())
-            post["port"] = on_failure.enter_context(listener).getsockname()[1]
+            listeners = [on_failure.enter_context(s) for s in listen(addresses, settings.ports)]
+            post["port"] = listeners[0].getsockname()[1]
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             post["problem"] = (
                 f"cannot listen on port_range={settings.port_range!r}: {error.strerror}.\n"
                 "Widen it: each rank of a host needs a free port of its own."
@@ -87,12 +107,14 @@ def survey(
             ]
         if alone:
             on_failure.pop_all()
-            return Network(listener=listener, order=list(range(len(cards))), paths=paths)
+            return Network(listeners=listeners, order=list(range(len(cards))), paths=paths)
 
         hosts = [_host(members, cards, posts) for members in machines.values()]
         patience = max(other["patience"] for other in posts)
-        with Prober(listener, token, cards[rank]["rank"], watch) as prober:
-            search = Search(board, prober, hosts, rank=rank, own=own, patience=patience)
+        with Prober(listeners, token, cards[rank]["rank"], watch) as prober:
+            search = Search(
+                board, prober, hosts, rank=rank, own=own, patience=patience, delay=delay
+            )
             try:
                 ring = search.find_ring()
             except NoRingError:
@@ -108,11 +130,22 @@ def survey(
             _warn_of_idle_cables(hosts[search.here], paths)
         on_failure.pop_all()
         return Network(
-            listener=listener,
+            listeners=listeners,
             order=[member for host in ring for member in hosts[host].members],
             paths=paths,
             attempts=tuple(search.own_attempts()),
+            tunnels=tunnels,
         )
+
+
+def _addresses_to_listen_on(
+    settings: Settings, own: Sequence[Address], loopbacks: Sequence[str]
+) -> list[str]:
+    if not settings.interfaces:
+        return [EVERY_ADDRESS]
+    offered = interfaces.offered(own, settings.interfaces)
+    allowed = (f"{a.ip}%{a.interface}" if a.scoped else a.ip for a in offered)
+    return list(dict.fromkeys([*loopbacks, *allowed]))
 
 
 def _introduce(settings: Settings, own: Sequence[Address], *, alone: bool) -> dict[str, Any]:
@@ -145,6 +178,7 @@ def _host(members: list[int], cards: Sequence[Card], posts: Sequence[dict[str, A
         addresses=[Address(*fields) for fields in first["addresses"]],
         advertise=first["advertise"],
         listed=first["listed"],
+        tunnels=tuple(first["tunnels"]),
     )
 
 
@@ -157,7 +191,7 @@ def _path(way: Attempt, port: int) -> Path:
 def _warn_of_idle_cables(here: Host, paths: Sequence[Sequence[Path]]) -> None:
     used = {path.interface for options in paths for path in options}
     idle = sorted({address.interface for address in here.addresses} - used)
-    if here.listed and idle:
+    if here.listed and idle and not here.tunnels:
         warnings.warn(
             f"{here} does not use {', '.join(idle)} of `interfaces`: no peer answers there.",
             stacklevel=1,

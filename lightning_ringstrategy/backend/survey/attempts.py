@@ -8,7 +8,7 @@ from functools import cache
 from ipaddress import ip_address, ip_network
 from itertools import count
 
-from lightning_ringstrategy.backend.survey.interfaces import Address, source_towards
+from lightning_ringstrategy.backend.interfaces import Address, source_towards
 
 _MOST_GUESSES = 32  # for one peer: any interface might lead to any of its link-local addresses
 _AS_FAST = 0.8  # of the best speed: closer than this is noise, and preference decides
@@ -63,7 +63,8 @@ class Host:
     name: str
     addresses: list[Address]
     advertise: str | None
-    listed: bool  # whether it has set `interfaces`
+    listed: bool  # whether it keeps to some of its interfaces
+    tunnels: tuple[str, ...] = ()  # if those are the tunnels of MASTER_ADDR
 
     @property
     def rank(self) -> int:
@@ -134,7 +135,8 @@ class Planner:
             if here.listed and near:
                 return [self._pinned(peer, far, address) for address in near.values()]
             if here.listed and all(a.interface != attempt.interface for a in here.addresses):
-                attempt.record(Outcome.SKIPPED, "that interface is not in `interfaces`")
+                allowed = "the tunnel" if here.tunnels else "in `interfaces`"
+                attempt.record(Outcome.SKIPPED, f"that interface is not {allowed}")
         return [attempt]
 
     def _pinned(self, peer: Host, far: Address, near: Address) -> Attempt:

@@ -1,10 +1,11 @@
 """Rounds in which every rank posts a value in the store and reads everyone's."""
 
-import hashlib
 import json
 import math
 import time
 import zlib
+from base64 import b64decode, b64encode
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,9 +16,11 @@ from torch.distributed import DistError, Store
 
 from lightning_ringstrategy.backend.errand import Errand
 from lightning_ringstrategy.backend.rendezvous import Card, silent_store
+from lightning_ringstrategy.backend.signed_store import SignedStore
 from lightning_ringstrategy.errors import PeerLostError
 
 _LEAST_GRACE, _MOST_GRACE = 2.0, 10.0  # seconds
+_REPOST_SECONDS = 1.0
 
 
 class Board:
@@ -35,8 +38,9 @@ class Board:
         watch: Callable[[], None],
         timeout: float,
     ) -> None:
-        self._store, self._cards, self._rank, self._watch = store, cards, rank, watch
-        self._name = f"survey/{hashlib.sha256(token).hexdigest()[:16]}"
+        self._store = SignedStore.of_meeting(store, token)
+        self._cards, self._rank, self._watch = cards, rank, watch
+        self._posted: deque[tuple[str, Any]] = deque(maxlen=2)  # all that others may still need
         self._who = f"rank {cards[rank]['rank']}"
         self._round = 0
         self._answered = 0.0  # when the store last did
@@ -71,14 +75,14 @@ class Board:
 
     def leave(self, without: Sequence[int] = ()) -> None:
         """Before a failure: the store may die with rank 0, which stays until all know the cause."""
-        keys = self._keys(f"{self._name}/left")
+        keys = self._keys("left")
         awaited = [key for index, key in enumerate(keys) if index not in without]
 
         def linger(abandoned: Event) -> None:
             with suppress(DistError):
-                self._store.set(keys[self._rank], "")
+                self._store.put(keys[self._rank], True)
                 for _ in _polls(self.grace, abandoned):
-                    if self._rank != 0 or self._store.check(awaited):
+                    if self._rank != 0 or all(map(self._store.get, awaited)):
                         return
 
         with Errand(linger) as errand:
@@ -92,36 +96,47 @@ class Board:
             raise silent_store(self._who)
 
     def _exchange(self, value: Any, wait: float, abandoned: Event) -> dict[str, Any]:
-        name = f"{self._name}/{self._round}"
-        self._store.set(f"{name}/{self._rank}", json.dumps(value))
+        name = str(self._round)
+        self._post(f"{name}/{self._rank}", [value])
         if self._rank == 0:
             return self._collect(name, wait + self.grace, abandoned)
-        if self._appear([name], wait + 2 * self.grace, abandoned):
-            return dict(json.loads(zlib.decompress(self._store.get(name))))
+        if found := self._gather([name], wait + 2 * self.grace, abandoned):
+            return dict(json.loads(zlib.decompress(b64decode(found[name]))))
         return {"missing": [0]}
 
     def _collect(self, name: str, wait: float, abandoned: Event) -> dict[str, Any]:
-        keys, missing = self._keys(name), []
-        if not self._appear(keys, wait, abandoned):
-            missing = [index for index, key in enumerate(keys) if not self._store.check([key])]
-        if missing:
+        keys = self._keys(name)
+        found = self._gather(keys, wait, abandoned)
+        if missing := [index for index, key in enumerate(keys) if key not in found]:
             result = {"missing": missing}
         else:
-            result = {"values": [json.loads(text) for text in self._store.multi_get(keys)]}
-        self._store.set(name, zlib.compress(json.dumps(result).encode()))  # type: ignore[arg-type]
+            result = {"values": [found[key][0] for key in keys]}
+        self._post(name, b64encode(zlib.compress(json.dumps(result).encode())).decode())
         return result
 
     def _keys(self, name: str) -> list[str]:
         return [f"{name}/{index}" for index in range(len(self._cards))]
 
-    def _appear(self, keys: list[str], wait: float, abandoned: Event) -> bool:
+    def _post(self, key: str, value: Any) -> None:
+        self._store.put(key, value)
+        self._posted.append((key, value))
+
+    def _gather(self, keys: list[str], wait: float, abandoned: Event) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        posted = time.monotonic()
         for _ in _polls(wait, abandoned):
-            there = self._store.check(keys)
-            self._answered = time.monotonic()
-            if there:
-                return True
+            for key in keys:
+                if key not in found and (value := self._store.get(key)) is not None:
+                    found[key] = value
+                self._answered = time.monotonic()
+            if len(found) == len(keys):
+                break
             self._watch()
-        return False
+            if time.monotonic() - posted > _REPOST_SECONDS:  # a stranger may have overwritten them
+                for key, value in self._posted:
+                    self._store.put(key, value)
+                posted = time.monotonic()
+        return found
 
 
 def _polls(seconds: float, abandoned: Event) -> Iterator[None]:

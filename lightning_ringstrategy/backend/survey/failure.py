@@ -60,6 +60,11 @@ def no_ring(
     lines += dict.fromkeys(cure for outcome, cure in CURES.items() if outcome in outcomes)
     if Outcome.BLACK_HOLE not in outcomes:
         lines.append(_NAT)
+    if tunnels := sorted({name for gap in gaps for end in gap for name in hosts[end].tunnels}):
+        lines.append(
+            f"MASTER_ADDR lies in a tunnel ({', '.join(tunnels)}), so the ring keeps to it. To use "
+            "another link, unencrypted, name it in `interfaces` on every host."
+        )
     # A host that is in every gap is the one at fault.
     ends = [set(gap) for gap in gaps]
     blamed = set.intersection(*ends) or set.union(*ends)

@@ -18,8 +18,8 @@ from statistics import median
 from threading import Thread
 from typing import Any, Self, TypeVar
 
+from lightning_ringstrategy.backend.interfaces import family_of, pin
 from lightning_ringstrategy.backend.survey.attempts import Attempt, Outcome
-from lightning_ringstrategy.backend.survey.interfaces import family_of, pin
 
 T = TypeVar("T")
 
@@ -35,12 +35,12 @@ _MOST_STRANGERS = 64
 
 
 class Prober:
-    """Answers on `listener` while it is entered. `rank` is global."""
+    """Answers on `listeners` while it is entered. `rank` is global."""
 
     def __init__(
-        self, listener: socket.socket, token: bytes, rank: int, watch: Callable[[], None]
+        self, listeners: Sequence[socket.socket], token: bytes, rank: int, watch: Callable[[], None]
     ) -> None:
-        self._listener, self._token, self._rank, self._watch = listener, token, rank, watch
+        self._listeners, self._token, self._rank, self._watch = listeners, token, rank, watch
         self._loop = asyncio.SelectorEventLoop()
         # Not on the caller's thread, which waits on the store and may have a loop already.
         self._thread = Thread(target=self._loop.run_forever, name="ring-survey", daemon=True)
@@ -48,7 +48,8 @@ class Prober:
         self._strangers: dict[socket.socket, asyncio.Task[None]] = {}  # the oldest first
 
     def __enter__(self) -> Self:
-        self._loop.add_reader(self._listener, self._accept)
+        for listener in self._listeners:
+            self._loop.add_reader(listener, self._accept, listener)
         self._thread.start()
         return self
 
@@ -92,7 +93,8 @@ class Prober:
         return [job.result() for job in running]
 
     async def _stop(self) -> None:
-        self._loop.remove_reader(self._listener)
+        for listener in self._listeners:
+            self._loop.remove_reader(listener)
         await _cancel(*(asyncio.all_tasks() - {asyncio.current_task()}))
         for connection in self._strangers:
             connection.close()
@@ -190,9 +192,9 @@ class Prober:
 
     # Answering
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         with suppress(OSError):
-            connection, _ = self._listener.accept()
+            connection, _ = listener.accept()
             connection.setblocking(False)
             task = self._loop.create_task(self._answer(connection))
             self._strangers[connection] = task

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from lightning_ringstrategy.backend.interfaces import Address
 from lightning_ringstrategy.backend.survey import order
 from lightning_ringstrategy.backend.survey.attempts import (
     Attempt,
@@ -19,7 +20,6 @@ from lightning_ringstrategy.backend.survey.attempts import (
 )
 from lightning_ringstrategy.backend.survey.board import Board
 from lightning_ringstrategy.backend.survey.failure import no_ring
-from lightning_ringstrategy.backend.survey.interfaces import Address
 from lightning_ringstrategy.backend.survey.probes import MEASURE_SECONDS, Prober
 
 # Seconds. A lost first packet is sent again after one.
@@ -28,7 +28,10 @@ _GRACE, _LISTED_GRACE = 0.25, 1.2
 
 
 class Search:
-    """`patience` bounds the wait for an unreachable host. Hosts are indices into `hosts`."""
+    """`patience` bounds the wait for an unreachable host. Hosts are indices into `hosts`.
+
+    `delay` is what the network's round trips add to a probe.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,9 @@ class Search:
         rank: int,
         own: Sequence[Address],
         patience: float,
+        delay: float,
     ) -> None:
+        self._first_wait = FIRST_WAIT + delay
         self._board, self._prober, self._hosts, self._patience = board, prober, hosts, patience
         self.here = next(index for index, host in enumerate(hosts) if rank in host.members)
         self._probes = rank == hosts[self.here].members[0]
@@ -49,7 +54,7 @@ class Search:
     def find_ring(self) -> list[int]:
         guess = order.first_guess(self._hosts)
         pairs = order.hops(guess)
-        for wait in _waits(self._patience):
+        for wait in _waits(self._first_wait, self._patience):
             self._probe(pairs, wait)
             links = {(a, b) for a, b in pairs if self._works(a, b) and self._works(b, a)}
             if order.hops(guess) <= links:
@@ -146,11 +151,11 @@ class Search:
         return cables(working(self._tried[source, target]))
 
 
-def _waits(patience: float) -> Iterator[float]:
+def _waits(first: float, patience: float) -> Iterator[float]:
     """They double, and add up to `patience`. The guess and one search always have their turn."""
-    yield FIRST_WAIT
-    spent = FIRST_WAIT
+    yield first
+    spent = first
     while 3 * spent < patience:
         yield spent
         spent *= 2
-    yield max(FIRST_WAIT, patience - spent)
+    yield max(first, patience - spent)

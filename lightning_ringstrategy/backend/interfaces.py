@@ -1,6 +1,5 @@
-"""This host's addresses and routes, and the socket on which a rank listens."""
+"""This host's addresses and routes."""
 
-import errno
 import re
 import socket
 import sys
@@ -116,30 +115,6 @@ def pin(connection: socket.socket, interface: str) -> None:
         connection.setsockopt(level, option, socket.if_nametoindex(interface))
     else:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
-
-
-def listen(ports: range, loopback_only: Sequence[str] = ()) -> socket.socket:
-    """On the first free port of `ports`, for the given loopback addresses or else for all."""
-    single = loopback_only[0] if len(loopback_only) == 1 else ""
-    dual = not single and socket.has_dualstack_ipv6()
-    for port in ports:
-        listener = socket.socket(socket.AF_INET6 if dual else family_of(single))
-        try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if dual:
-                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            if len(loopback_only) > 1:
-                pin(listener, LOOPBACK)
-            listener.bind((single, port))
-            listener.listen(socket.SOMAXCONN)
-        except OSError as error:
-            listener.close()
-            if error.errno != errno.EADDRINUSE:
-                raise
-        else:
-            listener.setblocking(False)
-            return listener
-    raise OSError(errno.EADDRINUSE, "every port is taken")
 
 
 def _leads_to_no_peer(interface: str) -> bool:
