@@ -34,7 +34,8 @@ def agree_on_newest(
     """This rank's path to it. Newest means furthest trained, as hosts' clocks differ."""
     folder = Folder(dirpath)
     own = _best({*folder.path.glob("*.ckpt"), *_periodic(trainer)}, weights_only)
-    offers = exchange.gather(own, "looks for the last checkpoint")
+    notes = exchange.gather(own, "looks for the last checkpoint")
+    offers = [None if note is None else _Offer._make(note) for note in notes]
     made = [offer for offer in offers if offer]
     if not made:
         rank_zero_info(f"No rank has a checkpoint in {dirpath}, so none is loaded.")
