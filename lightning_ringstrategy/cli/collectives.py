@@ -1,7 +1,7 @@
 """Runs each collective on data that differs by rank and index, and checks every element."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_ringstrategy.backend.agreement import numbered
 from lightning_ringstrategy.errors import CorruptionError
+from lightning_ringstrategy.gradients.exchange import Exchange
 
 T = TypeVar("T")
 
@@ -17,9 +18,8 @@ Result = tuple[Tensor, Tensor]
 
 
 def from_all(value: T) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    assert dist.group.WORLD is not None
+    return Exchange(dist.group.WORLD, torch.device("cpu")).gather(value)
 
 
 def sample(ranks: Sequence[int], count: int) -> Tensor:

@@ -38,10 +38,10 @@ def measure(links: Sequence[Link], hosts: Mapping[int, str]) -> list[Timing]:
         dist.barrier()
         for link in batch:
             if rank == link.source:
-                own[link] = _ask(link.target)
+                own[links.index(link)] = _ask(link.target)
             elif rank == link.target:
                 _answer(link.source)
-    figures = {link: pair for found in from_all(own) for link, pair in found.items()}
+    figures = {links[n]: pair for found in from_all(own) for n, pair in found.items()}
     return [
         Timing(
             source=link.source,

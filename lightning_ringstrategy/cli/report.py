@@ -78,9 +78,9 @@ class Report:
 
     def pool_warnings(self) -> None:
         """Every rank calls it, and then has the others' too."""
-        for problems in from_all(self.problems):
+        for problems in from_all([asdict(problem) for problem in self.problems]):
             for problem in problems:
-                self._add(problem)
+                self._add(Problem(**problem))
 
     def say(self, text: str) -> None:
         if self._speaks and not self._as_json:

@@ -1,10 +1,9 @@
 """The few ways in which this package moves data, on the ring or on a foreign backend."""
 
-import pickle
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.gradients.agreement import expect_same
+from lightning_ringstrategy.gradients.messages import pack, unpack
 
 T = TypeVar("T")
 
@@ -39,17 +39,29 @@ class Exchange:
         self.size = group.size()
         self.uses_tcp = isinstance(group, RingGroup) and group.uses_tcp
 
-    def gather(self, note: T, doing: str = "does other work", advice: str = _KEEP_STEP) -> list[T]:
-        """Every rank's picklable note, once it is certain that all are `doing` the same."""
-        text = pickle.dumps((doing, note))
+    def gather(
+        self,
+        note: T,
+        doing: str = "does other work",
+        advice: str = _KEEP_STEP,
+        *,
+        unpickle: bool = False,
+    ) -> list[T]:
+        """Every rank's note, once it is certain that all are `doing` the same.
+
+        messages.py says what a note may hold, and what `unpickle` is for.
+        """
+        text = doing.encode() + b"\0" + pack(note)
         framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
         rows = self._gather_bytes(framed[:_NOTE_BYTES], _NOTE_BYTES)
-        longest = _LENGTH_BYTES + max(int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows)
-        if longest > _NOTE_BYTES:
-            rows = self._gather_bytes(framed, longest)
-        doings, notes = zip(*(pickle.loads(row[_LENGTH_BYTES:]) for row in rows), strict=True)
-        expect_same(doings, "what comes next", advice)
-        return list(notes)
+        ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows]
+        if max(ends) > _NOTE_BYTES:
+            rows = self._gather_bytes(framed, max(ends))
+        parts = [
+            row[_LENGTH_BYTES:end].split(b"\0", 1) for row, end in zip(rows, ends, strict=True)
+        ]
+        expect_same([their.decode() for their, _ in parts], "what comes next", advice)
+        return [unpack(data, unpickle=unpickle) for _, data in parts]
 
     def compare(self, entries: list[str], what: str, advice: str) -> None:
         """Raises on every rank, with the first entry that differs, unless all have the same."""
@@ -58,10 +70,16 @@ class Exchange:
             for values in zip_longest(*self.gather(entries, doing), fillvalue="nothing more"):
                 expect_same(values, what, advice)
 
-    def broadcast(self, note: T, source: int = 0) -> T:
-        box: list[Any] = [note]
-        dist.broadcast_object_list(box, source, self.group, self.device)
-        return box[0]  # type: ignore[no-any-return]
+    def broadcast(self, note: T, source: int = 0, *, unpickle: bool = False) -> T:
+        data = bytearray(pack(note) if self.rank == source else b"")
+        length = torch.tensor([len(data)], device=self.device)
+        dist.broadcast(length, group=self.group, group_src=source)
+        data = data or bytearray(int(length))
+        on_host = torch.frombuffer(data, dtype=torch.uint8)
+        carried = on_host.to(self.device)
+        dist.broadcast(carried, group=self.group, group_src=source)
+        on_host.copy_(carried)
+        return unpack(data, unpickle=unpickle)  # type: ignore[no-any-return]
 
     def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
         if tensors and self.size > 1:

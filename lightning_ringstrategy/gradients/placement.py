@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ringstrategy.gradients.host import Host
+from lightning_ringstrategy.gradients.messages import user_object
 from lightning_ringstrategy.gradients.plan import memory_order, plan_buckets
 from lightning_ringstrategy.gradients.shares import Bounds, divide
 
@@ -65,11 +66,8 @@ class Place:
         return len(self.pieces) > 1
 
 
-class _Entry(NamedTuple):
-    """Stands for a tensor in the description of a parameter's state."""
-
-    layout: Layout
-    is_cut: bool
+# A parameter's state with None for each tensor; and by key, a tensor's layout and if it is cut.
+_Description = tuple[State, dict[Any, tuple[Layout, bool]]]
 
 
 class Placement:
@@ -142,8 +140,8 @@ class Placement:
             for number, place in enumerate(places)
             if min(place.pieces) == host.index
         }
-        descriptions: dict[int, State] = {}
-        for others in host.exchange.gather(own, "gathers an optimizer's state"):
+        descriptions: dict[int, _Description] = {}
+        for others in host.exchange.gather(own, "gathers an optimizer's state", unpickle=True):
             descriptions |= others
         parameters = [place.parameter for place in places]
         for batch in plan_buckets(parameters, range(len(places)), _GATHERED_AT_ONCE):
@@ -176,31 +174,31 @@ class Placement:
             for key, value in state.items()
         }
 
-    def _lay_out(self, place: Place, description: State, parts: list[list[Tensor]]) -> State:
+    def _lay_out(self, place: Place, description: _Description, parts: list[list[Tensor]]) -> State:
         """A whole state with this rank's values in it. What each rank must fill goes in `parts`."""
         own, index = self._optimizer.state.get(place.parameter, {}), self._host.index
-        first, state = min(place.pieces), dict(description)
-        for key, entry in description.items():
-            if not isinstance(entry, _Entry):
-                continue
-            is_here = index == first and not entry.is_cut
-            state[key] = own[key] if is_here else entry.layout.empty(place.parameter.device)
-            flat = entry.layout.flatten(state[key])
-            for holder, piece in place.pieces.items() if entry.is_cut else [(first, slice(None))]:
+        first, (state, tensors) = min(place.pieces), description
+        for key, (fields, is_cut) in tensors.items():
+            layout = Layout._make(fields)
+            is_here = index == first and not is_cut
+            state[key] = own[key] if is_here else layout.empty(place.parameter.device)
+            flat = layout.flatten(state[key])
+            for holder, piece in place.pieces.items() if is_cut else [(first, slice(None))]:
                 parts[holder].append(flat[piece])
-            if entry.is_cut and index in place.pieces:
+            if is_cut and index in place.pieces:
                 flat[place.pieces[index]] = own[key]
         return state
 
 
-def _describe(place: Place, state: State) -> State:
-    def entry(value: Tensor) -> _Entry:
+def _describe(place: Place, state: State) -> _Description:
+    def entry(value: Tensor) -> tuple[Layout, bool]:
         piece = place.pieces[min(place.pieces)]
         if place.is_cut and value.shape == (piece.stop - piece.start,):
-            return _Entry(place.layout._replace(dtype=value.dtype), is_cut=True)
-        return _Entry(Layout.of(value), is_cut=False)
+            return place.layout._replace(dtype=value.dtype), True
+        return Layout.of(value), False
 
-    return {key: entry(v) if isinstance(v, Tensor) else v for key, v in state.items()}
+    tensors = {key: entry(value) for key, value in state.items() if isinstance(value, Tensor)}
+    return user_object(state | dict.fromkeys(tensors)), tensors
 
 
 def _is_dense(parameter: Tensor, state: State) -> bool:

@@ -16,6 +16,7 @@ from torchmetrics import Metric
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.gradients.functional import step_state
+from lightning_ringstrategy.gradients.messages import user_object
 from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.lengths import count_by_longest
@@ -74,7 +75,8 @@ class ReplayedTraining:
             raise StopIteration
         working = [rank for rank, supply in enumerate(supplies) if supply.has_batch]
         if working and not all(supply.has_batch or supply.has_spare for supply in supplies):
-            self.spare = self._exchange.broadcast(batch, working[0])
+            lent = user_object(batch) if self._exchange.rank == working[0] else None
+            self.spare = self._exchange.broadcast(lent, working[0], unpickle=True)
         self._buffer_source = working[0] if 0 < len(working) < len(supplies) else None
 
         if batch is not None:

@@ -15,7 +15,7 @@ from lightning_ringstrategy.gradients.settings import TrainingSettings
 from lightning_ringstrategy.options import flag
 from lightning_ringstrategy.strategy.internals import Patches
 from lightning_ringstrategy.strategy.profiling.figures import Tally
-from lightning_ringstrategy.strategy.profiling.recording import Phase, Recording
+from lightning_ringstrategy.strategy.profiling.recording import Phase, Recording, Timings
 from lightning_ringstrategy.strategy.profiling.summary import Setting, summarize
 from lightning_ringstrategy.strategy.profiling.trace import Trace, why_unwritable
 
@@ -116,8 +116,9 @@ class _Run:
         with recording.phase(Phase.PROFILING):
             # A wait for a late rank would otherwise have fallen in the next step.
             with recording.for_next_step():
-                everyones = self._exchange.gather(recording.take(), "shares its timings")
+                notes = self._exchange.gather(vars(recording.take()), "shares its timings")
             if self._setting:
+                everyones = [Timings(**note) for note in notes]
                 self._unlogged.add(everyones)
                 if self._shared_steps == 1 < self._steps:
                     self._whole = Tally(self._exchange.size)  # the first step is mostly warm-up

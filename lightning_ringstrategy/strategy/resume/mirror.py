@@ -1,10 +1,11 @@
 """Every rank's part of a mark, known to all, so that it outlives the rank."""
 
-import pickle
 from typing import Any
 
 from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.messages import pack, unpack
 from lightning_ringstrategy.strategy.resume.format import Part
+from lightning_ringstrategy.strategy.resume.saving import sendable
 
 
 class Mirror:
@@ -16,9 +17,9 @@ class Mirror:
 
     def share(self, own: Part, at: object, *, settled: bool) -> None:
         """Sends what has changed. `settled` is for a step that has ended, and not one about to."""
-        flat = {key: value for key, value in own.items() if key != "random"}
+        flat = {key: value for key, value in sendable(own).items() if key != "random"}
         flat |= {f"random/{key}": value for key, value in own["random"].items()}
-        now = {key: pickle.dumps(value) for key, value in (flat | {"at": at}).items()}
+        now = {key: pack(value) for key, value in (flat | {"at": at}).items()}
         # None stands for what the last message had.
         changed = {key: None if self._sent.get(key) == x else x for key, x in now.items()}
         changes = self._exchange.gather(changed, "notes its place for EmergencyCheckpoint")
@@ -52,5 +53,5 @@ def _unflatten(flat: dict[str, bytes]) -> dict[str, Any]:
     part: dict[str, Any] = {"random": {}}
     for key, value in flat.items():
         group, _, name = key.rpartition("/")
-        (part[group] if group else part)[name] = pickle.loads(value)
+        (part[group] if group else part)[name] = unpack(value, unpickle=True)
     return part

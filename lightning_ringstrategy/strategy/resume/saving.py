@@ -7,8 +7,12 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.gradients.messages import user_object
 from lightning_ringstrategy.strategy.resume.format import VERSION, Entry, Part
 from lightning_ringstrategy.strategy.resume.place import Place
+
+# The values of a part that come from the user's loaders, module and optimizers.
+_USER_KEYS = ("loaders", "spare", "buffers", "optimizers", "logged")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Standing:
         return self.entry([self.own if other == rank else None for other in range(size)])
 
 
+def sendable(part: Part) -> Part:
+    return {key: user_object(x) if key in _USER_KEYS else x for key, x in part.items()}
+
+
 def together(standing: Standing | None, exchange: Exchange, *, keep: bool) -> Entry | None:
     """Every rank calls it. Those that do not `keep` the entry hold one other part at a time."""
     stand = exchange.gather(standing is not None, "saves a checkpoint", _ON_EVERY_RANK)
@@ -45,7 +53,8 @@ def together(standing: Standing | None, exchange: Exchange, *, keep: bool) -> En
         return None
     parts: list[Part | None] = []
     for rank in range(exchange.size):
-        part = exchange.broadcast(standing.own if rank == exchange.rank else None, rank)
+        own = sendable(standing.own) if rank == exchange.rank else None
+        part = exchange.broadcast(own, rank, unpickle=True)
         parts.append(part if keep else None)
     return standing.entry(parts)
 
