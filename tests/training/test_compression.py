@@ -31,6 +31,8 @@ def mean_gradient(step, weights=(1,) * RANKS):
 class Linear(pl.LightningModule):
     """Its gradient is its batch, whatever its parameters are."""
 
+    weighted = False
+
     def __init__(self):
         super().__init__()
         self.parts = nn.ParameterList(torch.zeros(size) for size in SIZES)
@@ -38,7 +40,7 @@ class Linear(pl.LightningModule):
 
     def training_step(self, batch):
         loss = (torch.cat(list(self.parts)) * batch).sum()
-        return {"loss": loss, "weight": 1001 + self.global_rank}
+        return {"loss": loss, "weight": 1001 + self.global_rank} if self.weighted else loss
 
     def on_before_optimizer_step(self, optimizer):
         found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parts]
@@ -67,6 +69,7 @@ def fit(batches, *, module=None, trainer=None, **options):
         return record
 
     module = module or Linear()
+    module.weighted = options.get("loss_aggregation") == "weighted"
     strategy = ring(**{"transport": "tcp", "verify_every": 1, **options})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(RingGroup, "start_average", spy)
