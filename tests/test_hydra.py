@@ -5,9 +5,10 @@ from itertools import groupby, zip_longest
 
 import pytest
 from hydra import compose, initialize_config_dir
-from hydra.errors import ConfigCompositionException, InstantiationException
+from hydra.errors import ConfigCompositionException, HydraException, InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch.strategies import DDPStrategy
+from omegaconf import OmegaConf
 from programs import ROOT, train_user_app
 
 from lightning_ringstrategy import RingOptions, RingStrategy
@@ -155,6 +156,101 @@ def test_a_second_mount_is_refused(tmp_path, first):
     write_app(tmp_path, f"{{{first}: ring}}", "{strategy@second: ring}")
     with pytest.raises(ConfigCompositionException, match="more than once"):
         composed(tmp_path)
+
+
+@pytest.fixture(params=["top", "mounted"])
+def template(request, tmp_path):
+    """With a `trainer` group, as lightning-hydra-template has. Returns the strategy group's key."""
+    top = request.param == "top"
+    write_app(tmp_path, *["{strategy: ring}"] * top, "{trainer: default}")
+    (tmp_path / "trainer").mkdir()
+    (tmp_path / "trainer/default.yaml").write_text(
+        ("strategy: ${strategy}" if top else "defaults: [{/strategy: ring}, _self_]")
+        + "\n_target_: lightning.Trainer\naccelerator: cpu\nlogger: false\n"
+    )
+    (tmp_path / "trainer/ddp.yaml").write_text("defaults: [default, _self_]\nstrategy: ddp\n")
+    return "strategy" if top else "strategy@trainer.strategy"
+
+
+def built(folder, *overrides):
+    return instantiate(composed(folder, *overrides).trainer).strategy
+
+
+PREFIXES = ["strategy", "trainer.strategy"]
+
+
+@pytest.mark.parametrize("prefix", [*PREFIXES, "++strategy", "++trainer.strategy"])
+def test_either_prefix_sets_every_key(tmp_path, template, prefix):
+    values = {key: f"other {key}" for key in DEFAULTS}
+    config = composed(tmp_path, *(f"{prefix}.{key}={value}" for key, value in values.items()))
+    assert OmegaConf.to_container(config, resolve=True)["trainer"]["strategy"] == values
+    assert config.strategy == values
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_added_keys_and_groups_reach_the_trainers_strategy(tmp_path, template, prefix):
+    mount = template.removeprefix("strategy") and "@trainer.strategy.aggregation"
+    strategy = built(
+        tmp_path,
+        f"strategy/aggregation{mount}=loss_only",
+        f"{prefix}.loss_aggregation.average_every=4",
+        f"+{prefix}.timeout=5",
+        f"+{prefix}.start_method=fork",
+    )
+    assert strategy._aggregation.average_every == 4
+    assert (strategy._options, strategy._start_method) == (RingOptions(timeout=5), "fork")
+    stock = built(tmp_path, f"{template}=ddp", f"{prefix}.bucket_cap_mb=3")
+    assert (type(stock), stock._ddp_kwargs) == (DDPStrategy, {"bucket_cap_mb": 3})
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_a_stray_key_is_refused(tmp_path, template, prefix):
+    for overrides, message in [
+        ([f"+{prefix}.shard_optimizer=true"], "remove \\+ prefix"),
+        ([f"{prefix}.shard_optimiser=true"], "Could not override"),
+        ([f"+{prefix}.shard_optimiser=true"], "Did you mean 'shard_optimizer'"),
+        ([f"{template}=ddp", f"{prefix}.log_stats=true"], "Could not override"),
+        (["trainer=ddp", f"++{prefix}.log_stats=true"], "log_stats=true' would have no effect"),
+    ]:
+        with pytest.raises(HydraException, match=message):
+            built(tmp_path, *overrides)
+
+
+def test_a_name_replaces_the_strategy_only_if_no_option_is_lost(tmp_path, template):
+    for override in "trainer=ddp", "trainer.strategy=ddp":
+        config = OmegaConf.to_container(composed(tmp_path, override), resolve=True)
+        assert config["trainer"]["strategy"] == "ddp"
+    mount = template.removeprefix("strategy") and "@trainer.strategy.transport"
+    for override in "trainer.strategy=ring", "~trainer.strategy":
+        with pytest.raises(ConfigCompositionException, match=f"no effect.* {template}=ring"):
+            composed(tmp_path, override, f"strategy/transport{mount}=tcp")
+
+
+def test_what_hydra_suggests_for_a_mounted_group_is_not_lost(tmp_path):
+    write_app(tmp_path, "{strategy@trainer.strategy: ring}")
+    assert composed(tmp_path, "+strategy/transport=tcp").trainer.strategy.transport == "tcp"
+    with pytest.raises(ConfigCompositionException, match="more than once"):
+        composed(tmp_path, "+strategy=ddp")
+
+
+def test_a_file_that_sets_options_beside_the_mount_is_refused(tmp_path):
+    write_app(tmp_path, "{strategy@trainer.strategy: ring}", "experiment")
+    (tmp_path / "experiment.yaml").write_text("strategy: {log_stats: true}\n")
+    with pytest.raises(ConfigCompositionException, match=r"Move its keys to trainer\.strategy"):
+        composed(tmp_path)
+
+
+def test_a_users_app_trains_with_the_group_mounted(tmp_path):
+    (tmp_path / "mounted.yaml").write_text(
+        (ROOT / "tests/user_app/config.yaml")
+        .read_text()
+        .replace("{strategy: ring}", "{strategy@trainer.strategy: ring}")
+        .replace("  strategy: ${strategy}\n", "")
+    )
+    overrides = ["strategy.transport=tcp", "+strategy.trace_path=trace.json"]
+    reports = train_user_app(tmp_path, "--config-name=mounted", *overrides)
+    assert [(report["links"][0], report["weight"]) for report in reports] == [("tcp", 4)] * 2
+    assert (tmp_path / "trace.json").is_file()
 
 
 def test_a_users_app_trains_on_stock_ddp(tmp_path):

@@ -6,18 +6,8 @@ defaults:
   - interfaces: default
   - compression: none
   - aggregation: mean
-  - mount@_global_.strategy: once
 
 _target_: lightning_ringstrategy.RingStrategy
-
-# The groups write to the top-level `strategy`, which normally replaces these six lines. When this
-# file is mounted elsewhere, as by `strategy@trainer.strategy`, they fetch the groups' values.
-bucket_cap_mb: ${strategy.bucket_cap_mb}
-transport: ${strategy.transport}
-topology: ${strategy.topology}
-interfaces: ${strategy.interfaces}
-compression: ${strategy.compression}
-loss_aggregation: ${strategy.loss_aggregation}
 
 # For these five, null takes LIGHTNING_RING_<NAME>, else the default.
 port_range: null # such as 29600-29700, for a firewall; any port by default
