@@ -25,6 +25,7 @@ class LossAggregation:
 
     def weight(self, output: Any, batch: Any) -> float:
         """The weight of this rank's loss, given what `training_step` returned. 0 leaves it out."""
+        _refuse_weight(self, output)
         return 1.0
 
     def divisor(self, total_weight: float, contributors: int) -> float:
@@ -52,6 +53,7 @@ class Sum(LossAggregation):
 
 class Samples(LossAggregation):
     def weight(self, output: Any, batch: Any) -> float:
+        _refuse_weight(self, output)
         sizes = set(_first_dimensions(batch))
         if len(sizes) != 1:
             found = f"its parts have {sorted(sizes)} rows" if sizes else "it holds no tensor"
@@ -64,7 +66,7 @@ class Samples(LossAggregation):
 
 class Weighted(LossAggregation):
     def weight(self, output: Any, batch: Any) -> float:
-        if not isinstance(output, Mapping) or output.get("weight") is None:
+        if not _has_weight(output):
             raise ValueError(
                 "the weight is missing. With loss_aggregation='weighted', return "
                 "{'loss': loss, 'weight': n} or call self.manual_backward(loss, weight=n)"
@@ -102,6 +104,22 @@ def resolve_aggregation(value: object) -> LossAggregation:
     if value.average_every is not None:
         _check_period(value.average_every)
     return value
+
+
+def _has_weight(output: Any) -> bool:
+    return isinstance(output, Mapping) and output.get("weight") is not None
+
+
+def _refuse_weight(aggregation: LossAggregation, output: Any) -> None:
+    """Using it could be as wrong as dropping it: under DDP, that key is only for hooks."""
+    if _has_weight(output):
+        names = (repr(name) for name, mode in _BY_NAME.items() if mode is type(aggregation))
+        raise ValueError(
+            f"the step gives a weight, which loss_aggregation="
+            f"{next(names, type(aggregation).__name__)} would ignore. To train with it, use "
+            "loss_aggregation='weighted'. If it is only for your own hooks, give the key another "
+            "name than 'weight'"
+        )
 
 
 def _check_period(steps: object) -> int:

@@ -97,6 +97,35 @@ def test_a_bad_weight_names_its_rank_on_every_rank():
             assert cause in str(error)
 
 
+class Halved(LossAggregation):
+    def divisor(self, total_weight, contributors):
+        return 2 * total_weight
+
+
+class ManualWeight(Regression):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.loss(batch), weight=1 + self.global_rank)
+        self.optimizers().step()
+
+
+def fit_with_unused_weights(rank):
+    for mode in "mean", "sum", "samples", "loss_only", Halved():
+        name = repr(mode) if isinstance(mode, str) else "Halved"
+        for module in BadWeight({}), ManualWeight():
+            with pytest.raises(RingError, match=f"={name} would ignore.*'weighted'") as caught:
+                fit(module, batches(rank), mode)
+            assert caught.value.ranks == ((0,) if module.automatic_optimization else (0, 1))
+            assert flat(module).equal(flat(Regression()))
+
+
+def test_a_weight_that_the_mode_would_ignore_raises_before_any_step():
+    ranks.run(fit_with_unused_weights, 2)
+
+
 @dataclass
 class Record:
     image: torch.Tensor
