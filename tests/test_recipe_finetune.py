@@ -113,9 +113,19 @@ def test_it_runs_on_the_ring_with_no_warning(run):
     assert [line for line in warnings if "is waiting at set-up" not in line] == []
 
 
-def test_another_aggregation_can_be_chosen():
-    config = composed(FINETUNE.folder, "strategy/aggregation=mean")
-    assert config.trainer.strategy.loss_aggregation == "mean"
+def test_another_aggregation_trains_with_no_weight(model_name, tmp_path):
+    overrides = f"model.name='{model_name}'", "strategy/aggregation=mean", "trainer.max_steps=1"
+    output, _ = FINETUNE.train_forked(tmp_path, *BRIEF, *overrides)
+    shutil.rmtree(output / "model")
+    assert curve(output, "weight") == [4]  # two batches on each rank
+
+
+def test_a_tilde_is_the_home_folder(finetune, run, tmp_path, monkeypatch):
+    (tmp_path / "texts.txt").write_text("\n\n".join(TEXTS), encoding="utf-8")
+    (tmp_path / "model").symlink_to(run[0] / "model")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert finetune.read_texts("~/texts.txt") == TEXTS
+    assert finetune.load("~/model")[1].name_or_path == str(tmp_path / "model")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -133,6 +143,7 @@ def test_a_bom_and_line_endings_do_not_change_the_texts(finetune, tmp_path, enco
         pytest.param(b"\n\n", "has 0 different texts", id="empty"),
         pytest.param(b"one\ntwo\n", "blank line", id="no blank line"),
         pytest.param("a\n\nb".encode("utf-16"), "not UTF-8", id="utf-16"),
+        pytest.param("a\n\nb".encode("utf-16-le"), "NUL.*UTF-16", id="utf-16-le"),
     ],
 )
 def test_an_unusable_file_is_refused_by_name(finetune, tmp_path, content, message):

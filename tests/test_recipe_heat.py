@@ -1,9 +1,12 @@
 """The heat recipe: its solver, its physics term, and a few steps of both runs."""
 
 import math
+import os
+from unittest import mock
 
 import pytest
 import torch
+from hydra.errors import InstantiationException
 from matplotlib.image import imread
 from programs import Recipe, curve
 from test_hydra import composed
@@ -103,9 +106,17 @@ def test_the_only_warning_is_about_loss_only(run):
     assert "not synchronous training" in warning
 
 
-def test_stock_ddp_cannot_be_compared_with_loss_only(heat):
+@pytest.mark.parametrize("override", ["strategy=ddp", "trainer.strategy=ddp"])
+def test_stock_ddp_cannot_be_compared_with_loss_only(heat, override):
     with pytest.raises(SystemExit, match="compare_with=null"):
-        heat.main(composed(HEAT.folder, "strategy=ddp"))
+        heat.main(composed(HEAT.folder, override))
+
+
+def test_what_would_fail_after_a_run_is_refused_before_it(heat):
+    with pytest.raises(InstantiationException, match="average_every must be"):
+        heat.main(composed(HEAT.folder, "compare_with.average_every=0"))
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit, match="need a CSVLogger"):
+        heat.main(composed(HEAT.folder, "trainer.logger=false"))
 
 
 @pytest.mark.long

@@ -9,6 +9,7 @@ python examples/finetune/train.py model.name=openai-community/gpt2
 """
 
 import csv
+import os
 import re
 import sys
 import warnings
@@ -22,12 +23,15 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import instantiate, to_absolute_path
+from lightning.pytorch.loggers import CSVLogger
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, RandomSampler
+
+from lightning_ringstrategy import RingStrategy
 
 try:
     import transformers
@@ -47,13 +51,15 @@ def read_texts(path: str | None) -> list[str]:
     if path is None:
         content = "\n\n".join(topics.values())
     else:
-        path = to_absolute_path(str(path))
+        path = to_absolute_path(os.path.expanduser(str(path)))
         try:
             content = Path(path).read_text(encoding="utf-8-sig")
         except OSError as error:
             refuse(f"data.path: cannot read {path}: {error.strerror}.")
         except UnicodeDecodeError as error:
             refuse(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
+        if "\0" in content:
+            refuse(f"data.path: {path} has NUL bytes, as UTF-16 text has. Save it as UTF-8.")
     paragraphs = (paragraph.strip() for paragraph in re.split(r"\n\s*\n", content))
     # A repeated text would leak into the validation set.
     texts = list(dict.fromkeys(filter(None, paragraphs)))
@@ -66,7 +72,7 @@ def read_texts(path: str | None) -> list[str]:
 
 
 def load(name: str) -> tuple[transformers.PreTrainedTokenizerBase, transformers.PreTrainedModel]:
-    if Path(folder := to_absolute_path(name)).is_dir():
+    if Path(folder := to_absolute_path(os.path.expanduser(name))).is_dir():
         name = folder
     try:
         # Many models are stored in 16 bits, too few to hold a small update.
@@ -113,10 +119,13 @@ def loaders(
 
 
 class FineTuner(lightning.LightningModule):
-    def __init__(self, network: transformers.PreTrainedModel, learning_rate: float) -> None:
+    def __init__(
+        self, network: transformers.PreTrainedModel, learning_rate: float, *, weighted: bool = False
+    ) -> None:
         super().__init__()
         self.network = network
         self.learning_rate = learning_rate
+        self.weighted = weighted
 
     def loss(self, batch: Tensor) -> tuple[Tensor, int]:
         """The mean over the batch's targets, and their number."""
@@ -128,7 +137,8 @@ class FineTuner(lightning.LightningModule):
 
     def training_step(self, batch: Tensor) -> dict[str, Tensor | int]:
         loss, tokens = self.loss(batch)
-        return {"loss": loss, "weight": tokens}
+        # The other modes refuse a weight, as they would not use it.
+        return {"loss": loss, "weight": tokens} if self.weighted else {"loss": loss}
 
     def on_loss_aggregated(self, loss: float, weight: float) -> None:
         # Once for each optimizer step, over all ranks and accumulated batches.
@@ -174,8 +184,16 @@ def main(config: DictConfig) -> float:
     longest = getattr(network.config, "max_position_embeddings", sys.maxsize)
     if not 1 <= config.data.max_length <= longest:
         refuse(f"data.max_length must be from 1 to {longest} for {config.model.name}.")
-    model = FineTuner(network, config.model.learning_rate).train(config.model.dropout)
+    if config.data.validation_size < 1:
+        refuse("data.validation_size must be 1 or more.")
+    weighted = str(config.strategy.loss_aggregation).lower() == "weighted"
+    model = FineTuner(network, config.model.learning_rate, weighted=weighted)
+    model.train(config.model.dropout)
     trainer = instantiate(config.trainer, _convert_="all")
+    if not isinstance(trainer.strategy, RingStrategy):
+        refuse("trainer.strategy: only the ring can weigh the ranks' losses.")
+    if not isinstance(trainer.logger, CSVLogger):
+        refuse("trainer.logger must be a CSVLogger: the plot is drawn from its file.")
     # Every rank runs this script. The same seed gives them the same texts to share out.
     lightning.seed_everything(config.seed, verbose=False)
     batches = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size

@@ -21,7 +21,7 @@ model:
 
 sample:
   length: 600
-  temperature: 0.7
+  temperature: 0.7 # 0 always takes the likeliest character
 
 trainer:
   _target_: lightning.Trainer

@@ -2,6 +2,7 @@
 
 python examples/gpt/train.py                       # the Python manual, over the ring
 python examples/gpt/train.py data.path=book.txt    # your own text
+python examples/gpt/train.py "data.path='~/book (1).txt'"    # quoted for the shell and for Hydra
 python examples/gpt/train.py strategy/transport=tcp strategy.bucket_cap_mb=1
 python examples/gpt/train.py strategy=ddp          # stock DDP gives the same curve
 python examples/gpt/train.py -m model.learning_rate=1e-3,4e-3 trainer.devices=1,2
@@ -10,7 +11,9 @@ python examples/gpt/train.py checkpoint_dir=saved ckpt_path=last    # run it aga
 
 import csv
 import math
+import os
 import warnings
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NoReturn
@@ -32,6 +35,7 @@ from torch.utils.data import DataLoader, Subset
 from lightning_ringstrategy import EmergencyCheckpoint, RingStrategy
 
 HELD_OUT = 10  # the last tenth of the text is for validation
+GREEDY_BELOW = 1e-6  # dividing by a lower temperature could overflow
 
 
 def refuse(message: str) -> NoReturn:
@@ -40,18 +44,33 @@ def refuse(message: str) -> NoReturn:
     raise ValueError(message) if sweeping else SystemExit(message)
 
 
+def refuse_resume(how: str) -> NoReturn:
+    refuse(
+        f"ckpt_path: the checkpoint was trained {how}. Resume with what it had, or start afresh "
+        "with ckpt_path=null and another checkpoint_dir."
+    )
+
+
+def local_path(key: str, value: object) -> str:
+    if type(value) not in (str, int) or "://" in str(value):
+        refuse(f"{key} must be a path on this host, quoted as in \"{key}='...'\"; got {value}.")
+    return to_absolute_path(os.path.expanduser(str(value)))
+
+
 def read_text(path: str | None, context: int) -> str:
     if path is None:
         # Topics overlap, and a repeated paragraph would leak into the validation text.
         text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     else:
-        path = to_absolute_path(str(path))
+        path = local_path("data.path", path)
         try:
             text = Path(path).read_text(encoding="utf-8-sig")
         except OSError as error:
             refuse(f"data.path: cannot read {path}: {error.strerror}.")
         except UnicodeDecodeError as error:
             refuse(f"data.path: {path} is not UTF-8 text ({error}). Save it as UTF-8.")
+        if "\0" in text:
+            refuse(f"data.path: {path} has NUL bytes, as UTF-16 text has. Save it as UTF-8.")
     if len(text) < (needed := HELD_OUT * (context + 1)):
         refuse(
             f"data.path: {path or 'the manual'} has {len(text)} characters, and "
@@ -79,16 +98,21 @@ class Windows(lightning.LightningDataModule):
         super().__init__()
         self.tokens, self.context, self.batch_size = tokens, context, batch_size
         self.draw: dict[str, Any] = {"random_state": torch.get_rng_state()}
+        self.checksum = zlib.crc32(tokens.numpy())
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
+        if trainer.strategy.broadcast(self.checksum) != self.checksum:
+            refuse(f"data.path: rank {trainer.global_rank} has read another text than rank 0.")
         batches = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
         self.draw["count"] = batches * self.batch_size
 
     def state_dict(self) -> dict[str, Any]:
-        return self.draw
+        return self.draw | {"checksum": self.checksum}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("checksum", self.checksum) != self.checksum:
+            refuse_resume("on another text than this data.path")
         self.draw = state_dict
 
     def train_dataloader(self) -> DataLoader:
@@ -140,6 +164,16 @@ class GPT(lightning.LightningModule):
         for embedding in (self.characters, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Its weights may well fit, and mean something else."""
+        for name, saved in checkpoint["hyper_parameters"].items():
+            if saved == (own := self.hparams[name]):
+                continue
+            if name == "alphabet":
+                odd = "".join(sorted(set(saved) ^ set(own))[:20])
+                refuse_resume(f"on another text than this data.path: only one of them has {odd!r}")
+            refuse_resume(f"with model.{name}={saved}, not {own}")
+
     def encode(self, text: str) -> Tensor:
         index = {character: i for i, character in enumerate(self.hparams.alphabet)}
         return torch.tensor([index[character] for character in text])
@@ -176,8 +210,22 @@ class GPT(lightning.LightningModule):
         tokens = self.encode(prompt)
         for _ in range(length):
             logits = self(tokens[None, -self.hparams.context :])[0, -1]
-            tokens = torch.cat([tokens, torch.multinomial((logits / temperature).softmax(0), 1)])
+            if temperature < GREEDY_BELOW:
+                token = logits.argmax(0, keepdim=True)
+            else:
+                token = torch.multinomial((logits / temperature).softmax(0), 1)
+            tokens = torch.cat([tokens, token])
         return "".join(self.hparams.alphabet[token] for token in tokens)
+
+
+def check_sampling(sample: DictConfig) -> None:
+    """Before training, though they are used only after it."""
+    if set(sample) != {"length", "temperature"}:
+        refuse(f"sample takes length and temperature; got {', '.join(sample)}.")
+    if type(sample.length) is not int or sample.length < 0:
+        refuse(f"sample.length must be a whole number, 0 or more; got {sample.length!r}.")
+    if type(sample.temperature) not in (int, float) or not sample.temperature >= 0:
+        refuse(f"sample.temperature must be a number, 0 or more; got {sample.temperature!r}.")
 
 
 def plot_losses(metrics: Path, alphabet: str, path: Path) -> None:
@@ -210,7 +258,7 @@ def checkpoints(config: DictConfig, *, ring: bool) -> list[lightning.Callback]:
         refuse(f"checkpoint_every must be a whole number of steps, 1 or more; got {every!r}.")
     # A sweep's job must not resume from the one before it.
     job = HydraConfig.get().job.get("num", "")
-    folder = Path(to_absolute_path(str(config.checkpoint_dir)), str(job))
+    folder = Path(local_path("checkpoint_dir", config.checkpoint_dir), str(job))
     periodic = ModelCheckpoint(
         folder,
         every_n_train_steps=every,
@@ -221,10 +269,13 @@ def checkpoints(config: DictConfig, *, ring: bool) -> list[lightning.Callback]:
     return [periodic, EmergencyCheckpoint(folder)] if ring else [periodic]
 
 
-def resume_from(config: DictConfig) -> str | None:
+def resume_from(config: DictConfig, trainer: lightning.Trainer) -> str | None:
+    savers = ModelCheckpoint, EmergencyCheckpoint
+    if config.ckpt_path == "last" and not any(isinstance(c, savers) for c in trainer.callbacks):
+        refuse("ckpt_path=last needs a checkpoint_dir to look in.")
     if config.ckpt_path in (None, "last"):
         return config.ckpt_path
-    return to_absolute_path(str(config.ckpt_path))
+    return local_path("ckpt_path", config.ckpt_path)
 
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
@@ -236,6 +287,7 @@ def main(config: DictConfig) -> float:
     warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
     # A resumed run is meant to find its checkpoints there.
     warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
+    check_sampling(config.sample)
     # Every rank runs this script. The same seed gives them the same windows to share out.
     lightning.seed_everything(config.seed, verbose=False)
     text = read_text(config.data.path, config.model.context)
@@ -250,14 +302,14 @@ def main(config: DictConfig) -> float:
         model.encode(text), context=config.model.context, batch_size=config.data.batch_size
     )
 
-    trainer.fit(model, data, ckpt_path=resume_from(config))
+    trainer.fit(model, data, ckpt_path=resume_from(config, trainer))
 
     output = Path(HydraConfig.get().runtime.output_dir)
     trainer.save_checkpoint(output / "gpt.ckpt", weights_only=False)
     if validated.step != trainer.global_step and trainer.enable_validation:
         trainer.validate(model, data, verbose=False)  # max_steps fell between two validations
     if trainer.is_global_zero:
-        metrics = Path(trainer.logger.log_dir, "metrics.csv")
+        metrics = Path(getattr(trainer.logger, "log_dir", None) or output, "metrics.csv")
         plot_losses(metrics, model.hparams.alphabet, output / "loss.png")
         sample = model.generate(text[:32], **config.sample)
         (output / "sample.txt").write_text(sample, encoding="utf-8")

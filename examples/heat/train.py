@@ -9,6 +9,7 @@ import csv
 import math
 import warnings
 from pathlib import Path
+from typing import NoReturn
 
 import hydra
 import lightning
@@ -16,6 +17,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import instantiate
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
@@ -23,9 +25,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_ringstrategy import all_sum
+from lightning_ringstrategy import RingStrategy, all_sum
 
 DIFFUSIVITIES = (0.001, 0.02)  # on a plate of side 1, which is left for one unit of time
+
+
+def refuse(message: str) -> NoReturn:
+    """Hydra goes on to a sweep's next job after an exception, but not after an exit."""
+    sweeping = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    raise ValueError(message) if sweeping else SystemExit(message)
 
 
 def solve(fields: Tensor, diffusivities: Tensor) -> Tensor:
@@ -130,6 +138,8 @@ def train(config: DictConfig, validation: TensorDataset) -> lightning.Trainer:
     lightning.seed_everything(config.seed, verbose=False)
     model = HeatTransformer(config.data.grid, **config.model)
     trainer = instantiate(config.trainer, _convert_="all")
+    if not isinstance(trainer.logger, CSVLogger) or not trainer.limit_val_batches:
+        refuse("trainer: the table and the plots need a CSVLogger, and validation.")
     # Plates are cheap, so none is seen twice.
     batches = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
     training = plates(batches * config.data.batch_size, config.data.grid)
@@ -195,11 +205,11 @@ def main(config: DictConfig) -> float:
     warnings.filterwarnings("ignore", ".*does not have many workers")
     # Lightning's own use of a deprecated torch class, which no caller can change.
     warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
-    if config.compare_with is not None and "loss_aggregation" not in config.strategy:
-        # Hydra goes on to a sweep's next job after an exception, but not after an exit.
-        sweeping = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
-        refusal = ValueError if sweeping else SystemExit
-        raise refusal("compare_with: this strategy has no loss_aggregation. Add compare_with=null.")
+    if config.compare_with is not None:
+        if "loss_aggregation" not in config.trainer.get("strategy", ()):
+            refuse("compare_with: this strategy has no loss_aggregation. Add compare_with=null.")
+        # A bad value fails now, and not after the first run.
+        instantiate({"_target_": RingStrategy, "loss_aggregation": config.compare_with})
     torch.manual_seed(config.seed + 1)  # other plates than those for training
     validation = plates(config.data.validation_size, config.data.grid)
 

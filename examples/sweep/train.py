@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import hydra
 import lightning
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from hydra.utils import instantiate
@@ -105,12 +106,23 @@ def plot(
     figure.savefig(path, dpi=130)
 
 
+def check_overrides(overrides: list[str]) -> None:
+    """Of two that set one option, the table would show both, though only one takes effect."""
+    setters: dict[str, str] = {}
+    for override in overrides:
+        key = override.partition("=")[0]
+        option = key.lstrip("+").removeprefix("trainer.").replace("/", ".").removesuffix("_cap_mb")
+        if (first := setters.setdefault(option, key)) != key:
+            raise ValueError(f"{key} sets the same option as {first}. Override {first} instead.")
+
+
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
 def main(config: DictConfig) -> Result:
     # The windows are in memory, so loader workers would only take cores from the ranks.
     warnings.filterwarnings("ignore", ".*does not have many workers")
     # Lightning's own use of a deprecated torch class, which no caller can change.
     warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
+    check_overrides(HydraConfig.get().overrides.task)
     if not 0 <= config.warm_up <= config.trainer.max_steps - 2:
         raise ValueError(f"warm_up={config.warm_up} must leave two steps of trainer.max_steps")
     lightning.seed_everything(config.seed, verbose=False)
