@@ -130,6 +130,11 @@ def test_a_bad_value_names_the_option(app):
         instantiate(composed(app, "strategy.transport=udp").trainer.strategy)
 
 
+def test_a_url_is_not_taken_for_a_local_path(app):
+    with pytest.raises(InstantiationException, match="trace_path must be a path on rank 0's host"):
+        instantiate(composed(app, "strategy.trace_path=s3://bucket/trace.json").trainer.strategy)
+
+
 def test_a_user_adds_a_choice_to_a_group(tmp_path):
     write_app(tmp_path, "{strategy: ring}")
     (tmp_path / "strategy/bucket").mkdir(parents=True)

@@ -140,4 +140,6 @@ def _file_name(name: str, value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or text.endswith(os.sep) or "\0" in text:
         raise ValueError(f"{name} must name a file, as in 'trace.json', or be None; got {value!r}")
+    if "://" in text:
+        raise ValueError(f"{name} must be a path on rank 0's host, and not a URL; got {value!r}")
     return text
