@@ -173,6 +173,20 @@ def given(options: RingOptions) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def refuse_stray_variables(options: Iterable[str]) -> None:
+    """Only those much like an option: Kubernetes sets others for a service of our name."""
+    read = [*_RULES, "secret"]
+    for variable, value in os.environ.items():
+        name = variable.removeprefix("LIGHTNING_RING_")
+        if name == variable or not value or name in map(str.upper, read):
+            continue
+        for near in get_close_matches(name.lower(), {*read, *options}, n=1, cutoff=0.85):
+            cure = f"Pass {near} to RingStrategy."
+            if near in read:
+                cure = f"Did you mean LIGHTNING_RING_{near.upper()}?"
+            raise ValueError(f"{variable} is set, but nothing reads it. {cure}")
+
+
 def resolve(options: RingOptions, parent: Settings | None = None) -> Settings:
     """Takes each value from `options`, else the parent group, the environment or the default."""
     values = given(options)

@@ -28,7 +28,15 @@ from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
 from lightning_ringstrategy.gradients.exchange import Exchange, float64_device
 from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.options import RingOptions, choice, flag, given, resolve, unknown_option
+from lightning_ringstrategy.options import (
+    RingOptions,
+    choice,
+    flag,
+    given,
+    refuse_stray_variables,
+    resolve,
+    unknown_option,
+)
 from lightning_ringstrategy.strategy import allocator, connection
 from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
 from lightning_ringstrategy.strategy.failure import FailureReport
@@ -114,6 +122,7 @@ class RingStrategy(DDPStrategy):
         **ddp_arguments: Any,
     ) -> None:
         _check_ddp_arguments(ddp_arguments)
+        refuse_stray_variables(signature(RingStrategy).parameters)
         self._options = RingOptions(
             transport=transport,
             topology=topology,

@@ -89,3 +89,16 @@ def test_public_names():
         *("PeerLostError", "RingError", "RingOptions", "RingStrategy", "RingTimeoutError"),
         *("all_gather", "all_sum"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [("INTERFACE", "Did you mean LIGHTNING_RING_INTERFACES"), ("COMPRESSION", "Pass compression")],
+)
+def test_a_variable_that_nothing_reads_is_refused(monkeypatch, name, cure):
+    for harmless in "PORT", "SERVICE_HOST", "TIMEOUT":
+        monkeypatch.setenv(f"LIGHTNING_RING_{harmless}", "5")
+    RingStrategy()
+    monkeypatch.setenv(f"LIGHTNING_RING_{name}", "x")
+    with pytest.raises(ValueError, match=f"LIGHTNING_RING_{name} is set.* {cure}"):
+        RingStrategy()
