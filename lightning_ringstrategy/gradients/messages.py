@@ -76,7 +76,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
-def _encode(value: object) -> object:
+def _encode(value: Any) -> object:
     if isinstance(value, tuple):
         return [_TUPLE, *value]
     if type(value) is int:
@@ -95,7 +95,7 @@ def _encode(value: object) -> object:
     if isinstance(value, np.bool_ | np.integer | np.floating):
         return value.item()
     for base in int, float, list, dict:
-        if isinstance(value, base):
+        if issubclass(type(value), base):
             return base(value)
     raise TypeError(f"a message between ranks cannot hold a {type(value).__qualname__}")
 
