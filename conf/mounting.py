@@ -46,16 +46,15 @@ def _compose(
         if default.package == _TOP and str(default.config_path).startswith("strategy/"):
             default.package = mount
     config = compose(loader, defaults, repo)
-    if mount != _TOP and OmegaConf.is_dict(config._get_node(_TOP)):
+    place, other = (_IN_TRAINER, _IN_TRAINER) if mount == _TOP else (mount, _TOP)
+    if isinstance(block := _raw(config, other), dict) and f"${{{mount}" not in str(block):
         raise ConfigCompositionException(
-            f"The strategy is mounted at {mount}, so nothing would read the top-level `strategy` "
-            f"that a config file sets. Move its keys to {mount}."
+            f"The strategy is mounted at {mount}, but a config file sets keys under {other}, and "
+            f"only one of the two would be read. Move its keys to {mount}."
         )
-
-    place = _IN_TRAINER if mount == _TOP else mount
     if _is_replaced(config, place):
         _refuse_options(place, "strategy" if mount == _TOP else f"strategy@{mount}")
-    elif mount != _TOP and _TOP not in config.keys():  # noqa: SIM118, as `in` resolves the value
+    elif mount != _TOP and _raw(config, _TOP) in (None, f"${{{mount}}}"):
         _link(config, _TOP, mount)
     elif _raw(config, place) == "${strategy}":
         _link(config, place, _TOP)
@@ -105,3 +104,7 @@ def _refuse_options(place: str, group: str) -> None:
 def _link(config: DictConfig, path: str, target: str) -> None:
     """An override follows an interpolation that is a dict's node. It would replace a string's."""
     OmegaConf.update(config, path, DictConfig(f"${{{target}}}"), merge=False)
+    for override in _overrides.get():
+        # A whole dict would replace either.
+        if override.key_or_group == path and isinstance(override.value(), dict):
+            override.key_or_group = target

@@ -238,11 +238,23 @@ def test_what_hydra_suggests_for_a_mounted_group_is_not_lost(tmp_path):
         composed(tmp_path, "+strategy=ddp")
 
 
-def test_a_file_that_sets_options_beside_the_mount_is_refused(tmp_path):
-    write_app(tmp_path, "{strategy@trainer.strategy: ring}", "experiment")
-    (tmp_path / "experiment.yaml").write_text("strategy: {log_stats: true}\n")
-    with pytest.raises(ConfigCompositionException, match=r"Move its keys to trainer\.strategy"):
-        composed(tmp_path)
+def test_an_experiment_sets_options_only_at_the_mount(tmp_path, template):
+    (tmp_path / "experiment").mkdir()
+    blocks = ["strategy: {log_stats: true}", "trainer: {strategy: {log_stats: true}}"]
+    if template != "strategy":
+        blocks.reverse()
+    for name, block in zip(["right", "wrong"], blocks, strict=True):
+        (tmp_path / f"experiment/{name}.yaml").write_text(f"# @package _global_\n{block}\n")
+    config = composed(tmp_path, "+experiment=right", "strategy.timeout=5")
+    assert config.trainer.strategy == DEFAULTS | {"log_stats": True, "timeout": 5}
+    with pytest.raises(ConfigCompositionException, match="Move its keys to"):
+        composed(tmp_path, "+experiment=wrong")
+
+
+@pytest.mark.parametrize("prefix", [*PREFIXES, "+strategy", "+trainer.strategy"])
+def test_a_whole_dict_is_merged(tmp_path, template, prefix):
+    config = composed(tmp_path, f"{prefix}={{timeout:5}}", "strategy.log_stats=true")
+    assert config.trainer.strategy == DEFAULTS | {"log_stats": True, "timeout": 5}
 
 
 def test_a_users_app_trains_with_the_group_mounted(tmp_path):
