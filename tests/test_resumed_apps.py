@@ -118,7 +118,7 @@ def test_a_users_app_ends_as_if_it_had_never_stopped(whole_app, folder, what):
 @pytest.mark.parametrize("size", [1, 3])
 def test_gpt_keeps_its_steps_and_schedule_on_another_number_of_ranks(whole_gpt, folder, size):
     interrupt(folder, *gpt(5, [1]), *SAVING)
-    run = finish(folder, *gpt(), *SAVING, f"trainer.devices={size}", size=size) / "run"
+    run = finish(folder, *gpt(5, [1]), *SAVING, f"trainer.devices={size}", size=size) / "run"
     assert steps(folder) == list(range(1, STEPS + 1))
     resumed, whole = (torch.load(x / "gpt.ckpt", weights_only=True) for x in (run, whole_gpt))
     assert resumed["lr_schedulers"] == whole["lr_schedulers"]
@@ -148,3 +148,47 @@ def test_each_swept_job_has_checkpoints_of_its_own(folder):
     assert "checkpoint_every must be a whole number" in (folder / "all/0/train.log").read_text()
     assert steps(folder) == [1, 2, 3, 4]
     assert list(folder.glob("saved/**/*.ckpt")) == [folder / "saved/1/last.ckpt"]
+
+
+def test_swept_jobs_share_a_folder_and_resume_in_new_output_folders(folder):
+    """A restart may change the strategy's options, but these jobs differ in nothing else."""
+
+    def run(epochs, *overrides):
+        saving = "trainer.enable_checkpointing=true", f"trainer.max_epochs={epochs}"
+        ranks.run(as_rank, 1, folder, [*own_app()[:-1], *saving, "trainer.devices=1", *overrides])
+        done = steps(folder)
+        (folder / "steps").unlink()
+        return done
+
+    sweep = "strategy.bucket_cap_mb=1,2", "+rate=1e-3"
+    assert run(1, *sweep, "hydra.sweep.dir=first", "-m") == [*range(1, 13)] * 2
+    assert run(2, *sweep, "hydra.sweep.dir=second", "-m") == [*range(13, 25)] * 2
+    assert run(1, "+rate=1e-3,2e-3", "-m") == [*range(1, 13)] * 2
+    assert run(2, "+rate=2e-3", "strategy/transport=tcp") == [*range(13, 25)]
+
+
+@LONG
+@pytest.mark.parametrize("start_method", ["popen", "spawn"])
+def test_ranks_that_we_start_agree_on_their_swept_job(folder, start_method):
+    options = "trainer.enable_checkpointing=true", f"++strategy.start_method={start_method}"
+    command = sys.executable, "app.py", "-m", own_app()[1], *options, "+trial=1,2"
+    (folder / "config.yaml").write_text(
+        (folder / "config.yaml").read_text().replace("/${oc.env:RANK}", "")
+    )
+    for epochs in 1, 2:
+        succeed(*command, f"trainer.max_epochs={epochs}", cwd=folder, env=python_path(folder))
+    assert steps(folder) == [*range(1, 7)] * 2 + [*range(7, 13)] * 2
+
+
+def test_last_looks_in_hydras_earlier_output_folders_for_the_same_config(folder):
+    def run(day, epochs):
+        where = "hydra.job.chdir=true", f"hydra.run.dir=outputs/2030-01-0{day}/10-00-00"
+        saving = "trainer.logger=true", "trainer.enable_checkpointing=true", "trainer.devices=1"
+        command = [*own_app()[:-1], *where, *saving, f"trainer.max_epochs={epochs}"]
+        ranks.run(as_rank, 1, folder, command)
+        return steps(folder / f"outputs/2030-01-0{day}/10-00-00")[0]
+
+    assert [run(1, epochs=1), run(2, epochs=2)] == [1, 13]
+    with (folder / "config.yaml").open("a") as config:
+        config.write("seed: 2\n")
+    assert run(3, epochs=3) == 1

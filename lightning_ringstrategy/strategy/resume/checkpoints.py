@@ -2,7 +2,6 @@
 
 import socket
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +19,14 @@ from lightning_ringstrategy.strategy.failure import current_fault
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume.averaging import Swaps
+from lightning_ringstrategy.strategy.resume.command import Command
 from lightning_ringstrategy.strategy.resume.emergency import emergency_of
 from lightning_ringstrategy.strategy.resume.exact import ExactResume
 from lightning_ringstrategy.strategy.resume.folder import Folder
-from lightning_ringstrategy.strategy.resume.format import KEY, Entry
+from lightning_ringstrategy.strategy.resume.format import KEY, Entry, name_job
+from lightning_ringstrategy.strategy.resume.job import Job
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
-from lightning_ringstrategy.strategy.resume.newest import agree_on_newest
+from lightning_ringstrategy.strategy.resume.ownership import Ownership
 from lightning_ringstrategy.strategy.resume.rescue import Rescue
 from lightning_ringstrategy.strategy.resume.saving import Standing, together
 from lightning_ringstrategy.strategy.signals import stopped_together
@@ -41,14 +42,15 @@ _SHARDED = (
 class _Fit:
     resume: ExactResume
     swaps: Swaps
-    folder: Folder | None  # with an EmergencyCheckpoint
-    rescue: Rescue | None  # and with an optimizer that is not sharded
+    rescue: Rescue | None  # with an EmergencyCheckpoint, and an optimizer that is not sharded
+    folder: Folder | None = None  # with an EmergencyCheckpoint, once the job is known
 
 
 class Checkpoints:
     """Between runs it can be pickled."""
 
     def __init__(self) -> None:
+        self._ownership = Ownership(Command.current())
         self._loaders: Loaders | None = None
         self._fit: _Fit | None = None
         self._final: Standing | None = None  # of the last fit, for a checkpoint made after it
@@ -61,12 +63,7 @@ class Checkpoints:
         exchange: Exchange,
         replay: ReplayedTraining,
     ) -> None:
-        def load(start: Callable[..., None], path: Any, weights_only: bool | None = None) -> None:
-            if path == "last" and (callback := emergency_of(trainer)):
-                path = agree_on_newest(trainer, callback.dirpath, exchange, weights_only)
-            start(path, weights_only)
-
-        patches.wrap(trainer._checkpoint_connector, "resume_start", load)
+        self._ownership.start_run(patches, trainer, exchange)
         if trainer.state.fn == "fit":  # already, as a `setup` hook may have the loaders made
             patches.set(self, "_loaders", Loaders(patches, trainer, replay))
 
@@ -85,15 +82,20 @@ class Checkpoints:
             patches, trainer, replicas, training.synchronizer, settings, self._loaders
         )
         swaps = Swaps(patches, trainer)
-        folder = rescue = None
-        if (callback := emergency_of(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            folder = Folder(callback.dirpath)
+        rescue = None
+        callback = None if trainer.fast_dev_run else emergency_of(trainer)  # type: ignore[attr-defined]
+        if callback:
             if settings.shard_optimizer:
                 rank_zero_info(f"EmergencyCheckpoint saves on SIGTERM alone: {_SHARDED}.")
             else:
                 late_calls = [(training.alignment, "after_step"), (logging, "share")]
                 rescue = Rescue(patches, trainer, resume, replicas, settings, replay, late_calls)
-        self._fit = _Fit(resume=resume, swaps=swaps, folder=folder, rescue=rescue)
+        self._fit = fit = _Fit(resume=resume, swaps=swaps, rescue=rescue)
+
+        def open_folder(job: Job) -> None:
+            fit.folder = Folder(callback.dirpath, job) if callback else None
+
+        self._ownership.start_fit(patches, trainer, replicas.exchange, open_folder)
         self._final = self._inherited = None
         patches.callback(self._end_fit)
 
@@ -101,21 +103,22 @@ class Checkpoints:
         folder = self._fit and self._fit.folder
         if folder and (step := max(folder.by_step(), default=0)) > trainer.global_step:
             rank_zero_warn(
-                f"This run starts at step {trainer.global_step}, but {folder.path} has a "
-                f"checkpoint of step {step}, which ckpt_path='last' prefers if it is whole. Give "
-                "each job a folder of its own."
+                f"This run starts at step {trainer.global_step}, but {folder.path} has this job's "
+                f"checkpoint of step {step}, which ckpt_path='last' prefers if it is whole. To "
+                "start a new job, give it a name in LIGHTNING_RING_JOB."
             )
 
     def complete(self, checkpoint: dict[str, Any], trainer: pl.Trainer, *, in_step: bool) -> None:
         """Adds our entry. Every rank calls it, unless they are not `in_step`."""
-        if "optimizer_states" not in checkpoint or "loops" not in checkpoint:
-            return
-        fit = self._fit
-        # Rank 0's host may be the one that is lost, and no rank could then save alone.
-        copied = fit and fit.rescue is None and in_step and fit.folder
-        self._add_entry(checkpoint, trainer, in_step=in_step, keep=bool(copied))
-        if copied and KEY in checkpoint:
-            _keep(copied, checkpoint)
+        if "optimizer_states" in checkpoint and "loops" in checkpoint:
+            fit = self._fit
+            # Rank 0's host may be the one that is lost, and no rank could then save alone.
+            copied = fit and fit.rescue is None and in_step and fit.folder
+            self._add_entry(checkpoint, trainer, in_step=in_step, keep=bool(copied))
+            if copied and KEY in checkpoint:
+                _keep(copied, checkpoint)
+        if job := self._ownership.job:
+            name_job(checkpoint, job.record())
 
     def rescue(self, error: BaseException, trainer: pl.Trainer) -> None:
         """As a run ends in `error`, which nothing here may hide."""
@@ -185,4 +188,5 @@ class Checkpoints:
 
 
 def _keep(folder: Folder, checkpoint: dict[str, Any]) -> object:
+    name_job(checkpoint, folder.job.record())
     return folder.keep(checkpoint["global_step"], lambda file: torch.save(checkpoint, file))

@@ -10,11 +10,11 @@ from lightning.pytorch.callbacks import Callback
 class EmergencyCheckpoint(Callback):
     """Saves the last completed step on every host when a peer is lost, and on SIGTERM.
 
-    With it, `fit(ckpt_path="last")` resumes from the newest whole checkpoint that any rank has, or
-    starts afresh if none has one. Hosts need no common file system.
+    With it, `fit(ckpt_path="last")` resumes from the job's furthest whole checkpoint that any rank
+    has, or starts afresh if none has one. Hosts need no common file system.
 
     Args:
-        dirpath: A folder on each host, for this job alone.
+        dirpath: A folder on each host. Jobs may share it.
     """
 
     def __init__(self, dirpath: str | os.PathLike[str]) -> None:

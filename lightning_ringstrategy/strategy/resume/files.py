@@ -1,8 +1,10 @@
 """Writes a checkpoint so that the file of that name is whole at every moment."""
 
+import fcntl
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
 from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.resume.format import job_record
 
 
 class WholeFiles(TorchCheckpointIO):
@@ -22,7 +25,8 @@ class WholeFiles(TorchCheckpointIO):
     ) -> None:
         system, local = url_to_fs(str(path))
         if storage_options is None and isinstance(system, LocalFileSystem):
-            write_whole(Path(local), lambda file: torch.save(checkpoint, file))
+            tag = (job_record(checkpoint) or {}).get("tag", "")
+            write_whole(Path(local), lambda file: torch.save(checkpoint, file), tag)
         else:
             super().save_checkpoint(checkpoint, path, storage_options)
 
@@ -34,15 +38,37 @@ def default_io(given: CheckpointIO | None) -> CheckpointIO:
     return given or WholeFiles()
 
 
-def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+def loads_with_torch(io: CheckpointIO | None) -> bool:
+    while isinstance(io, internals.WrappingCheckpointIO):
+        io = io.checkpoint_io
+    return io is not None and type(io).load_checkpoint is TorchCheckpointIO.load_checkpoint
+
+
+def partial_pattern(tag: str) -> str:
+    return f".{tag}-*.partial"
+
+
+def remove_abandoned(partials: Iterable[str | Path]) -> None:
+    """A writer holds a lock on its file, so a free one is what a killed process has left."""
+    for partial in partials:
+        with suppress(OSError), open(partial, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.unlink(partial)
+
+
+def write_whole(path: Path, write: Callable[[IO[bytes]], object], tag: str) -> None:
+    """`tag` is the job's."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(4)}.partial")
+    partial = path.with_name(partial_pattern(tag).replace("*", secrets.token_hex(4)))
     try:
         with partial.open("xb") as file:
+            with suppress(OSError):  # some file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
+        _sync(path.parent)
     except (OSError, RuntimeError) as error:
         # torch's writer hides a failed write behind an error of its own.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -53,3 +79,13 @@ def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync(folder: Path) -> None:
+    """Else a power cut may undo the rename, and keep the removal of the checkpoint before."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

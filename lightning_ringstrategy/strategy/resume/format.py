@@ -26,7 +26,7 @@ def is_plain(value: Any) -> bool:
 
 
 def entry_of(checkpoint: Mapping[str, Any], path: object) -> Entry | None:
-    """None for a checkpoint that another strategy wrote."""
+    """None for a checkpoint that another strategy wrote, or whose entry only names its job."""
     entry: Entry | None = checkpoint.get(KEY)
     if entry is None:
         return None
@@ -36,4 +36,13 @@ def entry_of(checkpoint: Mapping[str, Any], path: object) -> Entry | None:
             f"{path} has version {version} of the ring's checkpoint format, and this release reads "
             f"up to version {VERSION}. Upgrade lightning-ringstrategy to resume from it."
         )
-    return entry
+    return entry if "place" in entry else None
+
+
+def name_job(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+    checkpoint[KEY] = checkpoint.get(KEY, {"version": VERSION}) | {"job": record}
+
+
+def job_record(checkpoint: Mapping[str, Any]) -> Any:
+    entry = checkpoint.get(KEY)
+    return entry.get("job") if isinstance(entry, dict) else None
