@@ -5,6 +5,7 @@ They are changed for good at import, and only for a Trainer that was given this 
 
 from typing import Any
 
+from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
@@ -14,7 +15,7 @@ from lightning_ringstrategy.strategy.internals import (
     CheckpointConnector,
     Patches,
 )
-from lightning_ringstrategy.strategy.resume.emergency import emergency_of
+from lightning_ringstrategy.strategy.resume.locations import can_search, watch_loggers
 
 
 def adapt_trainer(ours: type[Strategy]) -> None:
@@ -42,13 +43,19 @@ def adapt_trainer(ours: type[Strategy]) -> None:
             check(connector, strategy, **flags)
 
     def parse_for_ring(connector: Any, state_fn: Any, ckpt_path: Any, **given: bool) -> Any:
-        """With an EmergencyCheckpoint, the ranks settle what "last" is once they have met."""
+        """The ranks settle what "last" is once they have met, unless they cannot read the files."""
         trainer = connector.trainer
-        if ckpt_path == "last" and is_ours(trainer.strategy) and emergency_of(trainer):
-            return ckpt_path
+        if is_ours(trainer.strategy) and can_search(trainer):
+            if ckpt_path == "last":
+                return ckpt_path
+            # Lightning would resume unasked from any requeued job's file.
+            unasked = ckpt_path is None and state_fn == "fit" and SLURMEnvironment.detect()
+            if unasked and connector._hpc_resume_path:
+                return "hpc"
         return parse(connector, state_fn, ckpt_path, **given)
 
     for_good = Patches()
+    watch_loggers(for_good)
     for_good.set(CheckpointConnector, "_parse_ckpt_path", parse_for_ring)
     for_good.set(AcceleratorConnector, "_choose_and_init_cluster_environment", choose_for_ring)
     for_good.set(AcceleratorConnector, "_check_config_and_set_final_flags", check_for_ring)
