@@ -74,10 +74,13 @@ def _damaged_record(file: IO[bytes]) -> str | None:
     archive = open_archive(file)
     if any(name.endswith("/data.pkl") for name in archive.namelist()):
         file.seek(0)
-        torch._C.PyTorchFileReader(file)  # it is stricter about headers, but names no file
+        # torch's reader is stricter about headers, but its errors name no file.
+        torch._C.PyTorchFileReader(file)
     for member in archive.infolist():
         # torch would skip such a record, and leave its tensor uninitialised.
         if member.external_attr & _FOLDER_ATTRIBUTE and member.file_size:
             return f"the record {member.filename} is marked as a folder"
+    if len(set(archive.namelist())) < len(archive.namelist()):  # testzip goes by name
+        return "two records have one name"
     name = archive.testzip()
     return name and f"the record {name} fails its checksum"
