@@ -130,9 +130,9 @@ def test_each_job_keeps_and_resumes_its_own():
     ]
     own = " --added-by-a-launcher" * int(os.environ["RANK"])
     for stop, (command, model) in enumerate(jobs, 1):
-        assert rescued(command + own, Model(stop=stop, **model), max_epochs=4).began == 0
+        assert rescued(command, Model(stop=stop, **model), max_epochs=4).began == 0
     ends = [
-        rescued(f"{command} trainer.max_epochs=5", Model(**model), max_epochs=5)
+        rescued(f"{command} trainer.max_epochs=5{own}", Model(**model), max_epochs=5)
         for command, model in jobs
     ]
     assert [end.began for end in ends] == [1, 2, 3, 4, 5, 6]
