@@ -47,7 +47,7 @@ def _compose(
             default.package = mount
     config = compose(loader, defaults, repo)
     place, other = (_IN_TRAINER, _IN_TRAINER) if mount == _TOP else (mount, _TOP)
-    if isinstance(block := _raw(config, other), dict) and f"${{{mount}" not in str(block):
+    if isinstance(block := _raw(config, other), dict) and _sets_keys(block, mount, other):
         raise ConfigCompositionException(
             f"The strategy is mounted at {mount}, but a config file sets keys under {other}, and "
             f"only one of the two would be read. Move its keys to {mount}."
@@ -73,6 +73,12 @@ def _mount(defaults: list[ResultDefault]) -> str | None:
         )
     (mount,) = mounts
     return mount if mount and not mount.startswith("strategy.") else None
+
+
+def _sets_keys(block: dict[str, object], mount: str, path: str) -> bool:
+    """Under the Trainer, a strategy may be built from the group's values and some of its own."""
+    refers = [f"${{{mount}" in str(value) for value in block.values()]
+    return not (any(refers) if path == _IN_TRAINER else all(refers))
 
 
 def _raw(config: DictConfig, path: str) -> object:

@@ -175,7 +175,7 @@ def given(options: RingOptions) -> dict[str, Any]:
 
 def refuse_stray_variables(options: Iterable[str]) -> None:
     """Only those much like an option: Kubernetes sets others for a service of our name."""
-    read = [*_RULES, "secret"]
+    read = [*_RULES, "secret", "job"]
     for variable, value in os.environ.items():
         name = variable.removeprefix("LIGHTNING_RING_")
         if name == variable or not value or name in map(str.upper, read):

@@ -1,8 +1,11 @@
 """Listening sockets, on no more addresses than a job needs."""
 
+import ctypes
 import errno
 import os
 import socket
+import struct
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -11,6 +14,10 @@ import psutil
 from lightning_ringstrategy.backend.interfaces import LOOPBACK, pin
 
 EVERY_ADDRESS = ""
+
+_SO_ATTACH_FILTER = 26
+# In classic BPF: load the type of the packet's device, and keep the packet if that is loopback.
+_FROM_LOOPBACK = [(0x20, 0, 0, 0xFFFFF01C), (0x15, 0, 1, 772), (6, 0, 0, 0xFFFFFFFF), (6, 0, 0, 0)]
 
 
 def listen(addresses: Sequence[str], ports: range) -> list[socket.socket]:
@@ -55,6 +62,17 @@ def confine_to_loopback(descriptor: int) -> None:
     with socket.socket(fileno=os.dup(descriptor)) as listener, suppress(PermissionError):
         if listener.getsockname()[0] in ("::", "0.0.0.0"):
             pin(listener, LOOPBACK)
+
+
+def drop_other_hosts(descriptor: int) -> None:
+    """On Linux. Unlike a socket that is bound to loopback, it takes this host by any address."""
+    if sys.platform == "linux":
+        code = ctypes.create_string_buffer(
+            b"".join(struct.pack("HBBI", *x) for x in _FROM_LOOPBACK)
+        )
+        program = struct.pack("HP", len(_FROM_LOOPBACK), ctypes.addressof(code))
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
 
 def _listen_on_each(addresses: Sequence[str], port: int) -> list[socket.socket]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lightning_ringstrategy.backend import job_identity
 from lightning_ringstrategy.backend.agreement import numbered
-from lightning_ringstrategy.backend.secret import FILE_NAME, VARIABLE, Secret, Source
+from lightning_ringstrategy.backend.secret import FILE_NAME, VARIABLE, Secret
 from lightning_ringstrategy.errors import MismatchError
 
 _OTHER_PORT = "If another job has that port, give this one another MASTER_PORT."
@@ -25,7 +25,7 @@ def other_secret(who: str, rank: int, secret: Secret, host: str, where: str) -> 
         f"This rank has {secret.origin}.",
         _OTHER_PORT,
     ]
-    if secret.source is Source.FILE:
+    if _is_at_home(secret):
         source = shlex.quote(f"[{host}]:{FILE_NAME}" if ":" in host else f"{host}:{FILE_NAME}")
         lines += ["If it is this rank's job, copy its secret here:", f"  scp -p {source} ~/"]
         lines.append(_OTHER_WAYS)
@@ -44,12 +44,15 @@ def other_job(who: str, rank: int, where: str) -> MismatchError:
     )
 
 
-def no_shared_secret(ranks: Sequence[int]) -> str:
-    return (
-        f"the hosts share no secret: {numbered(ranks)} came from another host without this one's.\n"
-        "On rank 0's host, run this for each of the job's other hosts:\n"
-        f"  scp -p ~/{FILE_NAME} HOST:\n{_OTHER_WAYS}"
-    )
+def unshared(ranks: Sequence[int], secret: Secret) -> str:
+    cure = f"Set the same {VARIABLE} on every host, to the output of `openssl rand -hex 32`."
+    if _is_at_home(secret):
+        cure = (
+            "On rank 0's host, run this for each of the job's other hosts:\n"
+            f"  scp -p ~/{FILE_NAME} HOST:\n{_OTHER_WAYS}"
+        )
+    who = numbered(ranks)
+    return f"the hosts share no secret: {who} came from another host without rank 0's.\n{cure}"
 
 
 def turned_away(ranks: Sequence[int]) -> str:
@@ -57,3 +60,7 @@ def turned_away(ranks: Sequence[int]) -> str:
         f"A process came as {numbered(ranks)} with another secret or command, and was turned away. "
         "If it is this job's, its output has the cure."
     )
+
+
+def _is_at_home(secret: Secret) -> bool:
+    return secret.file is not None and secret.file.name == FILE_NAME

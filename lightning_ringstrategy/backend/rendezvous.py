@@ -167,8 +167,10 @@ class _Visit:
                 self._root.put(_OWNER, notice)
             if cards := admission.admit():
                 break
-            if lacking := self._lacking_the_secret():
-                cards = admission.close(no_secret=lacking)
+            if is_roll_call and (lacking := self._lacking_the_secret()):
+                cards = admission.close(
+                    no_secret=[lacking, other_jobs.unshared(lacking, self._secret)]
+                )
                 break
         else:
             absent = [self._members[index] for index in admission.empty_seats()]
@@ -268,8 +270,8 @@ class _Visit:
             raise error
 
     def _lacking_the_secret(self) -> list[int]:
-        """A file that was never copied is the likely cause. A secret that was set is in place."""
-        if self._secret.source is not Source.FILE:
+        """A file that was never copied is the likely cause. Else it is a stranger, and no fault."""
+        if not self._secret.may_be_unshared:
             return []
         return self._roll.from_other_hosts(min(_NO_SECRET_SECONDS, self._seconds / 2))
 

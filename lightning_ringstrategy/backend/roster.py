@@ -5,7 +5,6 @@ import socket
 from collections.abc import Iterable, Sequence
 
 from lightning_ringstrategy.backend.agreement import Card, expect_same, numbered
-from lightning_ringstrategy.backend.other_jobs import no_shared_secret
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
 
 _FIND_THE_ABSENT = (
@@ -65,8 +64,9 @@ def check_roster(cards: Sequence[Card]) -> None:
         raise error
     if absent := cards[0].get("absent"):
         raise lateness(absent["seconds"], absent["ranks"], absent["advice"])
-    if ranks := cards[0].get("no_secret"):
-        raise MismatchError(no_shared_secret(ranks), ranks)
+    if unshared := cards[0].get("no_secret"):
+        ranks, text = unshared
+        raise MismatchError(text, ranks)
 
 
 def lateness(seconds: float, ranks: Sequence[int], advice: str = "") -> RingTimeoutError:

@@ -36,6 +36,17 @@ class Secret:
     key: bytes = field(repr=False)
     source: Source
     origin: str  # for the user, as in "this rank has ..."
+    file: Path | None = None
+
+    @property
+    def may_be_unshared(self) -> bool:
+        """Whether it is a file that no other host has yet been seen to have."""
+        return self.file is not None and not _proof(self.file).exists()
+
+    def note_shared(self) -> None:
+        if self.file is not None:
+            with suppress(OSError):
+                _proof(self.file).touch(0o600)
 
     def derive(self, purpose: str) -> bytes:
         return hmac.digest(self.key, purpose.encode(), "sha256")
@@ -49,7 +60,11 @@ def find_secret(*, trust_network: bool) -> Secret:
     if trust_network:
         return Secret(bytes(32), Source.NONE, "no secret, as it trusts the network")
     path = _ensure_file()
-    return Secret(_key(_read(path)), Source.FILE, f"the secret in {path}")
+    return Secret(_key(_read(path)), Source.FILE, f"the secret in {path}", path)
+
+
+def _proof(file: Path) -> Path:
+    return file.with_name(f"{file.name}.shared")
 
 
 def _key(text: bytes) -> bytes:

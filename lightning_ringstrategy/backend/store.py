@@ -20,6 +20,7 @@ from lightning_ringstrategy.backend.launch import is_on_one_machine, started_tog
 from lightning_ringstrategy.backend.listening import (
     EVERY_ADDRESS,
     confine_to_loopback,
+    drop_other_hosts,
     listen_on,
     own_listener,
 )
@@ -99,12 +100,14 @@ def dialled_address(store: Store) -> str | None:
 
 
 def close_to_other_hosts(store: Store, dialled: Sequence[str | None]) -> None:
-    """A plain `init_process_group` serves on every address, though all ranks dial loopback."""
-    is_local = all(address and _is_loopback(address) for address in dialled)
-    if is_local and isinstance(tcp := root(store), TCPStore):
-        descriptor = own_listener(tcp.port)
-        if descriptor is not None:
-            confine_to_loopback(descriptor)
+    """For a job that has turned out to be on one machine. `dialled` has each rank's address."""
+    tcp = root(store)
+    if not isinstance(tcp, TCPStore) or (descriptor := own_listener(tcp.port)) is None:
+        return
+    if all(address and _is_loopback(address) for address in dialled):
+        confine_to_loopback(descriptor)
+    elif os.environ.get("MASTER_PORT") == str(tcp.port):  # else the program's own, for any use
+        drop_other_hosts(descriptor)
 
 
 def _where(address: str, port: int) -> str:

@@ -66,9 +66,9 @@ def connect(
     token, cards = secrets.token_bytes(16), [card]
     secret = parent.secret if parent else None
     listeners = []
+    card["dialled"] = dialled_address(store)
     if len(members) > 1:
         secret = secret or find_secret(trust_network=settings.trust_network)
-        card["dialled"] = dialled_address(store)
         if not parent:
             listeners.append(_core.Listener.local(local_name))
         token, cards = meet(
@@ -84,7 +84,9 @@ def connect(
 
     one_machine = len({other["machine"] for other in cards}) == 1
     if one_machine and not parent and rank == 0 and not settings.advertise:
-        close_to_other_hosts(store, [other.get("dialled") for other in cards])
+        close_to_other_hosts(store, [other["dialled"] for other in cards])
+    if secret and not one_machine:
+        secret.note_shared()
 
     uses_tcp = topology.uses_tcp(cards)
     tunnels: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.demos.boring_classes import BoringModel
 from ranks import join_ring
-from set_up import PATIENT, failure, sum_and_leave
+from set_up import PATIENT, failure, sum_and_leave, wait_until
 
 from lightning_ringstrategy import MismatchError, RingStrategy
 from lightning_ringstrategy.backend import rendezvous
@@ -63,21 +63,23 @@ def test_a_job_on_one_machine_listens_on_loopback_only(master, options, unset, c
 
 
 def dial_own_store_from(rank, other, address):
+    size = int(os.environ["WORLD_SIZE"])
     join_ring()
     if rank == 0:
         port = int(os.environ["MASTER_PORT"])
-        with pytest.raises(ConnectionRefusedError):
-            other.call(socket.create_connection, (address, port), 30)
-    sum_and_leave(rank, 2)
+        with pytest.raises((ConnectionRefusedError, TimeoutError)):
+            other.call(socket.create_connection, (address, port), 0.5)
+    sum_and_leave(rank, size)
     join_ring()  # through the same port
-    sum_and_leave(rank, 2)
+    sum_and_leave(rank, size)
     return True
 
 
-def test_a_plain_init_on_one_machine_closes_torchs_store_to_other_hosts(cluster):
+@pytest.mark.parametrize(("size", "master"), [(2, "localhost"), (2, "10.0.0.1"), (1, "127.0.0.1")])
+def test_a_plain_init_on_one_machine_closes_torchs_store_to_other_hosts(size, master, cluster):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)
-    assert all(hosts.run(dial_own_store_from, [a, a], b, a.address, master="localhost"))
+    assert all(hosts.run(dial_own_store_from, [a] * size, b, a.address, master=master))
 
 
 SCRIPT = """
@@ -157,7 +159,7 @@ def test_hosts_need_a_shared_secret_or_a_trusted_network(cluster, tmp_path):
     cluster.cable(*placement)
     one, other = homes = [tmp_path / "one", tmp_path / "other"]
     assert hosts.run(join_from, placement, homes, {"trust_network": True}) == [False, False]
-    assert hosts.run(join_from, placement, [one, one], {}) == [True, True]
+    assert hosts.run(join_from, placement, [tmp_path] * 2, {}) == [True, True]
 
     first, second = hosts.run(be_refused, placement, homes)
     assert {(type(error), error.ranks) for error in (first, second)} == {(MismatchError, (1,))}
@@ -165,6 +167,28 @@ def test_hosts_need_a_shared_secret_or_a_trusted_network(cluster, tmp_path):
     assert f"\n  scp -p 10.0.0.1:{FILE_NAME} ~/\n" in str(second)
     (other / FILE_NAME).write_bytes((one / FILE_NAME).read_bytes())
     assert hosts.run(join_from, placement, homes, {}) == [True, True]
+
+
+def wait_out_a_stranger(process, folder):
+    rank, is_stranger = min(process, 1), process == 2
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    rendezvous._NO_SECRET_SECONDS = 0
+    move_home(folder / "stranger" if is_stranger else folder)
+    if is_stranger:
+        error, _ = failure(fit, timeout=PATIENT)
+        (folder / "refused").touch()
+        return error
+    if rank == 1:
+        wait_until((folder / "refused").exists)
+    fit()
+    return sum_and_leave(rank, 2)
+
+
+def test_once_hosts_have_shared_the_file_a_stranger_ends_no_job(cluster, tmp_path):
+    a, b = cluster.hosts(2)
+    cluster.cable(a, b)
+    hosts.run(join_from, [a, b], [tmp_path] * 2, {})
+    assert "another secret" in str(hosts.run(wait_out_a_stranger, [a, b, b], tmp_path)[2])
 
 
 def reduce_a_lot(rank, start, options):
