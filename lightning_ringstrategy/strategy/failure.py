@@ -20,10 +20,10 @@ class FailureReport:
 
     def __init__(self, patches: Patches, trainer: pl.Trainer) -> None:
         self._patches = patches
-        self._trainer = trainer
         self._strategy = trainer.strategy
         self._in_step: bool | None = True  # None: only a roll call can tell
         self.made = False
+        self.agreed = False  # the ranks stopped together, for a signal
 
     def make(self, error: BaseException) -> None:
         self.made = True
@@ -46,10 +46,10 @@ class FailureReport:
         return self._in_step
 
     def surely_in_step(self) -> bool:
-        """A foreign backend cannot tell if the others have raised too. SIGTERM is agreed on."""
+        """A foreign backend cannot tell if the others have raised too. Signals are agreed on."""
         if isinstance(dist.group.WORLD, RingGroup):
             return self.in_step()
-        return not self.made or self._trainer.received_sigterm
+        return not self.made or self.agreed
 
     def _barrier(self, barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self.in_step():

@@ -86,7 +86,7 @@ class Checkpoints:
         callback = None if trainer.fast_dev_run else emergency_of(trainer)  # type: ignore[attr-defined]
         if callback:
             if settings.shard_optimizer:
-                rank_zero_info(f"EmergencyCheckpoint saves on SIGTERM alone: {_SHARDED}.")
+                rank_zero_info(f"EmergencyCheckpoint saves only on SIGTERM and Ctrl-C: {_SHARDED}.")
             else:
                 late_calls = [(training.alignment, "after_step"), (logging, "share")]
                 rescue = Rescue(patches, trainer, resume, replicas, settings, replay, late_calls)
@@ -119,6 +119,11 @@ class Checkpoints:
                 _keep(copied, checkpoint)
         if job := self._ownership.job:
             name_job(checkpoint, job.record())
+
+    def can_go_back(self) -> bool:
+        """Whether this rank could give up its step now, and save the last one exactly."""
+        rescue = self._fit.rescue if self._fit else None
+        return rescue is not None and rescue.can_go_back_exactly()
 
     def rescue(self, error: BaseException, trainer: pl.Trainer) -> None:
         """As a run ends in `error`, which nothing here may hide."""
