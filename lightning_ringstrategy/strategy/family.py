@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from datetime import timedelta
+from functools import cache, cached_property, partial
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
@@ -21,32 +21,37 @@ import torch.distributed as dist
 
 from lightning_ringstrategy.backend import handover
 from lightning_ringstrategy.backend.agreement import numbered
+from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.backend.handover import Handover
-from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError
+from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError, summary
 from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.deadlines import Deadlines
 from lightning_ringstrategy.strategy.failure import current_fault
+from lightning_ringstrategy.strategy.rank_states import State, StateFile, this_rank
+from lightning_ringstrategy.strategy.stop_request import put_off
 
-_INHERITANCE = "_LIGHTNING_RING_FAMILY"  # the parent's process id, the pipe, and the Handover
-_GRACE_SECONDS = 5
+_INHERITANCE = "_LIGHTNING_RING_FAMILY"  # the parent's process id, the StateFile, and the Handover
 _TICK_SECONDS = 0.1
 
 
 class Family:
-    """They share a pipe with one byte in it. The rank that reads it prints the diagnosis."""
+    """They share a StateFile. The rank that takes its token prints the diagnosis."""
 
     def __init__(self) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
         self._first_rank = 0  # of this host
-        self._pipe: int | None = None
-        self._failed = False  # this rank's latest run raised
+        self._states: StateFile | None = None
+        self._timeout = 0.0
+        self._failure = ""  # what this rank's latest run raised
         self._hooked = False
         self._needs_ending = True  # this rank may never notice that a child has failed
         self._ended = threading.Event()
         self._watcher = threading.Thread(target=self._watch_children, daemon=True)
         self.is_child = _INHERITANCE in os.environ
         if inheritance := os.environ.pop(_INHERITANCE, None):
-            parent, pipe, told = inheritance.split(maxsplit=2)
-            self._pipe, handover.current = int(pipe), Handover.decode(told)
+            parent, states, told = inheritance.split(maxsplit=2)
+            self._states, handover.current = StateFile(int(states)), Handover.decode(told)
+            this_rank.attach(self._states, int(os.environ["LOCAL_RANK"]))
             threading.Thread(target=_watch_parent, args=(int(parent),), daemon=True).start()
 
     @property
@@ -54,23 +59,30 @@ class Family:
         return bool(self._children)
 
     def launch(
-        self, launcher: internals.ScriptLauncher, run: Callable[[], Any], *, swept: bool, ring: bool
+        self,
+        launcher: internals.ScriptLauncher,
+        run: Callable[[], Any],
+        timeout: timedelta,
+        *,
+        swept: bool,
+        ring: bool,
     ) -> Any:
         """In a sweep, a child's failure is to end the job and not this process."""
         environment = launcher.cluster_environment
         environment.validate_settings(launcher.num_processes, launcher.num_nodes)
         self._needs_ending = not (swept and ring)
+        self._timeout = timeout.total_seconds()
         if not environment.creates_processes_externally:
             self._start(launcher)
         internals.share_cores(launcher.num_processes)
-        self._failed = False
-        if self._pipe is not None and not self._hooked:
+        self._failure = ""
+        if self._states is not None and not self._hooked:
             self._hooked = True
             sys.excepthook = partial(self._print_once, sys.excepthook)
         try:
             return run()
         except BaseException as error:
-            self._failed = True
+            self._failure = summary(error)
             if isinstance(error, RingError) and self._hooked:
                 os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints it, not the hook
             raise
@@ -88,47 +100,52 @@ class Family:
                     f"rank {rank} {_fate(child)} before the ranks met. Look at its output.", [rank]
                 )
 
-    def end(self, error: BaseException | None, seconds: float) -> BaseException | None:
+    def end_children(self) -> None:
+        """After a failure. Those that are saving finish first."""
+        try:
+            self._wait_for_saves()
+        finally:
+            self._kill_children()
+
+    def end(self, error: BaseException | None) -> BaseException | None:
         """Waits for the children to end. Returns `error`, or else one for a child that failed."""
-        if self._pipe is None:
+        if self._states is None:
             return error
         if isinstance(error, RingError):
             self._is_first()  # the caller prints it
-        end = time.monotonic() + (_GRACE_SECONDS if error else seconds)
+        end = time.monotonic() + self._timeout
         try:
-            while self._running() and time.monotonic() < end:
-                if not error and (error := self._first_failure()):
-                    end = time.monotonic() + _GRACE_SECONDS
+            while not (error := error or self._first_failure()) and (late := self._running()):
+                if time.monotonic() > end:
+                    return RingTimeoutError(
+                        f"waited {self._timeout:g} s for {numbered(late)} to end this job of the "
+                        "sweep.\nIf there is work left, raise `timeout`.",
+                        late,
+                    )
                 time.sleep(_TICK_SECONDS / 5)
-            if not error and (late := self._running()):
-                return RingTimeoutError(
-                    f"waited {seconds:g} s for {numbered(late)} to end this job of the sweep.\n"
-                    "If there is work left, raise `timeout`.",
-                    late,
-                )
+            self._wait_for_saves()
             return error or self._first_failure()
         finally:
             self._ended.set()
-            for child in self._children:
-                child.kill()
-                child.wait()
+            self._kill_children()
             atexit.unregister(self._at_exit)
             self._watcher.join()
-            os.close(self._pipe)
+            this_rank.attach(None)
+            self._states.close()
             handover.current = None
 
     def _start(self, launcher: internals.ScriptLauncher) -> None:
         self._first_rank = launcher.cluster_environment.node_rank() * launcher.num_processes
         os.environ.pop("RANK", None)  # a scheduler's number for this host; no child's rank
-        self._pipe, writer = os.pipe()
-        os.write(writer, b"!")
-        os.close(writer)
+        self._states = StateFile.create(launcher.num_processes)
+        this_rank.attach(self._states)
+        shared = self._states.descriptor
         size = launcher.num_processes * launcher.num_nodes
         handover.current = Handover.for_ranks(self._first_rank, launcher.num_processes, size)
-        os.environ[_INHERITANCE] = f"{os.getpid()} {self._pipe} {handover.current.encode()}"
+        os.environ[_INHERITANCE] = f"{os.getpid()} {shared} {handover.current.encode()}"
         with internals.Patches() as patches:
             patches.callback(os.environ.pop, _INHERITANCE)
-            popen = partial(subprocess.Popen, pass_fds=[self._pipe])
+            popen = partial(subprocess.Popen, pass_fds=[shared])
             patches.set(internals.subprocess_script, "subprocess", SimpleNamespace(Popen=popen))
             try:
                 launcher._call_children_scripts()
@@ -161,7 +178,30 @@ class Family:
             hook(kind, error, trace)
 
     def _is_first(self) -> bool:
-        return self._pipe is None or bool(os.read(self._pipe, 1))
+        return self._states is None or self._states.take_token()
+
+    @cached_property
+    def _deadlines(self) -> Deadlines:
+        """They count from the first sign of a failure."""
+        assert self._states is not None
+        return Deadlines(self._states, self._timeout)
+
+    def _children_are_due(self) -> bool:
+        children = enumerate(self._children, 1)
+        due = [
+            self._deadlines.is_due(n, child.pid) for n, child in children if child.poll() is None
+        ]
+        return all(due)
+
+    def _wait_for_saves(self) -> None:
+        with put_off(signal.SIGTERM):  # a container ends with this process
+            while not self._children_are_due():
+                time.sleep(_TICK_SECONDS / 5)
+
+    def _kill_children(self) -> None:
+        for child in self._children:
+            child.kill()
+            child.wait()
 
     def _watch_children(self) -> None:
         """Lightning's own watcher kills every rank at once, perhaps before any has said why."""
@@ -169,29 +209,31 @@ class Family:
             if None not in statuses:
                 return
             time.sleep(_TICK_SECONDS)
-        while not self._ended.wait(_GRACE_SECONDS):
-            if self._needs_ending:
-                return self._end_all(statuses)
+        while not self._ended.wait(_TICK_SECONDS):
+            goes_on = this_rank.state == State.RAISED  # the script knows, and decides
+            due = [goes_on or self._deadlines.is_due(0, os.getpid()), self._children_are_due()]
+            if self._needs_ending and all(due):
+                return self.signal(signal.SIGKILL) if goes_on else self._end_all(statuses)
 
     def _end_all(self, statuses: list[int | None]) -> None:
-        if (fault := current_fault()) and not self._failed and self._is_first():
+        if (fault := current_fault()) and self._is_first():
             _say(f"{type(fault).__name__}: {fault}")
         self.signal(signal.SIGKILL)
-        if not self._failed:
-            index, status = next(item for item in enumerate(statuses, 1) if item[1])
-            _say(f"Local rank {index} ended with status {status}. Ending this host's other ranks.")
-            os.kill(os.getpid(), signal.SIGKILL)
+        index, status = next(item for item in enumerate(statuses, 1) if item[1])
+        _say(f"Local rank {index} ended with status {status}. Ending this host's other ranks.")
+        os.kill(os.getpid(), signal.SIGKILL)
 
     def _at_exit(self) -> None:
-        if not self._failed:
+        if not self._failure:
             return
-        end = time.monotonic() + _GRACE_SECONDS
-        for child in self._children:
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(max(0, end - time.monotonic()))
-            if not dist.is_initialized() or current_fault():  # else it may have work left
-                child.kill()
-                child.wait()
+        if isinstance(group := dist.group.WORLD, RingGroup):
+            group.world.announce_failure(self._failure)  # or a child's save might wait for us
+        try:
+            self._wait_for_saves()
+        except KeyboardInterrupt:
+            self._kill_children()
+        if not dist.is_initialized() or current_fault():  # else they may have work left
+            self._kill_children()
 
 
 @cache

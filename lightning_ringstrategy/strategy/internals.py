@@ -35,6 +35,7 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import (
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection as ResultCollection,
 )
+from torch.utils.data._utils import signal_handling as worker_signals
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "share_cores",
     "sized_len",
     "subprocess_script",
+    "worker_signals",
 ]
 
 

@@ -3,10 +3,13 @@
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -17,10 +20,12 @@ from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.backend.handover import Handover
 from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.options import resolve
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy import internals, spawned_ranks
 from lightning_ringstrategy.strategy.environment import Launched
 from lightning_ringstrategy.strategy.family import family
 from lightning_ringstrategy.strategy.lockstep import Lockstep
+from lightning_ringstrategy.strategy.rank_states import State, StateFile, this_rank
+from lightning_ringstrategy.strategy.stop_request import stop_request
 from lightning_ringstrategy.strategy.swept_job import SweptJob
 
 
@@ -78,10 +83,13 @@ class _Scripts(internals.ScriptLauncher):
                 raise ValueError(_needs_launcher("another process_group_backend"))
             _join(job, trainer, environment.node_rank(), self.num_nodes)
         run = partial(_as_rank, trainer, function, *args, **kw)
-        return family().launch(self, run, swept=job is not None, ring=ring)
+        return family().launch(self, run, _timeout(trainer), swept=job is not None, ring=ring)
 
     def kill(self, signum: int) -> None:
-        family().signal(signum)
+        if signum == signal.SIGKILL:  # Lightning's answer to Ctrl-C
+            family().end_children()
+        else:
+            family().signal(signum)
 
 
 class _Workers(internals.SpawnLauncher):
@@ -96,14 +104,25 @@ class _Workers(internals.SpawnLauncher):
         count = strategy.num_processes
         first = strategy.cluster_environment.node_rank() * count
         told = Handover.for_ranks(first, count, count * strategy.num_nodes)
-        try:
-            return super().launch(
-                partial(_as_worker, told, trainer, function), *args, trainer=trainer, **kw
-            )
-        except KeyboardInterrupt:
-            # A notebook interrupts this process alone, and the ranks would train on.
-            self.kill(signal.SIGKILL)
-            raise
+        states, seconds = (
+            StateFile.create(count),
+            resolve(strategy._options).timeout.total_seconds(),
+        )
+        stop_request.clear()
+
+        def start_and_wait(start_processes: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+            patches.close()  # before the ranks inherit it
+            start = partial(start_processes, *args, **kw)
+            try:
+                return spawned_ranks.start_and_wait(start, self._start_method, states, seconds)
+            except BaseException:
+                strategy._is_untrained_copy = True
+                raise
+
+        with internals.Patches() as patches, closing(states):
+            patches.wrap(torch.multiprocessing, "start_processes", start_and_wait)
+            in_rank = partial(_as_worker, told, states, trainer, function)
+            return super().launch(in_rank, *args, trainer=trainer, **kw)
 
 
 class _AlreadyStarted(internals.Launcher):
@@ -125,11 +144,15 @@ class _AlreadyStarted(internals.Launcher):
 def _join(job: SweptJob, trainer: Any, rank: int, size: int) -> None:
     """`rank` and `size` count the processes that each run the whole sweep."""
     environment = trainer.strategy.cluster_environment
-    timeout = resolve(trainer.strategy._options).timeout
+    timeout = _timeout(trainer)
     if size == 1:
         return job.run_starts(timeout)
     place = {"address": environment.main_address, "port": environment.main_port}
     job.run_starts(timeout, partial(Lockstep, **place, rank=rank, size=size, timeout=timeout))
+
+
+def _timeout(trainer: Any) -> timedelta:
+    return resolve(trainer.strategy._options).timeout
 
 
 def _on_ring(trainer: Any) -> bool:
@@ -140,16 +163,23 @@ def _needs_launcher(setting: str) -> str:
     return f"With {setting}, a sweep over several hosts needs torchrun, mpirun or SLURM."
 
 
-def _as_worker(told: Handover, /, *args: Any, **kwargs: Any) -> Any:
+def _as_worker(
+    told: Handover, states: StateFile, trainer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     handover.current = told
-    return _as_rank(*args, **kwargs)
+    return spawned_ranks.run_in_rank(states, trainer, partial(_as_rank, trainer, *args, **kwargs))
 
 
 def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The strategy's `on_exception` comes after the user's, and never in a spawned rank."""
+    """The strategy's `on_exception` would come after the user's."""
+    this_rank.set(State.IDLE)
+    stop_request.clear()
     try:
-        return function(*args, **kwargs)
+        results = function(*args, **kwargs)
+        stop_request.raise_if_any()  # one that came after the ranks last agreed
+        return results
     except BaseException as error:
+        this_rank.set(State.SAVING)
         if trainer is not None:
             trainer.strategy._report(error)
         raise

@@ -44,12 +44,13 @@ from lightning_ringstrategy.strategy.internals import Patches
 from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_launcher
 from lightning_ringstrategy.strategy.metrics import NamedLogging
 from lightning_ringstrategy.strategy.profiling import Profiling
+from lightning_ringstrategy.strategy.rank_states import this_rank
 from lightning_ringstrategy.strategy.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume import elastic
 from lightning_ringstrategy.strategy.resume.checkpoints import Checkpoints
 from lightning_ringstrategy.strategy.resume.files import default_io
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
-from lightning_ringstrategy.strategy.signals import AgreedSignals
+from lightning_ringstrategy.strategy.signals import AgreedSignals, stopped_together
 from lightning_ringstrategy.strategy.training import Training, scaled
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
@@ -156,6 +157,7 @@ class RingStrategy(DDPStrategy):
             start_method=choice("start_method", start_method, methods),  # type: ignore[arg-type]
         )
         self._checkpoints = Checkpoints()
+        self._is_untrained_copy = False  # in the parent of spawned ranks whose run has raised
         # These last for one run. Between runs the strategy can be pickled.
         self._patches: Patches | None = None
         self._training: Training | None = None
@@ -218,8 +220,8 @@ class RingStrategy(DDPStrategy):
         buffers = self._settings.broadcast_buffers
         self._replay = ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
         self._checkpoints.start_run(patches, trainer, exchange, self._replay)
-        patience = resolve(self._options).peer_timeout
-        self._signals = AgreedSignals(patches, trainer, exchange, patience)
+        timeout, can_go_back = resolve(self._options).timeout, self._checkpoints.can_go_back
+        self._signals = AgreedSignals(patches, trainer, exchange, timeout, can_go_back)
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
@@ -323,6 +325,7 @@ class RingStrategy(DDPStrategy):
         assert self.lightning_module is not None
         self._training.start()
         self._checkpoints.start_training(self.lightning_module.trainer)
+        this_rank.start_training(self.lightning_module.trainer, self._settings.shard_optimizer)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._training is not None and self._aggregation.average_every is not None:
@@ -346,6 +349,8 @@ class RingStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._end_run()
         super().teardown()
+        self._is_untrained_copy = False
+        this_rank.end_run()
 
     def _report(self, error: BaseException) -> None:
         """Our launchers call it before any `on_exception` hook."""
@@ -355,8 +360,9 @@ class RingStrategy(DDPStrategy):
             self._signals.stand_down()
         if self._evaluation is not None:
             self._evaluation.explain(error)
-        self._failure.make(error)
         assert self.lightning_module is not None
+        self._failure.agreed = stopped_together(error, self.lightning_module.trainer)
+        self._failure.make(error)
         self._checkpoints.rescue(error, self.lightning_module.trainer)
 
     def _end_run(self) -> None:

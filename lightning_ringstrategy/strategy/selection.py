@@ -1,11 +1,13 @@
-"""Choices that the Trainer makes before it asks its strategy anything.
+"""What the Trainer does before it asks its strategy anything.
 
-They are changed for good at import, and only for a Trainer that was given this strategy.
+It is changed for good at import, and only for a Trainer that was given this strategy.
 """
 
+from functools import wraps
 from typing import Any
 
 from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
@@ -15,6 +17,7 @@ from lightning_ringstrategy.strategy.internals import (
     CheckpointConnector,
     Patches,
 )
+from lightning_ringstrategy.strategy.rank_states import this_rank
 from lightning_ringstrategy.strategy.resume.locations import can_search, watch_loggers
 
 
@@ -22,6 +25,7 @@ def adapt_trainer(ours: type[Strategy]) -> None:
     choose = AcceleratorConnector._choose_and_init_cluster_environment
     check = AcceleratorConnector._check_config_and_set_final_flags
     parse = CheckpointConnector._parse_ckpt_path
+    save = Trainer.save_checkpoint
 
     def is_ours(strategy: object) -> bool:
         if isinstance(strategy, str) and strategy in StrategyRegistry:
@@ -54,8 +58,18 @@ def adapt_trainer(ours: type[Strategy]) -> None:
                 return "hpc"
         return parse(connector, state_fn, ckpt_path, **given)
 
+    @wraps(save)
+    def save_for_ring(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        """A launcher waits for it. A hook in the parent must not overwrite what its ranks saved."""
+        if not is_ours(trainer.strategy):
+            save(trainer, *args, **kwargs)
+        elif not trainer.strategy._is_untrained_copy:
+            with this_rank.saving():
+                save(trainer, *args, **kwargs)
+
     for_good = Patches()
     watch_loggers(for_good)
+    for_good.set(Trainer, "save_checkpoint", save_for_ring)
     for_good.set(CheckpointConnector, "_parse_ckpt_path", parse_for_ring)
     for_good.set(AcceleratorConnector, "_choose_and_init_cluster_environment", choose_for_ring)
     for_good.set(AcceleratorConnector, "_check_config_and_set_final_flags", check_for_ring)

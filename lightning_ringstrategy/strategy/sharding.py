@@ -146,8 +146,8 @@ class ShardedOptimizers:
             return False
         if isinstance(self._world.group, RingGroup):
             return current_fault() is None and self._failure.in_step()
-        # A foreign backend cannot tell whether the others have raised too. SIGTERM is agreed on.
-        return not self._raised or self._trainer.received_sigterm
+        # A foreign backend cannot tell if the others have raised too. Signals are agreed on.
+        return not self._raised or self._failure.agreed
 
     def _release(self, optimizers: list[Optimizer]) -> None:
         for optimizer in optimizers:

@@ -23,6 +23,8 @@ from lightning_ringstrategy.errors import RingError, summary
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.family import family
 from lightning_ringstrategy.strategy.lockstep import Lockstep
+from lightning_ringstrategy.strategy.rank_states import State, this_rank
+from lightning_ringstrategy.strategy.stop_request import stop_request
 
 # What `seed_everything` and a Trainer leave in the environment, and what a launch does.
 _JOB_VARIABLES = "PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG"
@@ -82,6 +84,8 @@ class SweptJob:
             # Hydra reports only a sweep's first failure, and only at the end.
             kind, trace = type(error).__name__, None if isinstance(error, RingError) else error
             _log.error("Job %d failed: %s: %s", self.number, kind, error, exc_info=trace)
+            if self._timeout is not None:
+                stop_request.raise_if_any()  # one that came while the failed job was saving
         return error
 
     def _end_ranks(self, error: BaseException | None) -> BaseException | None:
@@ -90,7 +94,7 @@ class SweptJob:
         ranks = family()
         family.cache_clear()
         self._disconnect(error, has_children=ranks.has_children)
-        return ranks.end(error, self._timeout.total_seconds())
+        return ranks.end(error)
 
     def _disconnect(self, error: BaseException | None, *, has_children: bool) -> None:
         if isinstance(dist.group.WORLD, RingGroup) and error:
@@ -130,7 +134,14 @@ def _launch_stock(
     """So that `strategy=ring,ddp` can be one sweep."""
     assert SweptJob.current is not None
     SweptJob.current.run_starts(dist.default_pg_timeout)
-    return family().launch(launcher, partial(function, *args, **kwargs), swept=True, ring=False)
+    run = partial(function, *args, **kwargs)
+    this_rank.set(State.IDLE)
+    stop_request.clear()
+    try:
+        return family().launch(launcher, run, dist.default_pg_timeout, swept=True, ring=False)
+    except BaseException:
+        this_rank.set(State.RAISED)
+        raise
 
 
 def _keep_torch_settings(undo: internals.Patches) -> None:

@@ -38,6 +38,8 @@ class Rescue:
         self._replay = replay
         local = settings.aggregation.average_every is not None
         self._shares_buffers = settings.broadcast_buffers and not local
+        # The other ranks' residuals, optimizers and buffers are not mirrored.
+        self._mirrors_all = self._shares_buffers and settings.compression != "int8"
         self._shared_in: int | None = None  # the last batch after which that was done
         self._mirror = Mirror(replicas.exchange)
         self._rollback = Rollback(trainer, local=local)
@@ -68,6 +70,10 @@ class Rescue:
         is_fresh = mark.place.batches == self._trainer.fit_loop.total_batch_idx + 1
         if is_fresh and self._share_buffers():
             self._rollback.note_buffers()
+
+    def can_go_back_exactly(self) -> bool:
+        between_updates = not self._applying or self._rollback.copies_all
+        return self._mirrors_all and self._mark is not None and between_updates
 
     def go_back(self) -> Entry | str:
         """Puts the Trainer at its last completed step. Returns its entry, or why it cannot."""
