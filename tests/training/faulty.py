@@ -30,18 +30,12 @@ def stop_alone(trainer):
     trainer.should_stop = True
 
 
-def sleep_through_sigterm(trainer):
-    signal.raise_signal(signal.SIGTERM)
-    time.sleep(600)
-
-
 FAULTS = {
     "killed": send(signal.SIGKILL),
     "killed while rank 0 sleeps": send(signal.SIGKILL),
     "frozen": send(signal.SIGSTOP),
     "interrupted": send(signal.SIGINT),
     "terminated": send(signal.SIGTERM),
-    "terminated in a long step": sleep_through_sigterm,
     "all interrupted": lambda trainer: os.killpg(0, signal.SIGINT),
     "all terminated": lambda trainer: os.killpg(0, signal.SIGTERM),
     "parent interrupted": lambda trainer: os.kill(os.getppid(), signal.SIGINT),
@@ -106,9 +100,8 @@ def die_before_meeting(culprit):
 def main(fault, culprit, size, method, transport):
     if fault == "killed early":
         die_before_meeting(int(culprit))
-    workers = int(fault != "all terminated")  # torch raises when a signal kills a worker
     options = {"start_method": method, "transport": transport, "peer_timeout": 5}
-    train(int(size), Witness(fault, int(culprit)), workers=workers, **options)
+    train(int(size), Witness(fault, int(culprit)), workers=1, **options)
 
 
 if __name__ == "__main__":

@@ -167,5 +167,5 @@ def test_a_run_that_is_cut_short_leaves_a_trace(victim, signal_number, tmp_path)
         assert "Ring statistics" not in said
         assert inside(own, named(own, "batch")[-1], "wait")[-1]["dur"] > 100_000
     else:
-        # Timings are shared after steps 1, 2 and 4. SIGTERM lets the fourth finish.
-        assert f"Ring statistics: {3 if signal_number == signal.SIGTERM else 1} step" in said
+        # Timings are shared after steps 1, 2 and 4. A signal lets the fourth finish.
+        assert "Ring statistics: 3 step" in said

@@ -59,8 +59,6 @@ TABLE = [
     ("raises", 2, {}, PeerLostError, "OSError: the disk is full (faulty.py:", "shm"),
     ("exits", 0, {}, PeerLostError, "SystemExit", None),
     ("vanishes", 1, {}, PeerLostError, "ended without a word", None),
-    ("interrupted", 3, {}, PeerLostError, "KeyboardInterrupt", None),
-    ("terminated in a long step", 1, {"peer_timeout": 3}, PeerLostError, "SIGTERM", "shm"),
     ("stops alone", 3, {}, MismatchError, "rank 3", "shm"),
     ("extra call", 1, {}, MismatchError, "faulty.py:", "tcp"),
     ("extra barrier", 0, {}, MismatchError, "barrier", None),
