@@ -224,16 +224,20 @@ class Family:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _at_exit(self) -> None:
-        if not self._failure:
+        if not self._failure or self._states is None:
             return
         if isinstance(group := dist.group.WORLD, RingGroup):
             group.world.announce_failure(self._failure)  # or a child's save might wait for us
         try:
             self._wait_for_saves()
         except KeyboardInterrupt:
-            self._kill_children()
-        if not dist.is_initialized() or current_fault():  # else they may have work left
-            self._kill_children()
+            return self._kill_children()
+        is_whole = dist.is_initialized() and not current_fault()
+        for local_rank, child in enumerate(self._children, 1):
+            # One that is past its run may have other work left.
+            if not is_whole or self._states[local_rank] not in (State.DONE, State.RAISED):
+                child.kill()
+                child.wait()
 
 
 @cache

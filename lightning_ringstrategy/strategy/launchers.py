@@ -172,7 +172,7 @@ def _as_worker(
 
 def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The strategy's `on_exception` would come after the user's."""
-    this_rank.set(State.IDLE)
+    this_rank.set(State.RUNNING)
     stop_request.clear()
     try:
         results = function(*args, **kwargs)

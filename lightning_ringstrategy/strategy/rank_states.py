@@ -20,11 +20,14 @@ _PRESSES_AT, _STATES_AT = 1, 2
 
 
 class State(IntEnum):
-    IDLE = 0  # it has nothing to save
-    MAY_SAVE = 1  # it trains, and saves if the run fails
-    SAVING = 2  # it makes a checkpoint, or its run has raised and the hooks are running
-    RAISED = 3  # that is over, but the script may catch the exception and save
-    CULPRIT = 4  # the same in a spawned rank, whose exception was not the ring's
+    """A launcher waits for those from MAY_SAVE on."""
+
+    RUNNING = 0  # or starting, with nothing to save
+    DONE = 1  # its run has ended well
+    MAY_SAVE = 2  # it trains, and saves if the run fails
+    SAVING = 3  # it makes a checkpoint, or its run has raised and the hooks are running
+    RAISED = 4  # that is over, but the script may catch the exception and save
+    CULPRIT = 5  # the same in a spawned rank, whose exception was not the ring's
 
 
 class StateFile:
@@ -70,7 +73,7 @@ def _inherit(duplicate: Any) -> StateFile:
 
 class OwnState:
     def __init__(self) -> None:
-        self.state = State.IDLE
+        self.state = State.RUNNING
         self.attach(None)
 
     def attach(self, file: StateFile | None, local_rank: int = 0, *, spawned: bool = False) -> None:
@@ -98,7 +101,7 @@ class OwnState:
             self.set(State.MAY_SAVE)
 
     def end_run(self) -> None:
-        self.set(State.RAISED if self.state >= State.SAVING else State.IDLE)
+        self.set(State.RAISED if self.state >= State.SAVING else State.DONE)
 
 
 this_rank = OwnState()

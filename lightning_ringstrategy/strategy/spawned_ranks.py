@@ -64,7 +64,7 @@ def start_and_wait(
         raise KeyboardInterrupt
     if failed := [rank for rank in order if statuses[rank]]:
         _raise_failure(context, failed[0])
-    if states[0] != State.IDLE:  # SIGTERM or sys.exit(0): Lightning would wait for a result
+    if states[0] != State.DONE:  # SIGTERM or sys.exit(0): Lightning would wait for a result
         raise exception_for(signal.SIGTERM)
     return context
 
@@ -86,7 +86,7 @@ def _wait(processes: list[Any], states: StateFile, timeout: float) -> list[int]:
             if process.exitcode is not None:
                 order.append(rank)
                 del running[rank]
-                failing |= process.exitcode != 0 or states[rank] != State.IDLE
+                failing |= process.exitcode != 0 or states[rank] != State.DONE
             elif deadlines and deadlines.is_due(rank, process.pid):
                 process.kill()
         if failing and not deadlines:

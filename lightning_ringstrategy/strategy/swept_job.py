@@ -135,7 +135,7 @@ def _launch_stock(
     assert SweptJob.current is not None
     SweptJob.current.run_starts(dist.default_pg_timeout)
     run = partial(function, *args, **kwargs)
-    this_rank.set(State.IDLE)
+    this_rank.set(State.RUNNING)
     stop_request.clear()
     try:
         return family().launch(launcher, run, dist.default_pg_timeout, swept=True, ring=False)
