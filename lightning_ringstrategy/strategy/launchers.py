@@ -108,6 +108,7 @@ class _Workers(internals.SpawnLauncher):
             StateFile.create(count),
             resolve(strategy._options).timeout.total_seconds(),
         )
+        strategy._is_untrained_copy = False
         stop_request.clear()
 
         def start_and_wait(start_processes: Callable[..., Any], *args: Any, **kw: Any) -> Any:

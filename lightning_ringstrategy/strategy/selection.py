@@ -19,6 +19,7 @@ from lightning_ringstrategy.strategy.internals import (
 )
 from lightning_ringstrategy.strategy.rank_states import this_rank
 from lightning_ringstrategy.strategy.resume.locations import can_search, watch_loggers
+from lightning_ringstrategy.strategy.stop_request import not_ended_by_sigterm
 
 
 def adapt_trainer(ours: type[Strategy]) -> None:
@@ -64,7 +65,7 @@ def adapt_trainer(ours: type[Strategy]) -> None:
         if not is_ours(trainer.strategy):
             save(trainer, *args, **kwargs)
         elif not trainer.strategy._is_untrained_copy:
-            with this_rank.saving():
+            with this_rank.saving(), not_ended_by_sigterm():
                 save(trainer, *args, **kwargs)
 
     for_good = Patches()

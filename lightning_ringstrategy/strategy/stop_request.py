@@ -72,3 +72,19 @@ def put_off(*signals: int) -> Iterator[None]:
     finally:
         for signum, handler in before.items():
             signal.signal(signum, handler)
+
+
+@contextmanager
+def not_ended_by_sigterm() -> Iterator[None]:
+    """Outside a run, SIGTERM would end the process at once. It does so after this instead."""
+    if not may_handle(signal.SIGTERM) or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, lambda signum, _: received.append(signum))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
