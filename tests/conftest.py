@@ -24,7 +24,7 @@ SECONDS = {
     "test_emergency.py": 65,
     "test_training_across_hosts.py": 60,
     "test_trainer.py": 55,
-    "test_terminal.py": 55,
+    "test_terminal.py": 95,
     "test_platforms.py": 55,
     "test_fault_table.py": 55,
     "test_elastic.py": 55,
@@ -43,6 +43,7 @@ SECONDS = {
     "test_stats.py": 25,
     "test_finding_the_way.py": 25,
     "test_launching.py": 25,
+    "test_signals.py": 25,
 }
 UNLISTED = 15
 
