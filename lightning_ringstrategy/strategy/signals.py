@@ -26,7 +26,12 @@ from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.failure import current_fault
 from lightning_ringstrategy.strategy.loader_workers import shield_workers
 from lightning_ringstrategy.strategy.rank_states import State, this_rank
-from lightning_ringstrategy.strategy.stop_request import exception_for, may_handle, stop_request
+from lightning_ringstrategy.strategy.stop_request import (
+    StoppedInFetch,
+    exception_for,
+    may_handle,
+    stop_request,
+)
 
 # SLURM, Kubernetes and torchrun kill a job 30 s after SIGTERM, and the save needs most of that.
 STEP_SECONDS = 10
@@ -82,7 +87,8 @@ class AgreedSignals:
         self._takes_ctrl_c = may_handle(signal.SIGINT)
         self._take_ctrl_c()
         try:
-            results = run_stage()
+            with suppress(StoppedInFetch):  # the ranks then agree to stop, on the next line
+                results = run_stage()
             self._agree("ends its run")
         except PeerLostError as error:
             # A rank that gave up its step for the same signal is not lost.

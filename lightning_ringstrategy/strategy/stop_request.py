@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -38,6 +39,23 @@ class StopRequest:
 
 
 stop_request = StopRequest()
+
+
+class StoppedInFetch(BaseException):
+    """Every rank raises it at once, when `try_fetch` has failed on any."""
+
+
+def try_fetch(fetcher: Iterator[Any]) -> tuple[Any, bool]:
+    """The next item or None, and whether a signal has broken the loader.
+
+    One to the whole job also ends the processes that a dataset reads from, such as a Manager.
+    """
+    try:
+        return next(fetcher, None), False
+    except Exception:
+        if not stop_request.signum:
+            raise
+        return None, True
 
 
 def exception_for(signum: int) -> BaseException:
