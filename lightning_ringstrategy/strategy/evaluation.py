@@ -21,6 +21,7 @@ from lightning_ringstrategy.gradients.exchange import Exchange
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.lengths import count_by_longest
 from lightning_ringstrategy.strategy.metrics import NamedLogging
+from lightning_ringstrategy.strategy.stop_request import StoppedInFetch, try_fetch
 
 _NO_BATCH = object()
 
@@ -157,11 +158,15 @@ class _InStep:
         return getattr(self.__dict__.get("_fetcher"), name)
 
     def __next__(self) -> tuple[Any, int, int]:
+        broken = False
         if self._ahead is None and not self._exhausted:
-            self._ahead = next(self._fetcher, None)
+            self._ahead, broken = try_fetch(self._fetcher)
             self._exhausted = self._ahead is None
         own = None if self._ahead is None else (self._ahead[2], self._ahead[1], self._fetcher.done)
-        places = self._exchange.gather(own, "fetches a batch to evaluate")
+        notes = self._exchange.gather([own, broken], "fetches a batch to evaluate")
+        places, are_broken = zip(*notes, strict=True)
+        if any(are_broken):
+            raise StoppedInFetch
         if not any(places):
             raise StopIteration
         loader, index, _ = min(place for place in places if place)

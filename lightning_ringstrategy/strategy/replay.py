@@ -20,6 +20,7 @@ from lightning_ringstrategy.gradients.messages import user_object
 from lightning_ringstrategy.gradients.replicas import Replicas
 from lightning_ringstrategy.strategy import internals
 from lightning_ringstrategy.strategy.lengths import count_by_longest
+from lightning_ringstrategy.strategy.stop_request import StoppedInFetch, try_fetch
 
 _REPLAY_NOTE = (
     "This rank had run out of data, and was replaying its last batch with weight 0. In a replay it "
@@ -32,6 +33,7 @@ class _Supply(NamedTuple):
     has_batch: bool
     has_spare: bool
     done: bool
+    broken: bool  # by a signal
 
 
 class ReplayedTraining:
@@ -66,10 +68,18 @@ class ReplayedTraining:
         return self._buffer_source is not None
 
     def __next__(self) -> tuple[Any, int, int]:
-        item = None if self._fetcher.done else next(self._fetcher, None)
+        item, broken = (None, False) if self._fetcher.done else try_fetch(self._fetcher)
         batch = None if item is None else item[0]
-        own = item is not None, batch is not None, self.spare is not None, self._fetcher.done
+        own = (
+            item is not None,
+            batch is not None,
+            self.spare is not None,
+            self._fetcher.done,
+            broken,
+        )
         supplies = list(map(_Supply._make, self._exchange.gather(own, "fetches a training batch")))
+        if any(supply.broken for supply in supplies):
+            raise StoppedInFetch
         self.done = all(supply.done for supply in supplies)
         if not any(supply.fetched for supply in supplies):
             raise StopIteration
