@@ -18,7 +18,7 @@ import pytest
 import ranks
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from resuming import Job, Samples
+from resuming import Job, Result, Samples
 from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -145,6 +145,48 @@ IN_WORKERS = list(product(PLACES[-2:], [TERM, INT], [True], [True]))
 )
 def test_the_run_resumes_exactly_wherever_the_signal_lands(tmp_path, size, cases, options):
     ranks.run(stop_and_resume, size, size, tmp_path, cases, options, deadline=900)
+
+
+class Served(Samples):
+    """It reads through another process, which does not outlive a signal to the group."""
+
+    def __init__(self, count, signal_at=None):
+        super().__init__(count)
+        self.signal_at, self.read = signal_at, 0
+        self.server = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def __getitem__(self, index):
+        self.read += 1
+        if self.read == self.signal_at:
+            os.killpg(0, TERM)
+            self.server.wait()
+        os.write(self.server.stdin.fileno(), bytes([index]))
+        return super().__getitem__(self.server.stdout.read(1)[0])
+
+
+def lose_the_server(rank, folder):
+    own_group()
+
+    def fit(*callbacks, train_at=None, validate_at=None, path=None):
+        trainer, module, _ = job.prepare(rank, 2, *callbacks, seed=2 if path else 1)
+        module.train_dataloader = lambda: DataLoader(Served(22, train_at), 2, shuffle=True)
+        module.val_dataloader = lambda: DataLoader(Served(6, validate_at), 2)
+        trainer.fit(module, ckpt_path=path)
+        return Result(trainer, module, [])
+
+    job, found = Job(strategy={"shard_optimizer": True}), []
+    whole = fit()
+    for place, read in ("train_at", 6), ("validate_at", 3):
+        saver = EmergencyCheckpoint(folder / f"{place}-{rank}")
+        with pytest.raises(SIGTERMException):
+            fit(saver, **{place: read if rank else None})
+        found += saved_steps(folder / f"{place}-{rank}")
+        assert fit(saver, path="last").same_as(whole)
+    return found
+
+
+def test_a_signal_that_breaks_the_dataset_still_saves_a_sharded_run(tmp_path):
+    assert ranks.run(lose_the_server, 2, tmp_path) == [[2, 6]] * 2
 
 
 def stop_in_long_step(rank, folder):
