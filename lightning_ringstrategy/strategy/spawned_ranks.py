@@ -13,7 +13,9 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from torch.multiprocessing import ProcessContext
+from torch.nn.parameter import is_lazy
 
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.strategy import internals
@@ -30,6 +32,8 @@ def run_in_rank(states: StateFile, trainer: pl.Trainer | None, run: Callable[[],
     this_rank.attach(states, int(os.environ["LOCAL_RANK"]), spawned=True)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+        if trainer is not None:
+            _unshare(trainer.lightning_module)
         try:
             return run()
         except BaseException as error:
@@ -42,6 +46,14 @@ def run_in_rank(states: StateFile, trainer: pl.Trainer | None, run: Callable[[],
     except Exception as error:
         this_rank.set(State.RAISED if isinstance(error, RingError) else State.CULPRIT)
         raise
+
+
+def _unshare(module: pl.LightningModule) -> None:
+    """Pickled tensors share their memory among the ranks. Lightning mends that only for spawn."""
+    for tensor in *module.parameters(), *module.buffers():
+        is_dense = not is_lazy(tensor) and tensor.layout == torch.strided
+        if is_dense and tensor.is_cpu and tensor.is_shared():
+            tensor.data = tensor.data.clone()
 
 
 def start_and_wait(

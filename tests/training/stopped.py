@@ -32,6 +32,7 @@ class Settings:
     sharded: bool = False
     timeout: float = 3600
     hanging_worker: bool = False
+    shared_memory: bool = False
     # From "RANK step" (at STEP), "RANK save" or "RANK end" to the ACTS of that rank there.
     acts: dict = field(default_factory=dict)
 
@@ -132,7 +133,7 @@ def prepare(settings, *callbacks, **arguments):
     trainer, module, _ = job.prepare(0, 2, *callbacks, limit_val_batches=0, **arguments)
     module.train_dataloader = module.loader  # which can be pickled
     module.samples = Hanging if settings.hanging_worker else Samples
-    return trainer, module
+    return trainer, module.share_memory() if settings.shared_memory else module
 
 
 def weights_when_left_alone(rank):

@@ -274,6 +274,11 @@ def test_a_signal_saves_a_step_from_which_the_job_resumes_exactly(
     assert_resumes(train, tmp_path, uninterrupted, stopped.STEP + 1, **job)
 
 
+def test_forked_ranks_do_not_train_one_model_in_shared_memory(train, tmp_path, uninterrupted):
+    """That is how a model reaches the ranks of a fork server, and stays after a spawned run."""
+    assert_resumes(train, tmp_path, uninterrupted, 0, method="fork", shared_memory=True)
+
+
 @pytest.mark.parametrize("method", [pytest.param("popen", marks=LONG), "fork"])
 def test_sigterm_to_one_rank_ends_the_job_after_its_hooks(train, tmp_path, method):
     status, printed = train(method, saver="hook", sharded=True, acts={"1 step": "terminated"})
