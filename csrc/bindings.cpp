@@ -36,7 +36,8 @@ struct TimedWait {
 };
 
 // Waits without the GIL, coming back now and then to let Python run its signal handlers.
-bool wait(Communicator& group, const Work& work, std::optional<double> seconds) {
+// torch's `options` are read only if the call takes a while, as that would slow a small one.
+bool wait(Communicator& group, Work& work, std::optional<double> seconds, py::handle options = {}) {
   constexpr Seconds kSlice(0.05);
   if (work.done()) {
     python::show_notices(group.world());
@@ -61,6 +62,10 @@ bool wait(Communicator& group, const Work& work, std::optional<double> seconds) 
     if (done) return true;
     try {
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (options && slices == 1) {
+        const auto timeout = options.attr("timeout").attr("total_seconds")().cast<double>();
+        if (timeout > 0) group.limit(work, timeout);
+      }
       if (!seconds && slices % 4 == 0) waiter = python::thread_is_alone() ? Alone : Persistent;
     } catch (const py::error_already_set& error) {
       // The caller's tensors may be freed as the exception unwinds.
@@ -103,8 +108,8 @@ void translate(std::exception_ptr thrown) {
 PyObject* all_reduce(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   try {
     std::array<std::size_t, 4> numbers{};
-    if (count != std::ssize(numbers)) throw std::invalid_argument("all_reduce takes four integers");
-    std::transform(arguments, arguments + count, numbers.begin(), PyLong_AsSize_t);
+    if (count != 4 && count != 5) throw std::invalid_argument("all_reduce takes four integers");
+    std::transform(arguments, arguments + 4, numbers.begin(), PyLong_AsSize_t);
     if (PyErr_Occurred()) return nullptr;
     const auto [address, bytes, dtype, reduction] = numbers;
     auto& group = *static_cast<Communicator*>(PyCapsule_GetPointer(capsule, nullptr));
@@ -113,7 +118,7 @@ PyObject* all_reduce(PyObject* capsule, PyObject* const* arguments, Py_ssize_t c
                                     .reduction = static_cast<Reduction>(reduction),
                                     .output = {to_span(address, bytes)}},
                                    false, python::source_line());
-    wait(group, *work, std::nullopt);
+    wait(group, *work, std::nullopt, count == 5 ? arguments[4] : nullptr);
     Py_RETURN_NONE;
   } catch (const Fault&) {
     translate(std::current_exception());
@@ -289,7 +294,13 @@ void bind_communicator(py::module_& module) {
                                true, python::source_line());
           },
           "spans"_a, "dtype"_a, "compression"_a, "residual"_a)
-      .def("wait", &wait, "work"_a, "seconds"_a = py::none())
+      .def(
+          "wait",
+          [](Communicator& self, Work& work, std::optional<double> seconds) {
+            return wait(self, work, seconds);
+          },
+          "work"_a, "seconds"_a = py::none())
+      .def("limit", &Communicator::limit, "work"_a, "timeout"_a)
       .def("close", &close_group)
       .def_property_readonly("inherited", &Communicator::inherited);
 }

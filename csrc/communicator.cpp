@@ -88,7 +88,7 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background, Sou
   if (background && ranks_ > 1 && !progress_thread_.joinable()) {
     progress_thread_ = std::thread([this] { progress_loop(); });
   }
-  moved_at_.store(Clock::now(), std::memory_order_relaxed);
+  moved_at_.store(work->submitted_at_ = Clock::now(), std::memory_order_relaxed);
   ledger_.enter(work);
   submitted_.push_back(work);
   news_.store(true);
@@ -125,6 +125,12 @@ bool Communicator::wait(const Work& work, Clock::duration patience, Waiter waite
   }
   if (work.fault_) throw *work.fault_;
   return true;
+}
+
+void Communicator::limit(Work& work, double timeout) {
+  refuse_if_inherited();
+  const std::lock_guard lock(mutex_);
+  work.request_.timeout = std::min(timeout, work.request_.timeout.value_or(timeout));
 }
 
 Recorder::Event Communicator::event_of(const Work& work, Recorder::Kind kind,
@@ -342,16 +348,26 @@ Clock::time_point Communicator::note_waits(Clock::time_point now) {
     }
 
     if (work->header_.is_message() && work->awaited_at_ == Clock::time_point()) continue;
-    const double seconds = work->request_.timeout.value_or(timeout_);
-    const auto deadline = std::max(work->last_progress_, work->awaited_at_) + from_seconds(seconds);
-    next = std::min(next, deadline);
-    if (now < deadline) continue;
-    work->overdue_ = seconds;
-    throw Fault(
-        Fault::Kind::Timeout, work->awaited_,
-        caller_.self.label() + " waited " + in_seconds(seconds) + " in " + describe(work->header_));
+    next = std::min(next, deadline_of(*work, *work, now));
+  }
+  for (const auto& work : collectives_) {
+    if (work->request_.timeout)
+      next = std::min(next, deadline_of(*work, *collectives_.front(), now));
   }
   return next;
+}
+
+// `running` is the call itself, or the collective behind which it is queued.
+Clock::time_point Communicator::deadline_of(Work& work, const Work& running,
+                                            Clock::time_point now) const {
+  const double seconds = work.request_.timeout.value_or(timeout_);
+  const auto deadline = std::max({running.last_progress_, work.submitted_at_, work.awaited_at_}) +
+                        from_seconds(seconds);
+  if (now < deadline) return deadline;
+  work.overdue_ = seconds;
+  throw Fault(
+      Fault::Kind::Timeout, running.awaited_,
+      caller_.self.label() + " waited " + in_seconds(seconds) + " in " + describe(work.header_));
 }
 
 // Until a link or the alarm stirs. False if a signal arrived.

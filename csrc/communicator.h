@@ -40,6 +40,9 @@ class Communicator {
   // False if `patience` ran out, or a signal arrived, first. Throws the work's fault.
   bool wait(const Work& work, Clock::duration patience, Waiter waiter = Waiter::Passing);
 
+  // Gives a queued call a timeout of its own, unless it has a shorter one.
+  void limit(Work& work, double timeout);
+
   // Tells the recorder of a wait that ends now.
   void record_wait(const Work& work, Clock::time_point begin);
 
@@ -79,6 +82,7 @@ class Communicator {
   bool sweep();
   bool sleep(Clock::time_point now, Clock::time_point until);
   Clock::time_point note_waits(Clock::time_point now);
+  Clock::time_point deadline_of(Work& work, const Work& running, Clock::time_point now) const;
 
   const std::shared_ptr<World> world_;
   const Caller caller_;

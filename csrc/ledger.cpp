@@ -78,7 +78,8 @@ GroupReport Ledger::report(Awaited listed) const {
   for (const auto& work : unfinished_) {
     const bool running = !work->header_.is_message() && work->header_.sequence == counts_.finished;
     const bool awaited = work->waiter_ != 0 || work->awaited_at_ != Clock::time_point();
-    if (report.pending.size() >= kListedCalls && !running && !awaited) continue;
+    const bool notable = running || awaited || work->overdue_ != 0;
+    if (report.pending.size() >= kListedCalls && !notable) continue;
     std::vector<int> ranks = listed == Awaited::None ? std::vector<int>() : work->awaited_;
     if (listed != Awaited::All) {
       for (const int rank : work->awaited_on_wire_) std::erase(ranks, rank);

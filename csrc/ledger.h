@@ -46,6 +46,7 @@ class Work {
   std::uint64_t wire_bytes_ = 0;
 
   // Under the communicator's lock.
+  Clock::time_point submitted_at_{};
   mutable Clock::time_point
       awaited_at_{};  // of a message, which may rightly stand for ever unawaited
   mutable std::uint64_t waiter_ = 0;

@@ -151,8 +151,11 @@ class Communicator:
         background: bool,
     ) -> Work:
         """Queues a call on (address, bytes) spans, which must stay valid until it is done."""
-    def bind_all_reduce(self) -> Callable[[int, int, int, int], None]:
-        """A function of (address, bytes, dtype, reduction) that submits and waits in one step."""
+    def bind_all_reduce(self) -> Callable[..., None]:
+        """A function of (address, bytes, dtype, reduction) that submits and waits in one step.
+
+        A fifth argument is torch's options, for their timeout.
+        """
     def average(
         self,
         spans: Sequence[tuple[int, int]],
@@ -163,6 +166,8 @@ class Communicator:
         """Queues the mean of gradients, in the background. `residual` is a span, or (0, 0)."""
     def wait(self, work: Work, seconds: float | None = None) -> bool:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
+    def limit(self, work: Work, timeout: float) -> None:
+        """Gives a queued call a timeout of its own, unless it has a shorter one."""
     def close(self) -> None: ...
     @property
     def inherited(self) -> bool:

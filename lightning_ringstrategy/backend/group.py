@@ -103,7 +103,8 @@ class RingGroup(dist.ProcessGroup):
                     or address > 8 * tensor.storage_offset()
                 )
             ):
-                self._all_reduce(address, tensor.nbytes, *codes)
+                dtype, reduction = codes
+                self._all_reduce(address, tensor.nbytes, dtype, reduction, opts)
                 return FINISHED
         return self.allreduce_coalesced([_only(tensors)], opts)  # type: ignore[no-any-return]
 
@@ -276,7 +277,7 @@ class RingGroup(dist.ProcessGroup):
                 return work
             work.wait()
             return FINISHED
-        self._works.make_way_for(staging)
+        self._works.make_way_for(staging, timeout)
         staging.load()
         try:
             native = self.communicator.submit(
@@ -307,7 +308,7 @@ class RingGroup(dist.ProcessGroup):
     def _convey(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
         """For a call on a device, or a collective that must not overtake one."""
         calls.check_early(staging, root, self._rank, self._size)
-        self._works.make_way_for(staging)
+        self._works.make_way_for(staging, details.get("timeout"))
         staging.load()
         job = Job(self._conveyor.context, staging, root=root, **details)
         try:

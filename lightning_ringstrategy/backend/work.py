@@ -131,11 +131,15 @@ class Works:
             self.sweep()
         return work
 
-    def make_way_for(self, staging: Staging) -> None:
+    def make_way_for(self, staging: Staging, timeout: float | None = None) -> None:
+        """Waits for the collectives whose memory a new call needs, under that call's `timeout`."""
         with self._lock:
             blockers = [work for work in self.collectives if work.blocks(staging)]
-        if blockers:
-            blockers[-1].wait()
+        if not blockers:
+            return
+        if timeout is not None and isinstance(native := blockers[-1].native, _core.Work):
+            self.communicator.limit(native, timeout)
+        blockers[-1].wait()
 
     def sweep(self) -> None:
         """Delivers and forgets the calls that are done, since their callers may never wait."""

@@ -322,3 +322,36 @@ def test_a_process_exits_cleanly_with_calls_in_flight(tmp_path):
     [(status, errors)] = run(watch_a_peer_exit, 1, tmp_path)
     assert status == 0, errors
     assert "Traceback" not in errors
+
+
+def call_with_a_timeout(rank, folder):
+    def options(kind=dist.AllreduceOptions):
+        made = kind()
+        made.timeout, made.asyncOp = timedelta(seconds=0.2), False
+        return made
+
+    def behind(earlier, tensor):
+        dist.all_reduce(earlier, async_op=True)
+        dist.group.WORLD.allreduce([tensor], options())
+
+    ones = torch.ones(6)
+    calls = {
+        "small": lambda: dist.group.WORLD.allreduce([ones], options()),
+        "strided": lambda: dist.group.WORLD.allreduce([ones[::2]], options()),
+        "broadcast": lambda: dist.group.WORLD.broadcast([ones], options(dist.BroadcastOptions)),
+        "queued": lambda: behind(torch.ones(6), ones),
+        "in the memory of an earlier one": lambda: behind(ones[::2], ones),
+    }
+    for name, call in calls.items():
+        join_ring(timeout=PATIENT)
+        if rank == 0:
+            with pytest.raises(RingTimeoutError, match=r"0\.2 s for rank 1"):
+                call()
+            (folder / name).touch()
+        wait_for(folder / name)
+        dist.destroy_process_group()
+    return True
+
+
+def test_a_calls_own_timeout_holds_on_every_path(tmp_path):
+    assert all(run(call_with_a_timeout, 2, tmp_path, deadline=60))
