@@ -13,9 +13,8 @@ using namespace std::chrono_literals;
 constexpr auto kSpin = 2us;
 constexpr auto kYield = 200us;
 
-constexpr auto kLinger = 4s;  // enough to find one dead cable, and take another
-// A host goes on sending what a process wrote before it ended, and then closes the connection.
-constexpr auto kLastBytes = 3s;
+// A call that has moved since then may be waiting for bytes that are on their way.
+constexpr auto kLongBlocked = 3s;
 
 Clock::duration from_seconds(double seconds) {
   constexpr double kCentury = 3.2e9;  // leaves the clock's arithmetic room
@@ -177,22 +176,22 @@ void Communicator::close() {
   world_->leave(*this);
 }
 
-// A finished call's last pieces may yet have to be sent again.
+// A finished call's last pieces may yet have to be sent again. A link that is stuck throws.
 void Communicator::linger() {
-  const auto until = Clock::now() + kLinger;
   Lock lock(mutex_);
-  while (!fault_ && !halted_ && ledger_.idle() && Clock::now() < until) {
+  while (!fault_ && !halted_ && ledger_.idle()) {
     if (!driven_ && (switchboard_->delivered() || fault_of([&] { tend(Clock::now()); }))) return;
     changed_.wait_for(lock, 1ms);
   }
 }
 
-Monitor::Status Communicator::status(Clock::time_point since) {
+Monitor::Status Communicator::status(Clock::time_point since, Clock::time_point last_bytes_due) {
   const std::lock_guard lock(mutex_);
   const auto moved_at = moved_at_.load(std::memory_order_relaxed);
   using enum Ledger::Awaited;
   const auto from = std::max(since, moved_at);
-  const bool long_blocked = halted_ || blocked_at_ > from + kLastBytes;
+  const bool long_blocked =
+      halted_ || blocked_at_ > std::max(moved_at + kLongBlocked, last_bytes_due);
   return {ledger_.report(long_blocked         ? All
                          : blocked_at_ > from ? OffTheWire
                                               : None),

@@ -59,8 +59,9 @@ class Communicator {
   friend class World;
   using Lock = std::unique_lock<std::mutex>;
 
-  // The world's. A wait counts in the status only if the driver has seen it since `since`.
-  Monitor::Status status(Clock::time_point since);
+  // The world's. A wait counts in the status only if the driver has seen it since `since`,
+  // and one for bytes that may be on the wire only after `last_bytes_due`.
+  Monitor::Status status(Clock::time_point since, Clock::time_point last_bytes_due);
   std::optional<Fault> tend_if_idle();
   void stop(const Fault& fault);
 

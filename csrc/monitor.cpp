@@ -9,6 +9,10 @@ namespace {
 
 // A call that stands still for this long is worth a report.
 constexpr Seconds kStalled(0.3);
+// A host goes on sending what a process wrote before it ended, and then closes the connection.
+constexpr Seconds kLastBytes(3);
+
+// The network's lag comes on top of each of these.
 // For the reports that a worried rank has asked for.
 constexpr Seconds kToAnswer(0.7);
 // How long an inquiry waits for a rank that is said to be lost, and for any other.
@@ -63,9 +67,27 @@ bool Monitor::listen(Seconds elapsed) {
     hear(std::move(report), std::move(message));
     heard = true;
   }
+  for (const int rank : ticked_ ? exchange_.take_heard() : Ranks()) {
+    gossip_.note_alive(rank);
+    const Report* const its = scene_.report(rank);
+    if (std::ranges::count(own_.gone, rank) != 0 || (its && its->left)) last_bytes_ = Clock::now();
+  }
   for (const auto& loss : gossip_.check(elapsed)) act_on(loss);
+  own_.round_trip = static_cast<std::uint16_t>(gossip_.round_trip() / kTick);
   // Routine news waits for the tick, or a stall of n ranks would cost each of them n reviews.
   return ticked_ || urgent_ || (heard && own_.testifies);
+}
+
+// The longest that a question and its answer may take, from one side of the ring to the other.
+Seconds Monitor::lag() const {
+  Seconds sum{};
+  for (const auto& [_, report] : scene_.reports) sum += report.round_trip * kTick;
+  return sum;
+}
+
+Clock::time_point Monitor::last_bytes_due() const {
+  return std::max(last_departure_, last_bytes_) +
+         std::chrono::ceil<Clock::duration>(kLastBytes + 4 * gossip_.round_trip());
 }
 
 void Monitor::hear(Report report, std::string message) {
@@ -235,7 +257,7 @@ bool Monitor::may_decide() const {
     suspects.insert(report.complaint->ranks.begin(), report.complaint->ranks.end());
   }
   if (!complained || own_.left) return false;
-  if (inquiry_ > kForVerdict) return true;
+  if (inquiry_ > kForVerdict + 3 * lag()) return true;
 
   const Ranks gone = scene_.gone();
   Seconds needed{};
@@ -255,7 +277,7 @@ bool Monitor::may_decide() const {
     return calls.size() < stand.group->members.size();
   };
   if (std::ranges::any_of(calls, lacks_some)) needed = kForWitnesses;
-  return inquiry_ >= needed;
+  return needed == Seconds() || inquiry_ >= needed + 2 * lag();
 }
 
 }  // namespace ring

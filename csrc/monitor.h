@@ -36,6 +36,8 @@ class Monitor {
   // When this rank last heard that another had gone. Only waits seen since then can be held
   // against that rank, as its last pieces may have come in the meantime.
   Clock::time_point last_departure() const { return last_departure_; }
+  // Until then, a wait for such a rank may yet be ended by bytes that its host is still sending.
+  Clock::time_point last_bytes_due() const;
 
   // A review must follow each of these.
   void complain(const Fault& fault);
@@ -57,6 +59,7 @@ class Monitor {
   void age_exception();
   void publish();
   bool may_decide() const;
+  Seconds lag() const;
 
   const Config config_;
   Exchange& exchange_;
@@ -71,6 +74,7 @@ class Monitor {
   bool asked_ = false;                // a rank wants a fresh report
   bool ticked_ = false;
   Clock::time_point last_departure_{};
+  Clock::time_point last_bytes_{};  // from a rank that had gone
   std::optional<std::uint64_t> calls_at_failure_;
   std::optional<std::map<std::uint64_t, std::uint64_t>> entered_at_exception_;  // by group
   Seconds inquiry_{};

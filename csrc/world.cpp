@@ -86,7 +86,7 @@ void World::leave(Communicator& group) {
   Lock lock(mutex_);
   if (std::erase(groups_, &group) == 0) return;
   if (group.ranks_ > 1) {
-    GroupReport& report = closed_groups_.emplace_back(group.status({}).report);
+    GroupReport& report = closed_groups_.emplace_back(group.status({}, {}).report);
     report.closed = true;
     report.members.clear();
     if (closed_groups_.size() > kRememberedGroups) closed_groups_.pop_front();
@@ -111,7 +111,8 @@ void World::review() {
   std::vector<Monitor::Status> groups;
   for (const GroupReport& closed : closed_groups_) groups.push_back({closed});
   for (Communicator* group : groups_) {
-    if (group->ranks_ > 1) groups.push_back(group->status(monitor_->last_departure() + kTick));
+    if (group->ranks_ == 1) continue;
+    groups.push_back(group->status(monitor_->last_departure() + kTick, monitor_->last_bytes_due()));
   }
   monitor_->review(std::move(groups));
   if (monitor_->verdict()) fail(*monitor_->verdict());

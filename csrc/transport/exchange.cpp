@@ -6,8 +6,10 @@
 namespace ring {
 namespace {
 
-// A fresh attempt finds a mended link sooner than the kernel's back-off does.
+// Until a fresh try starts, besides the round trips.
 constexpr Seconds kToConnect(1), kToShakeHands(5);
+// For a handshake on the slowest of links.
+constexpr Seconds kLongestHandshake(60);
 
 // How long a connection may wait because this process has run out of descriptors.
 constexpr Seconds kLongestShortage(10);
@@ -33,9 +35,9 @@ std::vector<Arrival> Line::take() {
   return std::exchange(arrivals_, {});
 }
 
-void Line::redial(std::uint32_t cable, Seconds delay) {
+void Line::wish(Wish wish) {
   const std::lock_guard lock(mutex_);
-  wishes_.emplace_back(cable, delay);
+  wishes_.push_back(wish);
   if (exchange_) exchange_->ring();
 }
 
@@ -63,7 +65,7 @@ void Line::set_status(Status status) {
   status_ = std::move(status);
 }
 
-std::vector<std::pair<std::uint32_t, Seconds>> Line::take_wishes() {
+std::vector<Line::Wish> Line::take_wishes() {
   const std::lock_guard lock(mutex_);
   return std::exchange(wishes_, {});
 }
@@ -126,6 +128,20 @@ void Exchange::forget(int peer) {
   forgotten_.insert(peer);
 }
 
+std::set<int> Exchange::take_heard() {
+  const std::lock_guard lock(mutex_);
+  std::set<int> peers;
+  for (const auto& [link, line] : lines_) {
+    if (line->take_heard()) peers.insert(link.peer);
+  }
+  return peers;
+}
+
+void Exchange::set_round_trip(Seconds seconds) {
+  const std::lock_guard lock(mutex_);
+  round_trip_ = seconds;
+}
+
 void Exchange::advance(std::vector<pollfd>& descriptors) {
   const std::lock_guard lock(mutex_);
   const auto now = Clock::now();
@@ -148,7 +164,7 @@ void Exchange::advance(std::vector<pollfd>& descriptors) {
   outbound_.remove_if([&](Outbound& outbound) { return advance(outbound, now); });
   for (const Outbound& outbound : outbound_) {
     for (const Attempt& attempt : outbound.attempts) {
-      if (attempt.dialling) descriptors.push_back(attempt.dialling->watch());
+      for (const Try& each : attempt.tries) descriptors.push_back(each.dialling.watch());
     }
   }
 }
@@ -185,7 +201,8 @@ bool Exchange::advance(Inbound& inbound, Clock::time_point now) {
     inbound_line(answering.link())
         ->hand_over({answering.cable(), std::move(answering.socket), std::move(answering.memory)});
   }
-  const bool late = answering.may_be_dropped() && now - inbound.accepted_at > kToShakeHands;
+  const Seconds patience = answering.greeted() ? kLongestHandshake : kToShakeHands;
+  const bool late = answering.may_be_dropped() && now - inbound.accepted_at > patience;
   return outcome == Admitted || outcome == Refused || retired || late;
 }
 
@@ -193,56 +210,76 @@ bool Exchange::advance(Outbound& outbound, Clock::time_point now) {
   const auto line = outbound.line.lock();
   if (!line) return true;
   if (forgotten_.contains(outbound.link.peer)) line->set_status({Line::State::Ended});
-  for (const auto& [cable, delay] : line->take_wishes()) {
-    outbound.attempts.push_back({cable, after(now, delay)});
+  for (const Line::Wish& wish : line->take_wishes()) {
+    outbound.attempts.remove_if([&](const Attempt& old) { return old.cable == wish.cable; });
+    if (wish.delay) outbound.attempts.push_back({wish.cable, after(now, *wish.delay)});
   }
   if (line->status().state >= Line::State::Ended) return true;
+  if (outbound.attempts.empty()) line->set_status({});
   outbound.attempts.remove_if(
       [&](Attempt& attempt) { return advance(outbound, attempt, *line, now); });
+  line->set_round_trip(std::max(outbound.round_trip, round_trip_));
   return false;
 }
 
+// Only one try is carried through, so both ends take the same connection.
 bool Exchange::advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now) {
   using enum Dialling::Outcome;
   using State = Line::State;
-  if (now < attempt.at) return false;
-  const Transport transport = outbound.route.transport;
-  if (!attempt.dialling) {
-    attempt.at = now;
-    try {
-      attempt.dialling.emplace(self_, connect_by(transport, outbound.route.paths.at(attempt.cable)),
-                               transport == Transport::Shm, outbound.link, attempt.cable);
-    } catch (const std::system_error& shortage) {
-      attempt.short_since = std::min(attempt.short_since, now);
-      if (now - attempt.short_since > kLongestShortage) throw;
-      line.set_status({State::Trying, shortage.what()});
-      return false;
+  if (now >= attempt.next_at) start_try(outbound, attempt, line, now);
+  for (auto at = attempt.tries.begin(); at != attempt.tries.end();) {
+    Dialling& dialling = at->dialling;
+    const Socket& socket = dialling.socket;
+    const bool newest = std::next(at) == attempt.tries.end();
+    switch (dialling.advance(outbound.memory.get())) {
+      case Connected:
+        outbound.round_trip = socket.round_trip();
+        line.hand_over({attempt.cable, std::move(dialling.socket)});
+        outbound.memory.reset();
+        return true;
+      case Retired: line.set_status({State::Ended}); return true;
+      case OtherSecret: line.set_status({State::OtherSecret}); return true;
+      case Failed:
+        line.set_status({socket.refused() ? State::Refused : State::Trying,
+                         socket.ended() ? socket.why_ended() : "something else answers there"});
+        if (newest) attempt.next_at = now + kTick / 2;
+        attempt.tries.erase(newest ? attempt.tries.begin() : at, std::next(at));
+        return false;
+      case Pending:
+        if (!newest) break;
+        const Seconds patience = dialling.greeted() ? kToShakeHands : kToConnect;
+        attempt.next_at = after(at->began_at, patience + 3 * line.round_trip());
     }
-    attempt.short_since = Clock::time_point::max();
+    ++at;
   }
-  Dialling& dialling = *attempt.dialling;
-  const Socket& socket = dialling.socket;
-  switch (dialling.advance(outbound.memory.get())) {
-    case Connected:
-      line.hand_over({attempt.cable, std::move(dialling.socket)});
-      outbound.memory.reset();
-      return true;
-    case Retired: line.set_status({State::Ended}); return true;
-    case OtherSecret: line.set_status({State::OtherSecret}); return true;
-    case Failed:
-      line.set_status({socket.refused() ? State::Refused : State::Trying,
-                       socket.ended() ? socket.why_ended() : "something else answers there"});
-      attempt.at = now + kTick / 2;
-      break;
-    case Pending:
-      if (now - attempt.at < (dialling.greeted() ? kToShakeHands : kToConnect)) return false;
-      line.set_status({State::Trying, dialling.greeted() ? "its host answers, but the rank does not"
-                                                         : "its host does not answer"});
-      alarm_->ring();
-      break;
-  }
-  attempt.dialling.reset();
   return false;
+}
+
+void Exchange::start_try(const Outbound& outbound, Attempt& attempt, Line& line,
+                         Clock::time_point now) {
+  std::list<Try>& tries = attempt.tries;
+  if (!tries.empty()) {
+    const bool greeted = tries.back().dialling.greeted();
+    // A refusal stands, as the next one may be only slow to come.
+    if (line.status().state != Line::State::Refused) {
+      line.set_status({Line::State::Trying, greeted ? "its host answers, but the rank does not"
+                                                    : "its host does not answer"});
+    }
+    const bool outrun = greeted && !tries.front().dialling.greeted();
+    if (outrun || now - tries.front().began_at > kLongestHandshake) tries.pop_front();
+    if (tries.size() > 1) tries.pop_back();
+  }
+  const Transport transport = outbound.route.transport;
+  try {
+    tries.push_back({{self_, connect_by(transport, outbound.route.paths.at(attempt.cable)),
+                      transport == Transport::Shm, outbound.link, attempt.cable},
+                     now});
+    attempt.short_since = Clock::time_point::max();
+  } catch (const std::system_error& shortage) {
+    attempt.short_since = std::min(attempt.short_since, now);
+    if (now - attempt.short_since > kLongestShortage) throw;
+    line.set_status({Line::State::Trying, shortage.what()});
+  }
 }
 
 }  // namespace ring

@@ -33,28 +33,47 @@ class Line {
     std::string reason{};
   };
 
+  // With no delay, a wish to stop dialling.
+  struct Wish {
+    std::uint32_t cable;
+    std::optional<Seconds> delay;
+  };
+
   // The first alarm rings for an arrival, and the second for a wish to dial again.
   Line(std::shared_ptr<Alarm> user, std::shared_ptr<Alarm> exchange)
       : user_(std::move(user)), exchange_(std::move(exchange)) {}
 
   bool has_news() const { return news_.load(); }
   std::vector<Arrival> take();
-  void redial(std::uint32_t cable, Seconds delay = {});
+  void redial(std::uint32_t cable, Seconds delay = {}) { wish({cable, delay}); }
+  // A connection that is made already still arrives.
+  void stop_dialling(std::uint32_t cable) { wish({cable, std::nullopt}); }
   Status status() const;
+
+  // The longest that is known of the way to a peer that is dialled.
+  Seconds round_trip() const { return round_trip_.load(); }
+  // Bytes have come from the peer, which is as good as a heartbeat.
+  void note_bytes() { heard_.store(true, std::memory_order_relaxed); }
 
   // The exchange's side.
   void hand_over(Arrival arrival);
   void set_user(std::shared_ptr<Alarm> user);
   void set_status(Status status);
-  std::vector<std::pair<std::uint32_t, Seconds>> take_wishes();
+  void set_round_trip(Seconds seconds) { round_trip_.store(seconds); }
+  std::vector<Wish> take_wishes();
+  bool take_heard() { return heard_.exchange(false, std::memory_order_relaxed); }
 
  private:
+  void wish(Wish wish);
+
   mutable std::mutex mutex_;
   std::shared_ptr<Alarm> user_;
   const std::shared_ptr<Alarm> exchange_;
   std::atomic<bool> news_ = false;
   std::vector<Arrival> arrivals_;
-  std::vector<std::pair<std::uint32_t, Seconds>> wishes_;
+  std::atomic<bool> heard_ = false;
+  std::atomic<Seconds> round_trip_{};
+  std::vector<Wish> wishes_;
   Status status_;
 };
 
@@ -79,14 +98,26 @@ class Exchange {
   // Stops dialling a rank that has gone.
   void forget(int peer);
 
+  // The peers whose links have brought bytes since the last call.
+  std::set<int> take_heard();
+  // What the heartbeats show. It holds for every line, unless its own handshake took longer.
+  void set_round_trip(Seconds seconds);
+
   // Does what can be done without blocking, and adds what to poll before the next turn.
   void advance(std::vector<pollfd>& descriptors);
 
  private:
+  struct Try {
+    Dialling dialling;
+    Clock::time_point began_at;
+  };
+
+  // A fresh try finds a mended link sooner than the kernel's back-off does. The first one goes on
+  // beside it, in case the way is only slow.
   struct Attempt {
     std::uint32_t cable;
-    Clock::time_point at;  // when it starts, or has started
-    std::optional<Dialling> dialling{};
+    Clock::time_point next_at;
+    std::list<Try> tries{};                                    // two at most
     Clock::time_point short_since = Clock::time_point::max();  // of descriptors
   };
 
@@ -95,7 +126,8 @@ class Exchange {
     Route route;
     std::weak_ptr<Line> line;
     std::shared_ptr<const Descriptor> memory;
-    std::list<Attempt> attempts{};
+    std::list<Attempt> attempts{};  // one a cable at most
+    Seconds round_trip{};           // of the latest connection
   };
 
   struct Inbound {
@@ -106,6 +138,7 @@ class Exchange {
   std::shared_ptr<Line> inbound_line(const LinkName& link);
   bool advance(Outbound& outbound, Clock::time_point now);
   bool advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now);
+  void start_try(const Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now);
   bool advance(Inbound& inbound, Clock::time_point now);
   void accept(const Listener& listener, Clock::time_point now);
   void drop_one_unproven();
@@ -121,6 +154,7 @@ class Exchange {
   std::map<LinkName, std::shared_ptr<Line>> lines_;
   std::set<std::uint64_t> retired_;
   std::set<int> forgotten_;
+  Seconds round_trip_{};
 };
 
 }  // namespace ring

@@ -7,6 +7,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/socket.h>
@@ -16,6 +17,8 @@
 
 #ifdef __APPLE__
 #include <mach/vm_inherit.h>
+#else
+#include <linux/sockios.h>
 #endif
 
 #include <cerrno>
@@ -100,6 +103,15 @@ bool is_same_user(int fd) {
   return getpeereid(fd, &user, &group) == 0 && user == geteuid();
 }
 
+constexpr int kKeepAliveAfter = TCP_KEEPALIVE;
+
+std::optional<Socket::Flight> flight_of(int fd) {
+  tcp_connection_info info{};
+  socklen_t length = sizeof info;
+  if (getsockopt(fd, IPPROTO_TCP, TCP_CONNECTION_INFO, &info, &length) != 0) return std::nullopt;
+  return Socket::Flight{std::chrono::milliseconds(info.tcpi_srtt), info.tcpi_snd_sbbytes};
+}
+
 #else
 
 constexpr int kNoSigpipe = MSG_NOSIGNAL;
@@ -120,6 +132,17 @@ bool is_same_user(int fd) {
   ucred peer{};
   socklen_t length = sizeof peer;
   return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+constexpr int kKeepAliveAfter = TCP_KEEPIDLE;
+
+std::optional<Socket::Flight> flight_of(int fd) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  int bytes = 0;
+  if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &length) != 0) return std::nullopt;
+  if (ioctl(fd, SIOCOUTQ, &bytes) != 0) return std::nullopt;
+  return Socket::Flight{std::chrono::microseconds(info.tcpi_rtt), static_cast<std::size_t>(bytes)};
 }
 
 #endif
@@ -307,6 +330,18 @@ bool Socket::connected() {
 }
 
 bool Socket::peer_is_same_user() const { return is_same_user(fd()); }
+
+std::optional<Socket::Flight> Socket::flight() const { return flight_of(fd()); }
+
+std::chrono::duration<double> Socket::round_trip() const {
+  return flight().value_or(Flight{}).round_trip;
+}
+
+void Socket::keep_alive() {
+  const int on = 1, seconds = 60;
+  setsockopt(fd(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+  setsockopt(fd(), IPPROTO_TCP, kKeepAliveAfter, &seconds, sizeof seconds);
+}
 
 bool Socket::refused() const { return error_ == ECONNREFUSED || error_ == ENOENT; }
 

@@ -4,8 +4,10 @@
 
 #include <sys/uio.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -84,6 +86,17 @@ class Socket {
   std::size_t write(std::span<const iovec> parts, const Descriptor* passed = nullptr);
   std::size_t write(const void* data, std::size_t bytes, const Descriptor* passed = nullptr);
   std::size_t read(void* data, std::size_t bytes, Descriptor* passed = nullptr);
+
+  // The kernel's view of a TCP connection. A local socket has none.
+  struct Flight {
+    std::chrono::duration<double> round_trip;  // smoothed, and with the time spent in queues
+    std::size_t unacknowledged;                // bytes written that the other host may lack
+  };
+  std::optional<Flight> flight() const;
+  std::chrono::duration<double> round_trip() const;
+
+  // Keeps a NAT from forgetting a TCP connection that carries nothing.
+  void keep_alive();
 
   bool ended() const { return error_ != 0; }
   bool refused() const;  // the host answered that nobody listens there

@@ -1,6 +1,8 @@
 // A link over TCP, with one connection a cable. Pieces are numbered and checksummed, and the sender
 // keeps each until the receiver has it. A connection that fails, falls silent or alters bytes is
 // dropped and dialled again, and what it held is sent again, by another cable if there is one.
+// Silence may be only a deep queue, so with no better cable a connection is kept until a new one
+// has overtaken it.
 #pragma once
 
 #include <functional>
@@ -14,7 +16,7 @@ namespace ring {
 struct TcpPolicy {
   Member self;
   Seconds peer_timeout{30};
-  Seconds stall{2.5};  // a connection that owes an answer for this long is dropped
+  Seconds stall{2.5};  // for an answer that is owed, besides the round trips
   std::function<void(const Member& peer, const std::string& text)> warn = [](auto&, auto&) {};
 };
 

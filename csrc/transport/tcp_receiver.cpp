@@ -12,9 +12,9 @@ namespace {
 constexpr std::size_t kLookahead = 8 * 1024;
 
 // On a slow cable, one frame can take longer than the sender's patience, so progress is reported
-// unasked. But no sooner than this: a sender that has exited answers with a reset, and its host
-// then drops what it had yet to send.
-constexpr Seconds kUnasked(1.2);
+// this often. But only to a sender that waits for the frame: one that has exited answers with a
+// reset, and its host then drops what it had yet to send.
+constexpr Seconds kProgressReports(1.2);
 
 // A piece as its parts come in.
 struct Assembly {
@@ -93,7 +93,8 @@ class TcpReceiver final : public Receiver {
       while (read_frame(inlet, {})) {
       }
       inlet.in_mid_frame = inlet.header ? inlet.in_mid_frame + elapsed : Seconds();
-      if (inlet.in_mid_frame > kUnasked && inlet.read > inlet.reported) acknowledge(inlet);
+      const bool due = inlet.in_mid_frame > kProgressReports && inlet.read > inlet.reported;
+      if (due && inlet.header->wants_ack != 0) acknowledge(inlet);
     }
   }
 
@@ -207,8 +208,9 @@ class TcpReceiver final : public Receiver {
   }
 
   // The sender dials again, and its new connection takes this one's place.
-  static std::size_t receive(Inlet& inlet, std::byte* to, std::size_t limit) {
+  std::size_t receive(Inlet& inlet, std::byte* to, std::size_t limit) {
     const std::size_t bytes = inlet.socket.read(to, limit);
+    if (bytes > 0) line_->note_bytes();
     if (bytes == 0 && inlet.socket.ended()) inlet = {};
     return bytes;
   }

@@ -15,6 +15,8 @@ constexpr int kMostDamaged = 8;
 // a cut only after the link before it had.
 constexpr Seconds kIdleProbe(0.5);
 
+constexpr char kSilent[] = "it fell silent";
+
 struct Frame {
   FrameHeader header;
   const std::byte* payload = nullptr;
@@ -30,11 +32,18 @@ struct Connection {
 
   // Positions in the stream.
   std::uint64_t queued = 0;
-  std::uint64_t asked = 0;  // where the last frame that wants an acknowledgement ends
-  std::uint64_t read = 0;   // by the peer
+  std::uint64_t written = 0;
+  std::uint64_t arrived = 0;  // at the peer's host
+  std::uint64_t read = 0;     // by the peer
+  std::uint64_t asked = 0;    // where the last frame that wants an acknowledgement ends
+  std::uint64_t probed = 0;   // where the last probe ends,
+  std::uint64_t awaited = 0;  // and the last that has a piece behind it
 
+  std::uint64_t gained = 0;  // bytes that have arrived since a piece last did
   Clock::time_point busy_since{};
-  Seconds silence{};
+  Seconds silence{};     // since it began to owe an answer, or last moved
+  Seconds unmoved{};     // since it last moved
+  bool doubted = false;  // another is being dialled
   std::array<Ack, 16> acks{};
   std::size_t ack_bytes = 0;
 
@@ -101,7 +110,9 @@ class TcpSender final : public Sender {
   bool settle(std::uint64_t pieces) override {
     flush();
     if (!requests_.empty() || std::ranges::any_of(cables_, &Connection::owes_ack)) read_acks();
-    return oldest_queued() > pieces && (requests_.empty() || requests_.front() > pieces);
+    const auto answered = [](const Connection& cable) { return cable.read >= cable.awaited; };
+    return oldest_queued() > pieces && (requests_.empty() || requests_.front() > pieces) &&
+           std::ranges::all_of(cables_, answered);
   }
 
   bool delivered() const override {
@@ -116,8 +127,13 @@ class TcpSender final : public Sender {
       Connection& cable = cables_[index];
       if (!cable.socket) continue;
       cable.silence += elapsed;
+      cable.unmoved += elapsed;
       if (cable.owes_ack()) {
-        if (cable.silence > policy_.stall) drop(index, "it fell silent");
+        const auto flight = cable.socket.flight();
+        if (flight)
+          note_arrival(index, cable.written -
+                                  std::min<std::uint64_t>(cable.written, flight->unacknowledged));
+        if (cable.silence > policy_.stall + 2 * round_trip(cable)) doubt(index);
       } else if ((quiet && (full_ || cable.read < cable.queued || verified_ < committed_)) ||
                  (cables_.size() > 1 && cable.silence > kIdleProbe)) {
         probe(index);
@@ -130,7 +146,8 @@ class TcpSender final : public Sender {
     // However short peer_timeout is, the other cables get their turn.
     const Seconds to_fail_over = cables_.size() > 1 ? kIdleProbe + policy_.stall : Seconds();
     const Seconds patience = std::max(policy_.peer_timeout, to_fail_over) + kToRedial;
-    if (stuck_for_ > patience) throw unreachable(why_stuck());
+    // Two round trips make a connection, and a third brings its first answer.
+    if (stuck_for_ > patience + 3 * line_->round_trip()) throw unreachable(why_stuck());
     if (damaged_ >= kMostDamaged) throw corruption();
   }
 
@@ -193,6 +210,7 @@ class TcpSender final : public Sender {
       header.payload_checksum = payload_checksum(header, payload + header.offset);
       parts_.push_back({{sealed(header), payload + header.offset}, cable});
       push(cable, parts_.back().frame);
+      cables_[cable].awaited = cables_[cable].probed;
       write(cable);
       header.offset += header.length;
       ++header.part;
@@ -211,7 +229,44 @@ class TcpSender final : public Sender {
     cable.asked = cable.queued;
   }
 
-  void probe(std::size_t cable) { push(cable, {sealed(FrameHeader{.wants_ack = 1})}); }
+  void probe(std::size_t cable) {
+    push(cable, {sealed(FrameHeader{.wants_ack = 1})});
+    cables_[cable].probed = cables_[cable].queued;
+  }
+
+  Seconds round_trip(const Connection& cable) const {
+    return std::max(cable.socket.round_trip(), line_->round_trip());
+  }
+
+  void note_arrival(std::size_t index, std::uint64_t position) {
+    Connection& cable = cables_[index];
+    if (position <= cable.arrived) return;
+    cable.gained += position - std::exchange(cable.arrived, position);
+    note_life(index);
+    // A path that loses every connection at the same byte is stuck all the same.
+    const bool holds_a_part = std::ranges::find(parts_, index, &Part::cable) != parts_.end();
+    if (!holds_a_part || cable.gained <= most_gained_) return;
+    most_gained_ = cable.gained;
+    stuck_for_ = {};
+  }
+
+  void note_life(std::size_t index) {
+    Connection& cable = cables_[index];
+    cable.silence = cable.unmoved = {};
+    if (std::exchange(cable.doubted, false))
+      line_->stop_dialling(static_cast<std::uint32_t>(index));
+  }
+
+  void doubt(std::size_t index) {
+    const auto moves = [&](const Connection& other) {
+      return other.socket && other.unmoved < cables_[index].silence / 2;
+    };
+    if (std::ranges::any_of(cables_, moves) || line_->status().state >= Line::State::Ended) {
+      drop(index, kSilent);
+    } else if (!std::exchange(cables_[index].doubted, true)) {
+      line_->redial(static_cast<std::uint32_t>(index));
+    }
+  }
 
   void write(std::size_t index) {
     Connection& cable = cables_[index];
@@ -223,7 +278,9 @@ class TcpSender final : public Sender {
           {{reinterpret_cast<std::byte*>(&frame.header) + of_header,
             sizeof frame.header - of_header},
            {const_cast<std::byte*>(frame.payload) + of_payload, frame.header.length - of_payload}}};
-      cable.partial += cable.socket.write(parts);
+      const std::size_t bytes = cable.socket.write(parts);
+      cable.partial += bytes;
+      cable.written += bytes;
       if (cable.partial == frame.size()) continue;
       if (cable.socket.ended()) read_acks(index);  // and drops it
       return;
@@ -279,6 +336,8 @@ class TcpSender final : public Sender {
       verified_ = ack.verified;
       while (!parts_.empty() && parts_.front().frame.header.number <= verified_) parts_.pop_front();
       while (!requests_.empty() && requests_.front() <= verified_) requests_.pop_front();
+      for (Connection& each : cables_) each.gained = 0;
+      most_gained_ = 0;
       stuck_for_ = {};
       damaged_ = 0;
     }
@@ -293,7 +352,8 @@ class TcpSender final : public Sender {
       }
       cable.busy_since = now;
     }
-    if (ack.read > cable.read) cable.silence = {};
+    if (ack.read > cable.read) note_life(index);
+    note_arrival(index, ack.read);
     if (ack.read >= full_piece_) failures_[index] = 0;
     cable.read = ack.read;
     if (incident_ && cable.read > incident_->queued_before[index]) report_recovery(index);
@@ -301,10 +361,11 @@ class TcpSender final : public Sender {
   }
 
   void drop(std::size_t index, std::string reason) {
-    cables_[index] = {};
+    const bool dialling = std::exchange(cables_[index], {}).doubted;
     // At once the first time, and up to a second later for a cable that keeps failing.
-    line_->redial(static_cast<std::uint32_t>(index), std::min(failures_[index]++, 20) * kTick / 2);
-    last_failure_ = {index, std::move(reason)};
+    const Seconds delay = std::min(failures_[index]++, 20) * kTick / 2;
+    if (!dialling) line_->redial(static_cast<std::uint32_t>(index), delay);
+    last_failure_ = {index, dialling ? kSilent : std::move(reason)};
     if (!incident_) incident_ = last_failure_;
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
       incident_->queued_before[cable] = cables_[cable].queued;
@@ -328,7 +389,11 @@ class TcpSender final : public Sender {
 
   void pick_up() {
     for (Arrival& arrival : line_->take()) {
-      cables_.at(arrival.cable).socket = std::move(arrival.socket);
+      if (Connection& overtaken = cables_.at(arrival.cable); overtaken.socket) {
+        overtaken.doubted = true;
+        drop(arrival.cable, kSilent);
+      }
+      cables_[arrival.cable].socket = std::move(arrival.socket);
       for (std::size_t other = 0; other < cables_.size(); ++other) {
         if (cables_[other].socket) continue;
         cables_[other] = {};
@@ -401,6 +466,7 @@ class TcpSender final : public Sender {
   std::optional<Incident> last_failure_;
   int damaged_ = 0;
   std::uint64_t tended_at_ = 0;  // pieces
+  std::uint64_t most_gained_ = 0;
   Seconds stuck_for_{};
 };
 

@@ -10,11 +10,15 @@ namespace ring {
 namespace {
 
 constexpr std::uint64_t kGossipGroup = 0;
+constexpr std::uint32_t kLifelineChannel = 1;
 
-// A silent connection is dialled afresh. The listener waits longer, in case it is not.
-constexpr Seconds kDiallerPatience(1.5), kListenerPatience(10);
+// After this much silence, besides the round trips, another connection is dialled. The old one may
+// be only slow, and is kept until then.
+constexpr Seconds kDiallerPatience(1.5);
+// Beyond peer_timeout, until a silent connection that nothing has replaced is closed.
+constexpr Seconds kLastHope(10);
 
-// A port that refuses for this long has no process behind it. A moment of it may be a firewall's.
+// A port that refuses for this long, once the lifeline has gone, has no process behind it.
 constexpr Seconds kRefusalsOfTheDead(1);
 
 std::uint32_t checksum_of_text(std::string_view text) {
@@ -90,8 +94,13 @@ void Gossip::choose_neighbours() {
         if (steps == 1) proven_addresses_.insert(route.paths.front().address);
         const bool proven = route.transport == Transport::Shm ||
                             proven_addresses_.contains(route.paths.front().address);
-        neighbours_.emplace(peer,
-                            Neighbour{exchange_.dial({kGossipGroup, peer}, route, alarm_), proven});
+        Lifeline lifeline;
+        if (route.transport == Transport::Tcp) {
+          lifeline =
+              Lifeline(exchange_.dial({kGossipGroup, peer, kLifelineChannel}, route, nullptr));
+        }
+        neighbours_.emplace(peer, Neighbour{exchange_.dial({kGossipGroup, peer}, route, alarm_),
+                                            std::move(lifeline), proven});
       }
       break;
     }
@@ -107,6 +116,10 @@ void Gossip::pass_over(int rank) {
 std::vector<std::string> Gossip::receive(const std::map<int, std::string>& story) {
   const auto greet = [&](int peer, Line& line, bool dialled) {
     for (Arrival& arrival : line.take()) {
+      for (Contact& old : contacts_) {
+        if (old.peer == peer && old.cable == arrival.cable && old.dialled == dialled)
+          old.replaced = true;
+      }
       contacts_.push_back({peer, arrival.cable, dialled, Wire(std::move(arrival.socket))});
       contacts_.back().wire.send("");
       for (const auto& [_, message] : story) contacts_.back().wire.send(message);
@@ -114,7 +127,8 @@ std::vector<std::string> Gossip::receive(const std::map<int, std::string>& story
   };
   for (auto& [peer, neighbour] : neighbours_) greet(peer, *neighbour.line, true);
   for (const LinkName& link : exchange_.ringing(kGossipGroup)) {
-    greet(link.peer, *exchange_.expect(link, nullptr), false);
+    // A lifeline needs only to stay open, which it does in its line.
+    if (link.channel != kLifelineChannel) greet(link.peer, *exchange_.expect(link, nullptr), false);
   }
 
   std::vector<std::string> news;
@@ -122,7 +136,10 @@ std::vector<std::string> Gossip::receive(const std::map<int, std::string>& story
     for (std::string& message : contact.wire.exchange()) {
       contact.silence = {};
       if (const auto found = neighbours_.find(contact.peer); found != neighbours_.end()) {
-        found->second = {found->second.line, true};
+        Neighbour& neighbour = found->second;
+        neighbour.must_answer = true;
+        neighbour.silence = neighbour.refusing = {};
+        if (std::exchange(contact.doubted, false)) neighbour.line->stop_dialling(contact.cable);
       }
       if (!message.empty()) news.push_back(std::move(message));
     }
@@ -132,13 +149,33 @@ std::vector<std::string> Gossip::receive(const std::map<int, std::string>& story
 }
 
 void Gossip::drop_contacts() {
-  contacts_.remove_if([&](const Contact& contact) {
-    const Seconds patience = contact.dialled ? kDiallerPatience : kListenerPatience;
-    if (!contact.wire.broken() && contact.silence < patience) return false;
+  contacts_.remove_if([&](Contact& contact) {
+    if (contact.replaced) return true;
     const auto found = neighbours_.find(contact.peer);
-    if (contact.dialled && found != neighbours_.end()) found->second.line->redial(contact.cable);
-    return true;
+    if (contact.dialled && found != neighbours_.end() && !contact.doubted) {
+      Line& line = *found->second.line;
+      contact.doubted =
+          contact.wire.broken() || contact.silence > kDiallerPatience + 2 * line.round_trip();
+      if (contact.doubted) line.redial(contact.cable);
+    }
+    return contact.wire.broken() || contact.silence > peer_timeout_ + kLastHope;
   });
+}
+
+// A peer's figure outlives its connections, as it is needed most when they have failed.
+void Gossip::measure_round_trip() {
+  for (const Contact& contact : contacts_) round_trips_[contact.peer] = {};
+  for (const Contact& contact : contacts_) {
+    round_trips_[contact.peer] = std::max(round_trips_[contact.peer], contact.wire.round_trip());
+  }
+  round_trip_ = {};
+  for (const auto& [_, seconds] : round_trips_) round_trip_ = std::max(round_trip_, seconds);
+  exchange_.set_round_trip(round_trip_);
+}
+
+void Gossip::note_alive(int rank) {
+  if (const auto found = neighbours_.find(rank); found != neighbours_.end())
+    found->second.silence = {};
 }
 
 void Gossip::spread(std::string_view message) {
@@ -146,7 +183,11 @@ void Gossip::spread(std::string_view message) {
 }
 
 std::vector<Gossip::Loss> Gossip::check(Seconds elapsed) {
-  if (elapsed > Seconds()) spread("");
+  if (elapsed > Seconds()) {
+    spread("");
+    measure_round_trip();
+    for (auto& [_, neighbour] : neighbours_) neighbour.lifeline.tend();
+  }
   for (Contact& contact : contacts_) contact.silence += elapsed;
   std::vector<Loss> losses;
   for (auto& [rank, neighbour] : neighbours_) {
@@ -163,14 +204,19 @@ std::optional<Gossip::Loss> Gossip::examine(int rank, Neighbour& neighbour, Seco
   const bool refused = status.state == Line::State::Refused;
   neighbour.refusing = refused ? neighbour.refusing + elapsed : Seconds();
   // Its last words may still be unread.
-  const bool in_contact = std::ranges::count(contacts_, rank, &Contact::peer) != 0;
+  const bool in_contact = std::ranges::any_of(contacts_, [&](const Contact& contact) {
+    return contact.peer == rank && contact.silence < kDiallerPatience + 2 * round_trip_;
+  });
   const bool local = routes_[static_cast<std::size_t>(rank)].transport == Transport::Shm;
-  if (refused && !in_contact && (local || neighbour.refusing > kRefusalsOfTheDead)) {
+  const bool dead =
+      local || (neighbour.refusing > kRefusalsOfTheDead && !neighbour.lifeline.holds());
+  if (refused && !in_contact && dead) {
     return Loss{rank, neighbour.must_answer ? Loss::Kind::Gone : Loss::Kind::Barred};
   }
 
   neighbour.silence += elapsed;
-  if (!neighbour.must_answer || neighbour.silence < peer_timeout_ + kToRedial) return std::nullopt;
+  const Seconds patience = peer_timeout_ + kToRedial + 3 * neighbour.line->round_trip();
+  if (!neighbour.must_answer || neighbour.silence < patience) return std::nullopt;
   return Loss{rank, Loss::Kind::Silent, status.reason};
 }
 

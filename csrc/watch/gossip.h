@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "transport/exchange.h"
+#include "watch/lifeline.h"
 
 namespace ring {
 
@@ -23,6 +24,7 @@ class Wire {
   std::vector<std::string> exchange();
 
   bool broken() const { return broken_; }
+  Seconds round_trip() const { return socket_.round_trip(); }
   pollfd watch() const;
 
  private:
@@ -65,11 +67,17 @@ class Gossip {
   // Looks beyond this rank for a neighbour.
   void pass_over(int rank);
 
+  // That rank has sent bytes by another way.
+  void note_alive(int rank);
+  // The longest to a neighbour, as of the last tick.
+  Seconds round_trip() const { return round_trip_; }
+
   void watch(std::vector<pollfd>& descriptors) const;
 
  private:
   struct Neighbour {
     std::shared_ptr<Line> line;
+    Lifeline lifeline;
     bool must_answer;  // set-up has proven the way to it, or it has been heard
     Seconds silence{};
     Seconds refusing{};
@@ -81,10 +89,13 @@ class Gossip {
     bool dialled;
     Wire wire;
     Seconds silence{};
+    bool doubted = false;   // another is being dialled
+    bool replaced = false;  // another has arrived
   };
 
   void choose_neighbours();
   void drop_contacts();
+  void measure_round_trip();
   std::optional<Loss> examine(int rank, Neighbour& neighbour, Seconds elapsed) const;
 
   Exchange& exchange_;
@@ -97,6 +108,8 @@ class Gossip {
   std::set<std::string> proven_addresses_;
   std::map<int, Neighbour> neighbours_;
   std::list<Contact> contacts_;
+  std::map<int, Seconds> round_trips_;  // by peer
+  Seconds round_trip_{};
 };
 
 }  // namespace ring

@@ -28,7 +28,7 @@ void fields(auto& io, GroupReport& it) {
 }
 void fields(auto& io, Report& it) {
   io(it.rank, it.version, it.testifies, it.left, it.failing, it.failures, it.exception, it.worry,
-     it.gone, it.other_secret, it.complaint, it.groups);
+     it.round_trip, it.gone, it.other_secret, it.complaint, it.groups);
 }
 
 template <class T>

@@ -66,6 +66,7 @@ struct Report {
   std::uint64_t failures = 0;
   std::string exception{};
   Worry worry = Worry::None;
+  std::uint16_t round_trip = 0;      // in whole ticks; the longest to a neighbour
   std::vector<int> gone{};           // ranks whose process has ended without a word
   std::vector<int> other_secret{};   // ranks that failed this rank's challenge
   std::optional<Fault> complaint{};  // the fault as this rank alone sees it

@@ -64,7 +64,7 @@ class Rig {
   }
 
   void carry(std::size_t limit = SIZE_MAX) {
-    for (const auto& [cable, _] : dialled_->take_wishes()) cables[cable].wanted = true;
+    for (const auto& [cable, delay] : dialled_->take_wishes()) cables[cable].wanted = !!delay;
     for (std::uint32_t index = 0; index < cables.size(); ++index) {
       Cable& cable = cables[index];
       if (cable.cut) continue;

@@ -49,7 +49,9 @@ class AckSource {
   }
 
   void redial() {
-    for (const auto& [cable, _] : line_->take_wishes()) connect(cable);
+    for (const auto& [cable, delay] : line_->take_wishes()) {
+      if (delay) connect(cable);
+    }
   }
 
   void commit() {
