@@ -25,7 +25,7 @@ from lightning_ringstrategy.errors import PeerLostError
 from lightning_ringstrategy.options import Settings
 
 # A call that stands still for this long brings a warning.
-WARN_AFTER_SECONDS = 60.0
+WARN_AFTER_SECONDS = 30.0
 
 _WORLD = 0  # in place of a group's id
 _INTERFACES_BYTES = 256
