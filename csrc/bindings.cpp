@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <bit>
+
 #include "communicator.h"
 #include "python/caller.h"
 
@@ -88,14 +90,12 @@ void close_group(Communicator& group) {
 }
 
 void translate(std::exception_ptr thrown) {
-  constexpr const char* kTypes[] = {"RingError", "MismatchError", "PeerLostError",
-                                    "RingTimeoutError", "CorruptionError"};
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Fault& fault) {
     try {
-      const py::object type = py::module_::import("lightning_ringstrategy.errors")
-                                  .attr(kTypes[static_cast<int>(fault.kind)]);
+      const py::object type =
+          py::module_::import("lightning_ringstrategy.errors").attr(fault.type_name());
       py::set_error(type, type(python::text(fault.what()), fault.ranks));
     } catch (py::error_already_set& interruption) {
       // A pending signal's handler has run, as when Ctrl-C reached a peer just before this rank.
@@ -233,7 +233,15 @@ void bind_set_up(py::module_& module) {
       .def("listen", [](World& self, Listener& listener,
                         std::uint64_t group) { self.listen(std::move(listener), group); })
       .def_property_readonly("recorder", &World::recorder)
-      .def("check", &World::check)
+      .def(
+          "arm_watchdog",
+          [](World& self, std::uintptr_t thread, int signal, bool may_end) {
+            self.arm_watchdog({std::bit_cast<pthread_t>(thread), signal, may_end});
+          },
+          py::kw_only(), "thread"_a, "signal"_a, "may_end"_a)
+      .def_property_readonly("interrupts", &World::interrupts)
+      .def_property_readonly("is_open", &World::is_open)
+      .def("check", &World::check, py::kw_only(), "heeded"_a = true)
       .def("expect_alive", &World::expect_alive, "members"_a)
       .def(
           "announce_failure",
@@ -313,6 +321,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("KERNELS") = best_kernels().name;
   module.def("ask_if_alone", &python::ask_if_alone, "question"_a);
   module.def("look_past", &python::look_past, "prefixes"_a);
+  module.def("end_process", &end_process, "why"_a);
   bind_enums(module);
   bind_recorder(module);
   bind_set_up(module);

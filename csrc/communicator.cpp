@@ -71,6 +71,12 @@ std::optional<Fault> Communicator::fault_of(const std::function<void()>& action)
   }
 }
 
+// A group's own end is no news of the world's fault.
+void Communicator::raise(const Fault& fault) {
+  if (world_->failed_.load()) world_->watchdog_.stand_down();
+  throw fault;
+}
+
 void Communicator::refuse_if_inherited() const {
   if (inherited()) throw local_fault("was forked, and a child cannot use " + caller_.group);
 }
@@ -83,7 +89,7 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background, Sou
   work->made_at_ = source;
 
   Lock lock(mutex_);
-  if (fault_) throw *fault_;
+  if (fault_) raise(*fault_);
   if (background && ranks_ > 1 && !progress_thread_.joinable()) {
     progress_thread_ = std::thread([this] { progress_loop(); });
   }
@@ -122,7 +128,7 @@ bool Communicator::wait(const Work& work, Clock::duration patience, Waiter waite
     } while (halted_ && !work.done());
     if (!work.done()) return false;
   }
-  if (work.fault_) throw *work.fault_;
+  if (work.fault_) raise(*work.fault_);
   return true;
 }
 
@@ -159,6 +165,7 @@ void Communicator::record_call(const Work& work) {
 
 void Communicator::abandon(const Work& work, const std::string& reason) {
   if (work.done()) return;
+  world_->watchdog_.stand_down();
   world_->report(local_fault("left " + describe(work.header_) + " unfinished: " + reason));
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return work.done(); });

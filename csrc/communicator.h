@@ -65,6 +65,7 @@ class Communicator {
   std::optional<Fault> tend_if_idle();
   void stop(const Fault& fault);
 
+  [[noreturn]] void raise(const Fault& fault);
   void refuse_if_inherited() const;
   Fault local_fault(const std::string& what) const;
   std::optional<Fault> fault_of(const std::function<void()>& action) const;
@@ -106,7 +107,7 @@ class Communicator {
   std::thread progress_thread_;
 
   std::atomic<bool> news_ = false;  // a submission or a fault that the driver has not seen
-  std::atomic<Clock::time_point> moved_at_{};
+  std::atomic<Clock::time_point> moved_at_{Clock::now()};
 
   std::unique_ptr<Switchboard> switchboard_;
   std::unique_ptr<Engine> engine_;

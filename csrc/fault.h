@@ -29,6 +29,13 @@ class Fault : public std::runtime_error {
   Kind kind;
   std::vector<int> ranks;
 
+  // Of Python's exception.
+  const char* type_name() const {
+    constexpr const char* kNames[] = {"RingError", "MismatchError", "PeerLostError",
+                                      "RingTimeoutError", "CorruptionError"};
+    return kNames[static_cast<int>(kind)];
+  }
+
   bool operator==(const Fault& other) const {
     return kind == other.kind && ranks == other.ranks && std::string_view(what()) == other.what();
   }

@@ -110,7 +110,6 @@ void Monitor::hear(Report report, std::string message) {
 }
 
 void Monitor::act_on(const Gossip::Loss& loss) {
-  const Member& self = scene_.members[static_cast<std::size_t>(own_.rank)];
   const Member& peer = scene_.members[static_cast<std::size_t>(loss.rank)];
   switch (loss.kind) {
     case Gossip::Loss::Kind::Gone: return note_gone(loss.rank);
@@ -118,9 +117,9 @@ void Monitor::act_on(const Gossip::Loss& loss) {
     case Gossip::Loss::Kind::OtherSecret:
       own_.other_secret.push_back(loss.rank);
       urgent_ = true;
-      return complain(lost(self, peer, "it holds another secret"));
+      return complain(lost(self(), peer, "it holds another secret"));
     case Gossip::Loss::Kind::Silent:
-      return complain(lost(self, peer,
+      return complain(lost(self(), peer,
                            "no heartbeat for " + in_seconds(config_.peer_timeout.count()) +
                                (loss.detail.empty() ? "" : " (" + loss.detail + ")")));
   }
@@ -146,6 +145,10 @@ void Monitor::expect_alive(const std::vector<int>& members) {
   if (const auto fault = find_absentees(scene_, own_, members)) complain(*fault);
 }
 
+void Monitor::expect_nobody_gave_up() {
+  if (const auto fault = find_those_who_gave_up(scene_, own_)) complain(*fault);
+}
+
 void Monitor::note_exception(const std::string& text, bool announced) {
   if (!announced && own_.failing) return;  // the first is the cause
   own_.exception = text.substr(0, kLongestException);
@@ -159,8 +162,8 @@ void Monitor::note_exception(const std::string& text, bool announced) {
 void Monitor::leave() { own_.left = urgent_ = true; }
 
 Fault Monitor::own_failure(const std::string& what) const {
-  const Member& self = scene_.members[static_cast<std::size_t>(own_.rank)];
-  return {Fault::Kind::Local, {self.rank}, self.label() + " cannot keep its connections: " + what};
+  return {
+      Fault::Kind::Local, {own_.rank}, self().label() + " cannot keep its connections: " + what};
 }
 
 void Monitor::pronounce(const Fault& verdict) {
@@ -227,22 +230,18 @@ void Monitor::worry(const std::vector<Status>& groups) {
   using enum Report::Worry;
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const GroupReport& group = own_.groups[index];
-    const auto call = std::ranges::find_if(group.pending, &Pending::waiter);
     const Seconds overtime = groups[index].still - config_.warn_after;
-    if (call == group.pending.end() || overtime < Seconds()) continue;
+    if (group.pending.empty() || overtime < Seconds()) continue;
     if (own_.worry == None) own_.worry = Asking;
-    if (own_.worry != Asking || published_.worry == None || overtime < kToAnswer) return;
+    if (own_.worry != Asking || published_.worry == None || overtime < kToAnswer + 2 * lag())
+      return;
 
-    for (const auto& [rank, report] : scene_.reports) {
-      if (report.worry == Warned) own_.worry = SpokenFor;
-    }
-    const auto goes_first = [&](const auto& entry) {
-      return entry.first < own_.rank && entry.second.worry == Asking;
-    };
-    if (own_.worry == SpokenFor || std::ranges::any_of(scene_.reports, goes_first)) return;
     own_.worry = Warned;
-    return notices_.add(
-        describe_long_wait(scene_, {&own_, &group, &*call}, config_.warn_after.count()));
+    const auto weight = [](const Pending& call) {
+      return std::pair(call.waiter != 0, !call.call.is_message());
+    };
+    const Stand stand{&own_, &group, &*std::ranges::max_element(group.pending, {}, weight)};
+    return notices_.add_long_wait(describe_long_wait(scene_, stand, config_.warn_after.count()));
   }
   own_.worry = None;
 }

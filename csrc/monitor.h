@@ -17,7 +17,7 @@ class Monitor {
     std::vector<Route> routes{};  // by rank
     std::vector<int> order{};     // round the ring
     Seconds peer_timeout{30};
-    Seconds warn_after{60};
+    Seconds warn_after{30};
   };
 
   // A group of this rank, and how long its calls have stood still.
@@ -42,9 +42,13 @@ class Monitor {
   // A review must follow each of these.
   void complain(const Fault& fault);
   void expect_alive(const std::vector<int>& members);
+  // For a rank that has been idle for `timeout`: those who would have timed out may have gone.
+  void expect_nobody_gave_up();
   void note_exception(const std::string& text, bool announced);
   void leave();
 
+  const Member& self() const { return scene_.members[static_cast<std::size_t>(own_.rank)]; }
+  bool is_failing() const { return own_.failing; }
   Fault own_failure(const std::string& what) const;
 
   // Ends the world without an inquiry.

@@ -8,6 +8,9 @@ namespace {
 // Closed groups that a rank's report still lists.
 constexpr std::size_t kRememberedGroups = 32;
 
+// For a thread with the GIL to show a long wait, as sys.stderr suits progress bars and notebooks.
+constexpr Seconds kToBeTaken(1);
+
 // Under another backend's default group, a world may lack some ranks. Their routes lead nowhere.
 std::vector<Route> by_rank(const std::vector<Route>& routes) {
   std::vector<Route> all;
@@ -55,10 +58,28 @@ void World::close(Lock& lock) {
   alarm_.reset();
 }
 
-void World::check() const {
+void World::check(bool heeded) {
   if (inherited()) return;
   const Lock lock(mutex_);
-  if (fault_) throw *fault_;
+  if (fault_ && !heeded) throw *fault_;
+  throw_fault();
+}
+
+void World::throw_fault() {
+  if (!fault_) return;
+  watchdog_.stand_down();
+  throw *fault_;
+}
+
+void World::arm_watchdog(const Watchdog::Config& config) {
+  const Lock lock(mutex_);
+  watchdog_.arm(config);
+}
+
+bool World::is_open() const {
+  if (inherited()) return false;
+  const Lock lock(mutex_);
+  return static_cast<bool>(monitor_);
 }
 
 void World::expect_alive(const std::vector<int>& members) {
@@ -66,7 +87,7 @@ void World::expect_alive(const std::vector<int>& members) {
   const Lock lock(mutex_);
   if (monitor_) monitor_->expect_alive(members);
   review();
-  if (fault_) throw *fault_;
+  throw_fault();
 }
 
 void World::note_exception(const std::string& text, bool announced) {
@@ -78,7 +99,7 @@ void World::note_exception(const std::string& text, bool announced) {
 
 void World::join(Communicator& group) {
   const Lock lock(mutex_);
-  if (fault_) throw *fault_;
+  throw_fault();
   groups_.push_back(&group);
 }
 
@@ -121,7 +142,25 @@ void World::review() {
 void World::fail(const Fault& fault) {
   if (fault_) return;
   fault_ = fault;
+  failed_.store(true);
   for (Communicator* group : groups_) group->stop(fault);
+}
+
+// A rank is stuck once it has made no call for `timeout`, in a job that has failed. One that has
+// announced an exception is at work on that.
+void World::watch_own_rank(Seconds elapsed) {
+  if (watchdog_.heard() || monitor_->is_failing()) return;
+  Seconds idle = Seconds::max(), shortest = Seconds::max(), longest{};
+  for (const Communicator* group : groups_) {
+    if (group->ranks_ == 1) continue;
+    idle = std::min<Seconds>(idle, Clock::now() - group->moved_at_.load());
+    shortest = std::min(shortest, Seconds(group->timeout_));
+    longest = std::max(longest, Seconds(group->timeout_));
+  }
+  const bool timed_out = fault_ && fault_->kind == Fault::Kind::Timeout;
+  if (longest == Seconds() || idle < (timed_out ? shortest : longest)) return;
+  if (fault_) return watchdog_.tend(*fault_, monitor_->self(), idle, elapsed);
+  monitor_->expect_nobody_gave_up();
 }
 
 // It goes on after a verdict, for the ranks that have yet to hear it.
@@ -140,10 +179,12 @@ void World::run() {
       }
       if (monitor_->listen(elapsed) || monitor_->verdict()) review();
       monitor_->watch(descriptors);
+      if (tick) say(notices_.take_long_wait(kToBeTaken));
     } catch (const std::exception& error) {
       take_up(monitor_->own_failure(error.what()));
       descriptors.resize(1);  // or the cause would wake this thread at once
     }
+    if (tick) watch_own_rank(elapsed);
     lock.unlock();
     const auto left =
         std::chrono::ceil<std::chrono::milliseconds>(ticked_at + kTick - Clock::now());

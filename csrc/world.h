@@ -12,6 +12,7 @@
 
 #include "monitor.h"
 #include "recorder.h"
+#include "watchdog.h"
 
 namespace ring {
 
@@ -26,8 +27,12 @@ class World {
   void open(Monitor::Config config, const Token& token, std::string secret);
   void listen(Listener listener, std::uint64_t group);
 
-  // Throws the world's fault, if it has one.
-  void check() const;
+  // Throws the world's fault, if it has one. Unless `heeded`, the program has not heard of it.
+  void check(bool heeded = true);
+
+  void arm_watchdog(const Watchdog::Config& config);
+  bool interrupts() const { return !inherited() && watchdog_.interrupts(); }
+  bool is_open() const;
 
   // For waits outside the ring, as while `members` make a subgroup: throws once one has gone.
   void expect_alive(const std::vector<int>& members);
@@ -57,10 +62,14 @@ class World {
   void take_up(const Fault& fault);
   void review();
   void fail(const Fault& fault);
+  void throw_fault();
+  void watch_own_rank(Seconds elapsed);
 
   const std::uint64_t generation_ = fork_generation();
   Notices notices_;
   Recorder recorder_;
+  Watchdog watchdog_;
+  std::atomic<bool> failed_ = false;  // for those that cannot take the lock
 
   mutable std::mutex mutex_;  // taken before a communicator's
   std::optional<Fault> fault_;

@@ -1,7 +1,7 @@
 """The native core. It sees addresses, sizes and dtypes, and never a tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, final
+from typing import ClassVar, NoReturn, final
 
 PROTOCOL_VERSION: int
 KERNELS: str  # the instruction set in use
@@ -34,6 +34,9 @@ class Transport:
 
 def ask_if_alone(question: Callable[[], bool]) -> None:
     """A thread that has waited a while asks it whether no other thread may make a call."""
+
+def end_process(why: str) -> NoReturn:
+    """Says why, kills the workers that this process has forked, and exits with status 1."""
 
 def look_past(prefixes: Sequence[str]) -> None:
     """A call's source line is the innermost whose file's path starts with none of these."""
@@ -100,8 +103,15 @@ class World:
         """Starts the watch over the other ranks, which lasts until the last group is closed."""
     def listen(self, listener: Listener, group: int, /) -> None:
         """Takes over the listener, until the group with that id is closed. 0 is the world."""
-    def check(self) -> None:
-        """Raises the world's fault, if it has one."""
+    def arm_watchdog(self, *, thread: int, signal: int, may_end: bool) -> None:
+        """From then on, a rank that is stuck in a failed world is signalled, and at last ended."""
+    @property
+    def interrupts(self) -> bool:
+        """Whether the watchdog wants its signal's handler to raise."""
+    @property
+    def is_open(self) -> bool: ...
+    def check(self, *, heeded: bool = True) -> None:
+        """Raises the world's fault, if it has one. If `heeded`, the watchdog then stands down."""
     def expect_alive(self, members: Sequence[int]) -> None:
         """As `check`. If one of these ranks has gone, left or raised, that becomes the fault."""
     def announce_failure(self, text: str) -> None:

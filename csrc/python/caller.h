@@ -102,11 +102,14 @@ inline std::optional<std::string> exception_in_hand() {
 
 // A filter that makes warnings errors must not unwind a call that is still running.
 inline void show_notices(World& world) {
-  if (world.inherited()) return;
+  if (!world.notices().any() || world.inherited()) return;
   for (const std::string& notice : world.notices().take()) {
     if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", notice.c_str()) != 0) {
       PyErr_WriteUnraisable(nullptr);
     }
+  }
+  if (const std::string wait = world.notices().take_long_wait(); !wait.empty()) {
+    PySys_FormatStderr("%s", wait.c_str());
   }
 }
 

@@ -368,12 +368,34 @@ std::optional<Fault> find_absentees(const Scene& scene, const Report& own,
   return desertion(scene, absent, nullptr);
 }
 
+std::optional<Fault> find_those_who_gave_up(const Scene& scene, const Report& own) {
+  const Ranks gone = scene.gone();
+  const auto is_ahead = [&](const GroupReport& theirs) {
+    const GroupReport* const mine = own.group(theirs.id);
+    return mine && !mine->closed && mine->entered < theirs.entered;
+  };
+  for (const auto& [rank, its] : scene.reports) {
+    if (rank == own.rank || !(its.left || gone.contains(rank))) continue;
+    if (!scene.has_raised(rank, own) && std::ranges::none_of(its.groups, is_ahead)) continue;
+    return blame(Kind::PeerLost, {rank},
+                 "lost " + listed(scene, {rank}) + " while " + listed(scene, {own.rank}) +
+                     " made no call\n  " + fate_of(scene, rank, nullptr));
+  }
+  return std::nullopt;
+}
+
 Fault diagnose(Scene scene) { return Inquest(std::move(scene)).verdict(); }
 
 std::string describe_long_wait(const Scene& scene, const Stand& stand, double seconds) {
-  return member_of(scene, stand.rank->rank).label() + " has waited " +
-         wait_of(scene, stand, scene.latecomers(stand), seconds) +
-         "\nIt waits on, up to `timeout`.";
+  const Member& self = member_of(scene, stand.rank->rank);
+  const std::string text =
+      self.label() + " has waited " + wait_of(scene, stand, scene.latecomers(stand), seconds);
+  const auto goes_first = [&](const auto& entry) {
+    return entry.first < self.rank && entry.second.worry != Report::Worry::None &&
+           member_of(scene, entry.first).host == self.host;
+  };
+  if (std::ranges::any_of(scene.reports, goes_first)) return text.substr(0, text.find('\n'));
+  return text + "\nIt waits on, up to `timeout`.";
 }
 
 }  // namespace ring

@@ -12,10 +12,15 @@ std::optional<Fault> find_trouble(const Scene& scene, const Report& own);
 std::optional<Fault> find_absentees(const Scene& scene, const Report& own,
                                     const std::vector<int>& members);
 
+// The same, for a rank that has made no call for `timeout`: another has failed, or has ended in a
+// collective that this one has not made.
+std::optional<Fault> find_those_who_gave_up(const Scene& scene, const Report& own);
+
 // Needs a report that testifies, with a complaint. Ranks that do not testify count as unheard.
 Fault diagnose(Scene scene);
 
-// The warning for a call that has stood still for `seconds`.
+// The warning for a call that has stood still for `seconds`. Only the first of a host's waiting
+// ranks gives the details, as they are likely to share a terminal.
 std::string describe_long_wait(const Scene& scene, const Stand& stand, double seconds);
 
 }  // namespace ring

@@ -28,8 +28,23 @@ class Notices {
     add(std::move(text));
   }
 
+  // No warning, as a filter would hide it. It starts a fresh line, past a progress bar's.
+  void add_long_wait(const std::string& text) {
+    const std::lock_guard lock(mutex_);
+    long_wait_ = "\n" + text + "\n";
+    long_wait_at_ = Clock::now();
+    any_.store(true);
+  }
+
+  // Empty unless one has lain here for `age`.
+  std::string take_long_wait(Seconds age = {}) {
+    const std::lock_guard lock(mutex_);
+    return Clock::now() - long_wait_at_ < age ? "" : std::exchange(long_wait_, {});
+  }
+
+  bool any() const { return any_.load(); }
+
   std::vector<std::string> take() {
-    if (!any_.load()) return {};
     const std::lock_guard lock(mutex_);
     any_.store(false);
     return std::exchange(texts_, {});
@@ -41,6 +56,8 @@ class Notices {
   std::mutex mutex_;
   std::atomic<bool> any_ = false;
   std::vector<std::string> texts_;
+  std::string long_wait_;
+  Clock::time_point long_wait_at_{};
   std::map<std::string, Clock::time_point> quiet_until_;
 };
 

@@ -55,8 +55,8 @@ struct GroupReport {
 };
 
 struct Report {
-  // Of a long wait: the rank wants fresh reports. Then one rank warns, and has spoken for the rest.
-  enum class Worry : std::uint8_t { None, Asking, SpokenFor, Warned };
+  // Of a long wait: the rank wants fresh reports, and then says whom it waits for.
+  enum class Worry : std::uint8_t { None, Asking, Warned };
 
   int rank = kNoRank;
   std::uint64_t version = 0;

@@ -19,6 +19,7 @@ from lightning_ringstrategy.backend.calls import Tensors, by_rank
 from lightning_ringstrategy.backend.device_conveyor import Conveyor
 from lightning_ringstrategy.backend.device_job import Context, Gradient, Job
 from lightning_ringstrategy.backend.staging import DIRECT_CODES, NO_RANK, Staging
+from lightning_ringstrategy.backend.stuck_rank import arm_watchdog
 from lightning_ringstrategy.backend.wiring import Wiring
 from lightning_ringstrategy.backend.work import FINISHED, RingWork, Works
 from lightning_ringstrategy.errors import RingError
@@ -52,6 +53,8 @@ class RingGroup(dist.ProcessGroup):
         self._rank = rank
         self._size = size
         self._name = self._description = ""
+        if size > 1:
+            arm_watchdog(world, global_rank)
 
     def getBackendName(self) -> str:
         return NAME

@@ -63,7 +63,7 @@ def current_fault() -> RingError | None:
     """The fault that sticks to this process's ring, if it has one."""
     try:
         if isinstance(group := dist.group.WORLD, RingGroup):
-            group.world.check()
+            group.world.check(heeded=False)
     except RingError as fault:
         return fault
     return None

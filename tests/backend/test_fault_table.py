@@ -2,13 +2,14 @@
 
 import ctypes
 import inspect
+import io
 import os
 import signal
 import subprocess
 import sys
 import time
 import warnings
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from datetime import timedelta
 
 import psutil
@@ -127,22 +128,21 @@ def test_a_rank_is_frozen_and_learns_of_it_when_it_thaws(transport):
 
 def be_slow(rank, transport):
     wiring.WARN_AFTER_SECONDS = 1.5
+    warnings.simplefilter("ignore")
     join_ring(transport=transport, timeout=3600, peer_timeout=2)
     line = next_line()
     dist.barrier()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with redirect_stderr(io.StringIO()) as said:
         if rank == 2:
             ctypes.PyDLL(None).sleep(4)  # holds the GIL
         reduce_and_check(rank)
-    return [str(warning.message) for warning in caught], line
+    return said.getvalue(), line
 
 
-def test_a_slow_rank_brings_one_warning_and_no_error(transport):
-    results = run(be_slow, RANKS, transport)
-    [warning] = [text for texts, _ in results for text in texts]
-    assert "for rank 2" in warning
-    assert f"last collective was barrier() at {results[2][1]}" in warning
+def test_each_rank_that_waits_for_a_slow_one_says_so_once(transport):
+    texts, lines = zip(*run(be_slow, RANKS, transport), strict=True)
+    assert [text.count("has waited 1.5 s for rank 2") for text in texts] == [1, 1, 0, 1]
+    assert "".join(texts).count(f"last collective was barrier() at {lines[2]}") == 1
 
 
 def never_come(rank, transport, folder):

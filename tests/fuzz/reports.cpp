@@ -109,6 +109,7 @@ void reports(Script& script) {
 
   check_fault(find_trouble(scene, own), ranks);
   check_fault(find_absentees(scene, own, author.some(&Author::rank, 3)), ranks);
+  check_fault(find_those_who_gave_up(scene, own), ranks);
   for (const Stand& stand : Scene::stands(own)) describe_long_wait(scene, stand, 60);
   const auto complains = [](const auto& entry) { return entry.second.complaint.has_value(); };
   if (own.testifies && !own.left && std::ranges::any_of(scene.reports, complains)) {

@@ -1,11 +1,11 @@
 """One of four ranks goes wrong during a `fit`, and all the others say the same of it."""
 
+import io
 import os
 import re
 import signal
 import time
-import warnings
-from itertools import chain
+from contextlib import redirect_stderr
 
 import lightning.pytorch as pl
 import pytest
@@ -98,18 +98,17 @@ class Dawdles(Regression):
 def dawdle(rank, transport):
     wiring.WARN_AFTER_SECONDS = 2
     module, trainer = Dawdles(), make_trainer(RANKS, ring(transport=transport, peer_timeout=3))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", ".* for rank 2 ")
+    with redirect_stderr(io.StringIO()) as said:
         trainer.fit(module, loader(12, 3))
-    return flat(module), [str(warning.message) for warning in caught]
+    return flat(module), said.getvalue()
 
 
 @pytest.mark.parametrize("transport", [pytest.param("shm", marks=LONG), "tcp"])
-def test_a_rank_that_is_slower_than_peer_timeout_is_waited_for_with_one_warning(transport):
+def test_a_rank_that_is_slower_than_peer_timeout_is_waited_for_and_named(transport):
     parameters, messages = zip(*ranks.run(dawdle, RANKS, transport), strict=True)
     assert_same(list(parameters), [one_process(12, 12)] * RANKS)
-    (message,) = chain(*messages)
-    assert re.search(r"rank 2 .*last collective was .* at test_trainer_faults.py:\d+", message)
+    assert [message.count(" s for rank 2 ") for message in messages] == [1, 1, 0, 1]
+    assert re.search(r"rank 2 .*last collective was .* at test_trainer_faults.py:\d+", messages[0])
 
 
 def save_on_exception(rank, fault, folder):
