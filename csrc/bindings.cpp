@@ -6,6 +6,7 @@
 
 #include "communicator.h"
 #include "python/caller.h"
+#include "shortage.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -322,6 +323,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("ask_if_alone", &python::ask_if_alone, "question"_a);
   module.def("look_past", &python::look_past, "prefixes"_a);
   module.def("end_process", &end_process, "why"_a);
+  module.def("descriptor_advice", &descriptor_advice, py::kw_only(), "ranks"_a, "groups"_a,
+             "cables"_a);
   bind_enums(module);
   bind_recorder(module);
   bind_set_up(module);

@@ -67,7 +67,7 @@ std::optional<Fault> Communicator::fault_of(const std::function<void()>& action)
   } catch (const Fault& fault) {
     return fault;
   } catch (const std::exception& error) {
-    return local_fault("failed in " + caller_.group + ": " + error.what());
+    return local_fault("failed in " + caller_.group + ": " + world_->explain(error));
   }
 }
 

@@ -48,6 +48,7 @@ class Monitor {
   void leave();
 
   const Member& self() const { return scene_.members[static_cast<std::size_t>(own_.rank)]; }
+  bool in_inquiry() const { return own_.testifies && !verdict_; }
   bool is_failing() const { return own_.failing; }
   Fault own_failure(const std::string& what) const;
 

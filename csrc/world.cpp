@@ -1,6 +1,9 @@
 #include "world.h"
 
+#include <system_error>
+
 #include "communicator.h"
+#include "shortage.h"
 
 namespace ring {
 namespace {
@@ -31,6 +34,8 @@ World::~World() {
 
 void World::open(Monitor::Config config, const Token& token, std::string secret) {
   const Lock lock(mutex_);
+  ranks_ = config.routes.size();
+  for (const Route& route : config.routes) cables_ = std::max(cables_, route.paths.size());
   config.routes = by_rank(config.routes);
   const Credentials self{config.rank, static_cast<int>(config.routes.size()), token,
                          std::move(secret)};
@@ -101,11 +106,13 @@ void World::join(Communicator& group) {
   const Lock lock(mutex_);
   throw_fault();
   groups_.push_back(&group);
+  group_count_.store(groups_.size());
 }
 
 void World::leave(Communicator& group) {
   Lock lock(mutex_);
   if (std::erase(groups_, &group) == 0) return;
+  group_count_.store(groups_.size());
   if (group.ranks_ > 1) {
     GroupReport& report = closed_groups_.emplace_back(group.status({}, {}).report);
     report.closed = true;
@@ -121,6 +128,12 @@ void World::report(const Fault& fault) {
   review();
 }
 
+std::string World::explain(const std::exception& error) const {
+  const auto* const failure = dynamic_cast<const std::system_error*>(&error);
+  if (!failure || failure->code() != std::errc::too_many_files_open) return error.what();
+  return error.what() + (".\n" + descriptor_advice(ranks_, group_count_.load() + 1, cables_));
+}
+
 void World::take_up(const Fault& fault) {
   if (fault.kind != Fault::Kind::Local && monitor_) return monitor_->complain(fault);
   if (monitor_) monitor_->pronounce({Fault::Kind::PeerLost, fault.ranks, fault.what()});
@@ -129,6 +142,10 @@ void World::take_up(const Fault& fault) {
 
 void World::review() {
   if (!monitor_) return;
+  // A peer that seems lost or late may only have been kept out.
+  if (const auto shortage = monitor_->in_inquiry() ? exchange_->shortage() : std::nullopt) {
+    take_up(monitor_->own_failure(explain(*shortage)));
+  }
   std::vector<Monitor::Status> groups;
   for (const GroupReport& closed : closed_groups_) groups.push_back({closed});
   for (Communicator* group : groups_) {
@@ -181,7 +198,7 @@ void World::run() {
       monitor_->watch(descriptors);
       if (tick) say(notices_.take_long_wait(kToBeTaken));
     } catch (const std::exception& error) {
-      take_up(monitor_->own_failure(error.what()));
+      take_up(monitor_->own_failure(explain(error)));
       descriptors.resize(1);  // or the cause would wake this thread at once
     }
     if (tick) watch_own_rank(elapsed);

@@ -56,6 +56,9 @@ class World {
   // A Local fault ends the world at once. Any other starts an inquiry, whose verdict does.
   void report(const Fault& fault);
 
+  // Its text, and for a shortage of descriptors the cure. Needs no lock.
+  std::string explain(const std::exception& error) const;
+
   void run();
   void close(Lock& lock);
   // With the lock.
@@ -70,6 +73,8 @@ class World {
   Recorder recorder_;
   Watchdog watchdog_;
   std::atomic<bool> failed_ = false;  // for those that cannot take the lock
+  std::atomic<std::size_t> group_count_ = 0;
+  std::size_t ranks_ = 1, cables_ = 1;
 
   mutable std::mutex mutex_;  // taken before a communicator's
   std::optional<Fault> fault_;

@@ -35,6 +35,9 @@ class Transport:
 def ask_if_alone(question: Callable[[], bool]) -> None:
     """A thread that has waited a while asks it whether no other thread may make a call."""
 
+def descriptor_advice(*, ranks: int, groups: int, cables: int) -> str:
+    """Names `ulimit -n` and the number needed, for a process that has reached it."""
+
 def end_process(why: str) -> NoReturn:
     """Says why, kills the workers that this process has forked, and exits with status 1."""
 

@@ -142,24 +142,28 @@ void Exchange::set_round_trip(Seconds seconds) {
   round_trip_ = seconds;
 }
 
+std::optional<std::system_error> Exchange::shortage() const {
+  const std::lock_guard lock(mutex_);
+  return shortage_;
+}
+
+// What meets a shortage is not polled, or it would wake the thread at once.
 void Exchange::advance(std::vector<pollfd>& descriptors) {
   const std::lock_guard lock(mutex_);
   const auto now = Clock::now();
+  if (!std::exchange(shortage_, std::nullopt)) short_since_ = now;
   inbound_.remove_if([&](Inbound& inbound) { return advance(inbound, now); });
-  bool accepted_all = true;
   for (const auto& [_, listener] : listeners_) {
     try {
       accept(listener, now);
       descriptors.push_back({listener.fd(), POLLIN, 0});
-    } catch (const std::system_error&) {
-      if (now - accepted_all_at_ > kLongestShortage) throw;
+    } catch (const std::system_error& shortage) {
+      shortage_ = shortage;
       drop_one_unproven();
-      accepted_all = false;  // and it is not polled, or it would wake the thread at once
     }
   }
-  if (accepted_all) accepted_all_at_ = now;
   for (const Inbound& inbound : inbound_) {
-    descriptors.push_back({inbound.answering.socket.fd(), POLLIN, 0});
+    if (!shortage_) descriptors.push_back({inbound.answering.socket.fd(), POLLIN, 0});
   }
   outbound_.remove_if([&](Outbound& outbound) { return advance(outbound, now); });
   for (const Outbound& outbound : outbound_) {
@@ -167,6 +171,7 @@ void Exchange::advance(std::vector<pollfd>& descriptors) {
       for (const Try& each : attempt.tries) descriptors.push_back(each.dialling.watch());
     }
   }
+  if (shortage_ && now - short_since_ > kLongestShortage) throw *shortage_;
 }
 
 // A few at a turn, so that a flood of them cannot hold up the heartbeats.
@@ -194,7 +199,12 @@ void Exchange::drop_one_unproven() {
 bool Exchange::advance(Inbound& inbound, Clock::time_point now) {
   using enum Answering::Outcome;
   Answering& answering = inbound.answering;
-  const auto outcome = answering.advance();
+  auto outcome = Pending;
+  try {
+    outcome = answering.advance();
+  } catch (const std::system_error& shortage) {
+    shortage_ = shortage;
+  }
   const bool retired = answering.greeted() && retired_.contains(answering.link().group);
   if (outcome == Greeted) answering.challenge(retired);
   if (outcome == Admitted && !retired) {
@@ -274,10 +284,8 @@ void Exchange::start_try(const Outbound& outbound, Attempt& attempt, Line& line,
     tries.push_back({{self_, connect_by(transport, outbound.route.paths.at(attempt.cable)),
                       transport == Transport::Shm, outbound.link, attempt.cable},
                      now});
-    attempt.short_since = Clock::time_point::max();
   } catch (const std::system_error& shortage) {
-    attempt.short_since = std::min(attempt.short_since, now);
-    if (now - attempt.short_since > kLongestShortage) throw;
+    shortage_ = shortage;
     line.set_status({Line::State::Trying, shortage.what()});
   }
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <system_error>
 
 #include "link.h"
 #include "transport/handshake.h"
@@ -103,6 +104,9 @@ class Exchange {
   // What the heartbeats show. It holds for every line, unless its own handshake took longer.
   void set_round_trip(Seconds seconds);
 
+  // What kept the latest turn from making a connection, if this host lacks something.
+  std::optional<std::system_error> shortage() const;
+
   // Does what can be done without blocking, and adds what to poll before the next turn.
   void advance(std::vector<pollfd>& descriptors);
 
@@ -117,8 +121,7 @@ class Exchange {
   struct Attempt {
     std::uint32_t cable;
     Clock::time_point next_at;
-    std::list<Try> tries{};                                    // two at most
-    Clock::time_point short_since = Clock::time_point::max();  // of descriptors
+    std::list<Try> tries{};  // two at most
   };
 
   struct Outbound {
@@ -150,7 +153,8 @@ class Exchange {
   std::multimap<std::uint64_t, Listener> listeners_;
   std::list<Outbound> outbound_;
   std::list<Inbound> inbound_;  // yet to prove themselves, oldest first
-  Clock::time_point accepted_all_at_ = Clock::now();
+  std::optional<std::system_error> shortage_;
+  Clock::time_point short_since_{};
   std::map<LinkName, std::shared_ptr<Line>> lines_;
   std::set<std::uint64_t> retired_;
   std::set<int> forgotten_;

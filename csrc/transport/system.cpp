@@ -254,6 +254,8 @@ Descriptor make_shared_memory(std::size_t bytes) {
 }
 
 Mapping::Mapping(const Descriptor& memory, std::size_t bytes) : bytes_(bytes) {
+  // Another thread has taken the room that was made for it.
+  if (!memory) throw std::system_error(EMFILE, std::generic_category(), "recvmsg");
   struct stat status{};
   check(fstat(memory.get(), &status) == 0, "fstat");
   if (static_cast<std::size_t>(status.st_size) < bytes) {  // macOS rounds it up to whole pages
@@ -384,6 +386,8 @@ std::size_t Socket::read(void* data, std::size_t bytes, Descriptor* passed) {
   if (passed == nullptr) {
     result = recv(fd(), data, bytes, 0);
   } else {
+    // The kernel drops a descriptor for which there is no room, so that is made sure of first.
+    std::ignore = Descriptor(dup(fd()), "recvmsg");
     iovec part{data, bytes};
     OneDescriptor control;
     msghdr message{};

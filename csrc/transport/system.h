@@ -82,7 +82,7 @@ class Socket {
   bool peer_is_same_user() const;
 
   // These return the bytes moved: 0 when the socket would block, or has ended. What arrived before
-  // the end can still be read.
+  // the end can still be read. With `passed`, a read throws if no descriptor is free.
   std::size_t write(std::span<const iovec> parts, const Descriptor* passed = nullptr);
   std::size_t write(const void* data, std::size_t bytes, const Descriptor* passed = nullptr);
   std::size_t read(void* data, std::size_t bytes, Descriptor* passed = nullptr);

@@ -228,6 +228,19 @@ TEST("a link outlasts a cut that is shorter than peer_timeout, and no longer one
   CHECK(fault.kind == Fault::Kind::PeerLost && fault.ranks == std::vector{4});
 }
 
+TEST("a silent connection is kept until a new one overtakes it") {
+  Rig rig;
+  rig.run_to(5);
+  const auto start = rig.time;
+  for (rig.cables[0].cut = true; rig.time - start < Seconds(20); rig.tick()) rig.step(20);
+  rig.carry();
+  Cable& cable = rig.cables[0];
+  CHECK(std::exchange(cable.wanted, false));  // the handshake is behind the same queue
+  cable.cut = false;
+  rig.run_to(20);
+  CHECK(rig.warnings.empty());
+}
+
 TEST("a rank that is slow to receive is not taken for a dead cable") {
   Rig rig(2);
   for (; rig.time < Seconds(100); rig.carry(), rig.tick()) {
