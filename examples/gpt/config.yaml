@@ -4,9 +4,9 @@ defaults:
 
 seed: 0
 
-checkpoint_dir: null # a folder on each host, for checkpoints during the run; one for each experiment
+checkpoint_dir: null # a folder on each host, for checkpoints during the run
 checkpoint_every: 100 # steps; the ring also saves there on SIGTERM, and when a rank is lost
-ckpt_path: null # a checkpoint to resume from; `last` takes checkpoint_dir's newest, if it has any
+ckpt_path: null # a checkpoint to resume from; `last` takes this job's furthest, if it has any
 
 data:
   path: null # a UTF-8 text file; null takes the Python manual

@@ -14,6 +14,7 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.descriptors import enough_descriptors
 from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.backend.store import served_by_rank_0
 from lightning_ringstrategy.backend.threads import is_alone
@@ -73,7 +74,7 @@ def _make_group(request: Any, options: object, name: str) -> RingGroup:
     settings = resolve(options, parent.settings if parent else None)
     rank, size = request.group_rank, request.group_size
     members = request.global_ranks_in_group or list(range(size))
-    with verdict_first(parent, members):
+    with verdict_first(parent, members), enough_descriptors(members[rank], size):
         wiring = connect(
             request.store, settings, parent=parent, name=name, rank=rank, members=members
         )

@@ -14,6 +14,7 @@ from ipaddress import ip_address
 import psutil
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
+from lightning_ringstrategy.backend.descriptors import enough_descriptors, is_shortage
 from lightning_ringstrategy.backend.errand import Errand, WaitingWarning, warning_delay
 from lightning_ringstrategy.backend.interfaces import own_addresses
 from lightning_ringstrategy.backend.launch import is_on_one_machine, started_together
@@ -31,6 +32,7 @@ from lightning_ringstrategy.options import Settings, host_name
 _LOCALHOST = "127.0.0.1"
 _DIAL_SECONDS = 3  # at first; it doubles while nothing answers
 _REDIAL_SECONDS = 0.05
+_SPARE_DESCRIPTORS = 16  # for the server's event loop, and to dial it
 _CONNECT_TIME = timedelta(seconds=60)
 
 
@@ -50,12 +52,13 @@ def open_store(address: str, port: int, rank: int, world_size: int, settings: Se
     elif is_on_one_machine(world_size) and not _is_loopback(address):
         address = _LOCALHOST
     opening = _Opening(address, port, serves, settings)
+    spare = _SPARE_DESCRIPTORS + world_size * serves
     starting = not serves and 0 in started_together(world_size)
     who = f"rank {rank} ({socket.gethostname()})"
     whose = "its own store" if serves else "rank 0's store"
     where = _where(address, port)
     # torch's constructor ignores Ctrl-C, overruns its timeout, and waits for good on a silent port.
-    with Errand(opening.run) as errand:
+    with enough_descriptors(rank, world_size, at_least=spare), Errand(opening.run) as errand:
         if not errand.ends_by(warning_delay(seconds, starting=starting)):
             message = f"{who} is waiting for {whose} at {where}: {opening.obstacle()}"
             warnings.warn(message, WaitingWarning, stacklevel=2)
@@ -152,6 +155,8 @@ class _Opening:
                     server = self._serve()
                 store = self._dial()
             except (OSError, UnicodeError, DistError) as error:
+                if is_shortage(error):
+                    raise
                 if isinstance(error, TimeoutError):
                     self._dial_seconds = min(2 * self._dial_seconds, 24)
                 self._failure = error

@@ -33,6 +33,9 @@ from lightning_ringstrategy.strategy.stop_request import put_off
 _INHERITANCE = "_LIGHTNING_RING_FAMILY"  # the parent's process id, the StateFile, and the Handover
 _TICK_SECONDS = 0.1
 
+# At import, or whatever the script starts before its first run would inherit the secret.
+_inherited = [os.environ.pop(_INHERITANCE)] if _INHERITANCE in os.environ else []
+
 
 class Family:
     """They share a StateFile. The rank that takes its token prints the diagnosis."""
@@ -47,9 +50,9 @@ class Family:
         self._needs_ending = True  # this rank may never notice that a child has failed
         self._ended = threading.Event()
         self._watcher = threading.Thread(target=self._watch_children, daemon=True)
-        self.is_child = _INHERITANCE in os.environ
-        if inheritance := os.environ.pop(_INHERITANCE, None):
-            parent, states, told = inheritance.split(maxsplit=2)
+        self.is_child = bool(_inherited)
+        if _inherited:
+            parent, states, told = _inherited.pop().split(maxsplit=2)
             self._states, handover.current = StateFile(int(states)), Handover.decode(told)
             this_rank.attach(self._states, int(os.environ["LOCAL_RANK"]))
             threading.Thread(target=_watch_parent, args=(int(parent),), daemon=True).start()

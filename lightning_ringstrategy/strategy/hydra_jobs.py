@@ -1,6 +1,6 @@
 """Hydra's jobs: when one starts and ends, and the command that runs it on another rank.
 
-This is the only module that imports Hydra, and so it is loaded only in a program that has Hydra.
+It imports Hydra, and so is loaded only in a program that has Hydra.
 """
 
 import os

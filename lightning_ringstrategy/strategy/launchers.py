@@ -149,7 +149,8 @@ def _join(job: SweptJob, trainer: Any, rank: int, size: int) -> None:
     if size == 1:
         return job.run_starts(timeout)
     place = {"address": environment.main_address, "port": environment.main_port}
-    job.run_starts(timeout, partial(Lockstep, **place, rank=rank, size=size, timeout=timeout))
+    settings = resolve(trainer.strategy._options)
+    job.run_starts(timeout, partial(Lockstep, **place, rank=rank, size=size, settings=settings))
 
 
 def _timeout(trainer: Any) -> timedelta:

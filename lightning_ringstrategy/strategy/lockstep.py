@@ -7,7 +7,6 @@ with those that are still in this one.
 import threading
 import time
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 
 from torch.distributed import DistError, PrefixStore, Store
@@ -19,7 +18,7 @@ from lightning_ringstrategy.backend.secret import find_secret
 from lightning_ringstrategy.backend.signed_store import SignedStore
 from lightning_ringstrategy.backend.store import open_store
 from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError, summary
-from lightning_ringstrategy.options import RingOptions, resolve
+from lightning_ringstrategy.options import Settings
 
 _GRACE_SECONDS = 5
 _TICK_SECONDS = 0.05
@@ -31,9 +30,9 @@ class Lockstep:
     """Waits until all are in the same job. Raises if any has left this one."""
 
     def __init__(
-        self, job: int, *, address: str, port: int, rank: int, size: int, timeout: timedelta
+        self, job: int, *, address: str, port: int, rank: int, size: int, settings: Settings
     ) -> None:
-        settings = resolve(RingOptions(timeout=timeout))
+        timeout = settings.timeout
         secret = find_secret(trust_network=settings.trust_network)
         if (address, port) not in _stores:
             _stores[address, port] = open_store(address, port, rank, size, settings)

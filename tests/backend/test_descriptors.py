@@ -13,6 +13,8 @@ from ranks import join_ring, outcomes, run
 
 from lightning_ringstrategy import PeerLostError, RingError, _core
 from lightning_ringstrategy.backend.descriptors import enough_descriptors
+from lightning_ringstrategy.backend.store import open_store
+from lightning_ringstrategy.options import RingOptions, resolve
 
 LIMIT = 200
 
@@ -111,3 +113,24 @@ def follow_the_advice(rank, transport, size):
 @pytest.mark.parametrize("size", [3, pytest.param(16, marks=pytest.mark.long)])
 def test_the_number_that_is_named_is_enough(transport, size):
     assert all(result.returned for result in outcomes(follow_the_advice, size, transport, size))
+
+
+def join_with_few(rank, start, spare):
+    use_up(but=spare)
+    with pytest.raises(RingError) as caught:
+        start()
+    set_limit(2 * LIMIT)
+    return caught.value
+
+
+def serve_a_store():
+    open_store("127.0.0.1", int(os.environ["MASTER_PORT"]), 0, 2, resolve(RingOptions()))
+
+
+def make_a_group():
+    dist.init_process_group("ring", store=dist.HashStore(), rank=0, world_size=2)
+
+
+@pytest.mark.parametrize(("start", "spare"), [(serve_a_store, 5), (make_a_group, 0)])
+def test_the_store_and_a_groups_set_up_both_say_so(start, spare):
+    assert advised(run(join_with_few, 1, start, spare)[0]) > LIMIT

@@ -91,6 +91,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning_ringstrategy.backend import errand, handover
 
 errand._FIRST_WARNING_SECONDS = 1
+assert not [name for name in os.environ if name.startswith("_LIGHTNING_RING")]
 
 class Model(BoringModel):
     def on_train_start(self):

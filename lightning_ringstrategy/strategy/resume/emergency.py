@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Callback
 
 
 class EmergencyCheckpoint(Callback):
-    """Saves the last completed step on every host when a peer is lost, and on SIGTERM.
+    """Saves the last completed step on every host when a peer is lost, on SIGTERM and Ctrl-C.
 
     With it, `fit(ckpt_path="last")` resumes from the job's furthest whole checkpoint that any rank
     has, or starts afresh if none has one. Hosts need no common file system.
