@@ -256,6 +256,7 @@ bool Exchange::advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::
         attempt.tries.erase(newest ? attempt.tries.begin() : at, std::next(at));
         return false;
       case Pending:
+        if (dialling.greeted()) outbound.round_trip = socket.round_trip();
         if (!newest) break;
         const Seconds patience = dialling.greeted() ? kToShakeHands : kToConnect;
         attempt.next_at = after(at->began_at, patience + 3 * line.round_trip());
