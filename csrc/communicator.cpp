@@ -93,7 +93,7 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background, Sou
   if (background && ranks_ > 1 && !progress_thread_.joinable()) {
     progress_thread_ = std::thread([this] { progress_loop(); });
   }
-  moved_at_.store(work->submitted_at_ = Clock::now(), std::memory_order_relaxed);
+  moved_at_.store(work->timed_from_ = Clock::now(), std::memory_order_relaxed);
   ledger_.enter(work);
   submitted_.push_back(work);
   news_.store(true);
@@ -135,7 +135,9 @@ bool Communicator::wait(const Work& work, Clock::duration patience, Waiter waite
 void Communicator::limit(Work& work, double timeout) {
   refuse_if_inherited();
   const std::lock_guard lock(mutex_);
-  work.request_.timeout = std::min(timeout, work.request_.timeout.value_or(timeout));
+  if (work.request_.timeout && *work.request_.timeout <= timeout) return;
+  work.request_.timeout = timeout;
+  work.timed_from_ = Clock::now();
 }
 
 Recorder::Event Communicator::event_of(const Work& work, Recorder::Kind kind,
@@ -367,7 +369,7 @@ Clock::time_point Communicator::note_waits(Clock::time_point now) {
 Clock::time_point Communicator::deadline_of(Work& work, const Work& running,
                                             Clock::time_point now) const {
   const double seconds = work.request_.timeout.value_or(timeout_);
-  const auto deadline = std::max({running.last_progress_, work.submitted_at_, work.awaited_at_}) +
+  const auto deadline = std::max({running.last_progress_, work.timed_from_, work.awaited_at_}) +
                         from_seconds(seconds);
   if (now < deadline) return deadline;
   work.overdue_ = seconds;

@@ -40,7 +40,7 @@ class Communicator {
   // False if `patience` ran out, or a signal arrived, first. Throws the work's fault.
   bool wait(const Work& work, Clock::duration patience, Waiter waiter = Waiter::Passing);
 
-  // Gives a queued call a timeout of its own, unless it has a shorter one.
+  // Gives a queued call a timeout of its own from now on, unless it has a shorter one.
   void limit(Work& work, double timeout);
 
   // Tells the recorder of a wait that ends now.

@@ -46,7 +46,7 @@ class Work {
   std::uint64_t wire_bytes_ = 0;
 
   // Under the communicator's lock.
-  Clock::time_point submitted_at_{};
+  Clock::time_point timed_from_{};  // its timeout counts from no earlier
   mutable Clock::time_point
       awaited_at_{};  // of a message, which may rightly stand for ever unawaited
   mutable std::uint64_t waiter_ = 0;

@@ -180,7 +180,7 @@ class Communicator:
     def wait(self, work: Work, seconds: float | None = None) -> bool:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
     def limit(self, work: Work, timeout: float) -> None:
-        """Gives a queued call a timeout of its own, unless it has a shorter one."""
+        """Gives a queued call a timeout of its own from now on, unless it has a shorter one."""
     def close(self) -> None: ...
     @property
     def inherited(self) -> bool:
