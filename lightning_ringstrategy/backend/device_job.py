@@ -120,6 +120,12 @@ class Job:
         tag = _FIRST_TAG + 2 * next(context.serials) % _TAGS + (context.rank < self.source)
         self._envelope = self._pass_envelope(self._staging.operation, tag if sending else 0)
 
+    def limit(self, timeout: float) -> None:
+        """Takes on the timeout of a call that waits for this one, if that is shorter."""
+        self._timeout = min(timeout, self._timeout or timeout)
+        for native in self._natives.copy():
+            self._context.communicator.limit(native, timeout)
+
     def advance(self) -> bool:
         """Goes on until it would have to wait. True when nothing is left."""
         if self._device is not None:

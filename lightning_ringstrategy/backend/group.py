@@ -311,7 +311,10 @@ class RingGroup(dist.ProcessGroup):
     def _convey(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
         """For a call on a device, or a collective that must not overtake one."""
         calls.check_early(staging, root, self._rank, self._size)
-        self._works.make_way_for(staging, details.get("timeout"))
+        if (timeout := details.get("timeout")) is not None:
+            for earlier in self._conveyor.collectives.copy():
+                earlier.limit(timeout)
+        self._works.make_way_for(staging, timeout)
         staging.load()
         job = Job(self._conveyor.context, staging, root=root, **details)
         try:

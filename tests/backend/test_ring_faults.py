@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from collective_checks import blank, data, same, total
+from late_device import Late, install
 from ranks import join_ring, outcomes, run
 
 from lightning_ringstrategy import RingOptions
@@ -334,6 +335,12 @@ def call_with_a_timeout(rank, folder):
         dist.all_reduce(earlier, async_op=True)
         dist.group.WORLD.allreduce([tensor], options())
 
+    def behind_a_device():
+        install(Late())
+        dist.all_reduce(ones, async_op=True)
+        time.sleep(0.2)
+        dist.barrier(timeout=timedelta(seconds=0.2))
+
     ones = torch.ones(6)
     calls = {
         "small": lambda: dist.group.WORLD.allreduce([ones], options()),
@@ -341,6 +348,7 @@ def call_with_a_timeout(rank, folder):
         "broadcast": lambda: dist.group.WORLD.broadcast([ones], options(dist.BroadcastOptions)),
         "queued": lambda: behind(torch.ones(6), ones),
         "in the memory of an earlier one": lambda: behind(ones[::2], ones),
+        "behind a device": behind_a_device,
     }
     for name, call in calls.items():
         join_ring(timeout=PATIENT)
