@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.loss_only import compose, train
-from lightning_ringstrategy.gradients.drift import DriftCheck
+from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.strategy.training import Training
 
 # The recipe's own model, with no validation to dilute the share.

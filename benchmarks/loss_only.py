@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 
 from benchmarks.arguments import positive
 from examples.gpt import train as gpt
-from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.parallel.exchange import Exchange
 
 SETTING = [
     "model.width=64",

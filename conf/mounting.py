@@ -16,7 +16,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_ringstrategy.strategy.internals import Patches
+from lightning_ringstrategy.patches import Patches
 
 _TOP, _IN_TRAINER = "strategy", "trainer.strategy"
 

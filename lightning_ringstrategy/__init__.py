@@ -6,6 +6,7 @@ Importing this package registers the "ring" strategies and the "ring" torch.dist
 from lightning.pytorch.strategies import StrategyRegistry as _registry
 
 from lightning_ringstrategy.backend.registration import register as _register_backend
+from lightning_ringstrategy.checkpoint.emergency import EmergencyCheckpoint
 from lightning_ringstrategy.errors import (
     CorruptionError,
     MismatchError,
@@ -13,13 +14,12 @@ from lightning_ringstrategy.errors import (
     RingError,
     RingTimeoutError,
 )
-from lightning_ringstrategy.gradients.aggregation import LossAggregation, LossOnly
-from lightning_ringstrategy.gradients.functional import all_gather, all_sum
 from lightning_ringstrategy.options import RingOptions
-from lightning_ringstrategy.strategy.launchers import follow_hydra as _follow_hydra
-from lightning_ringstrategy.strategy.resume.emergency import EmergencyCheckpoint
+from lightning_ringstrategy.parallel.aggregation import LossAggregation, LossOnly
+from lightning_ringstrategy.parallel.functional import all_gather, all_sum
+from lightning_ringstrategy.strategy.loops.launchers import follow_hydra as _follow_hydra
+from lightning_ringstrategy.strategy.loops.selection import adapt_trainer as _adapt_trainer
 from lightning_ringstrategy.strategy.ring import RingStrategy
-from lightning_ringstrategy.strategy.selection import adapt_trainer as _adapt_trainer
 
 __all__ = [
     "CorruptionError",

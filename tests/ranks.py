@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import RingOptions, _core
-from lightning_ringstrategy.backend import topology
+from lightning_ringstrategy.backend.bootstrap import topology
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["lightning_ringstrategy", "rank_server"])

@@ -7,7 +7,7 @@ from programs import ROOT, train_user_app
 from test_hydra import composed, write_app
 
 from lightning_ringstrategy import LossAggregation, LossOnly
-from lightning_ringstrategy.gradients.aggregation import _BY_NAME
+from lightning_ringstrategy.parallel.aggregation import _BY_NAME
 
 APP = ROOT / "tests/user_app"
 

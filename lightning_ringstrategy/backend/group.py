@@ -15,12 +15,12 @@ from torch.distributed import ReduceOp
 from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend import calls
+from lightning_ringstrategy.backend.bootstrap.wiring import Wiring
 from lightning_ringstrategy.backend.calls import Tensors, by_rank
-from lightning_ringstrategy.backend.device_conveyor import Conveyor
-from lightning_ringstrategy.backend.device_job import Context, Gradient, Job
+from lightning_ringstrategy.backend.device.job import Context, Gradient, Job
+from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.staging import DIRECT_CODES, NO_RANK, Staging
 from lightning_ringstrategy.backend.stuck_rank import arm_watchdog
-from lightning_ringstrategy.backend.wiring import Wiring
 from lightning_ringstrategy.backend.work import FINISHED, RingWork, Works
 from lightning_ringstrategy.errors import RingError
 
@@ -42,12 +42,12 @@ class RingGroup(dist.ProcessGroup):
         self.world = world = wiring.world
         self.settings = settings = wiring.settings
         self.communicator = communicator = wiring.communicator
-        self.uses_tcp = wiring.uses_tcp
+        self.crosses_network = wiring.crosses_network
         self.links = wiring.links
         self.description = wiring.description
         global_rank = dist.get_rank() if dist.is_initialized() else rank
         context = Context(communicator, rank, size, global_rank, settings.timeout.total_seconds())
-        self._conveyor = Conveyor(context, world)
+        self._conveyor = StagingThread(context, world)
         self._works = Works(communicator, self._conveyor)
         self._all_reduce = communicator.bind_all_reduce()
         self._rank = rank
@@ -325,6 +325,16 @@ class RingGroup(dist.ProcessGroup):
         except BaseException:
             self.disconnect()  # as in `_run`
             raise
+
+
+def current_fault() -> RingError | None:
+    """The fault that sticks to this process's ring, if it has one."""
+    try:
+        if isinstance(group := dist.group.WORLD, RingGroup):
+            group.world.check(heeded=False)
+    except RingError as fault:
+        return fault
+    return None
 
 
 def _only(tensors: Tensors | Tensor) -> Tensor:

@@ -14,11 +14,11 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.descriptors import enough_descriptors
+from lightning_ringstrategy.backend.bootstrap.descriptors import enough_descriptors
+from lightning_ringstrategy.backend.bootstrap.store import served_by_rank_0
+from lightning_ringstrategy.backend.bootstrap.wiring import connect, verdict_first
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.backend.store import served_by_rank_0
 from lightning_ringstrategy.backend.threads import is_alone
-from lightning_ringstrategy.backend.wiring import connect, verdict_first
 from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.options import RingOptions, resolve
 

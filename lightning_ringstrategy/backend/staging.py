@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.device import locate
+from lightning_ringstrategy.backend.device.runtime import locate
 
 Span = tuple[int, int]
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.device_conveyor import Conveyor
-from lightning_ringstrategy.backend.device_job import Job
+from lightning_ringstrategy.backend.device.job import Job
+from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.staging import Staging
 from lightning_ringstrategy.errors import RingError, RingTimeoutError
 
@@ -111,7 +111,7 @@ class RingWork(dist.Work):
 class Works:
     """A group's calls in flight: it keeps their memory alive, and completes their futures."""
 
-    def __init__(self, communicator: _core.Communicator, conveyor: Conveyor) -> None:
+    def __init__(self, communicator: _core.Communicator, conveyor: StagingThread) -> None:
         self.communicator = communicator
         self.conveyor = conveyor
         self.collectives: deque[RingWork] = deque()

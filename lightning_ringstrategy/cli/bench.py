@@ -9,10 +9,10 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend.agreement import Card
+from lightning_ringstrategy.backend.bootstrap.agreement import Card
+from lightning_ringstrategy.backend.bootstrap.interfaces import LOOPBACK
+from lightning_ringstrategy.backend.bootstrap.topology import counted
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.backend.interfaces import LOOPBACK
-from lightning_ringstrategy.backend.topology import counted
 from lightning_ringstrategy.cli import units
 from lightning_ringstrategy.cli.collectives import sample, verify
 from lightning_ringstrategy.cli.joining import bounded

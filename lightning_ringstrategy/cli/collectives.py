@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ringstrategy.backend.agreement import numbered
+from lightning_ringstrategy.backend.bootstrap.agreement import numbered
 from lightning_ringstrategy.errors import CorruptionError
-from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.parallel.exchange import Exchange
 
 T = TypeVar("T")
 

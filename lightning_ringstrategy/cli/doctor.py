@@ -7,7 +7,7 @@ from textwrap import fill
 
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend.agreement import Card, labels
+from lightning_ringstrategy.backend.bootstrap.agreement import Card, labels
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.cli import collectives, links, units
 from lightning_ringstrategy.cli.collectives import sample, verify

@@ -19,16 +19,16 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend import job_identity, secret
-from lightning_ringstrategy.backend.agreement import Card, expect_same, labels
-from lightning_ringstrategy.backend.errand import Errand
+from lightning_ringstrategy.backend.bootstrap import job_identity, secret
+from lightning_ringstrategy.backend.bootstrap.agreement import Card, expect_same, labels
+from lightning_ringstrategy.backend.bootstrap.background_call import BackgroundCall
+from lightning_ringstrategy.backend.bootstrap.interfaces import Address, offered, own_addresses
+from lightning_ringstrategy.backend.bootstrap.launch_info import machine
+from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
+from lightning_ringstrategy.backend.bootstrap.store import open_store
+from lightning_ringstrategy.backend.bootstrap.tunnels import is_tunnel
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.backend.interfaces import Address, offered, own_addresses
-from lightning_ringstrategy.backend.launch import machine
-from lightning_ringstrategy.backend.rendezvous import meet
-from lightning_ringstrategy.backend.store import open_store
-from lightning_ringstrategy.backend.tunnels import is_tunnel
-from lightning_ringstrategy.cli.place import Place
+from lightning_ringstrategy.cli.place import RankLocation
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
 from lightning_ringstrategy.options import RingOptions, Settings, resolve
@@ -43,7 +43,7 @@ _PACKAGE = "lightning-ringstrategy"
 _PROBE_BYTES = [2**power for power in range(9, 17)]
 
 
-def join(place: Place, options: RingOptions, report: Report) -> tuple[RingGroup, list[Card]]:
+def join(place: RankLocation, options: RingOptions, report: Report) -> tuple[RingGroup, list[Card]]:
     """The default group, and a card that describes each rank."""
     with report.step("environment") as step:
         settings = resolve(options)
@@ -69,7 +69,7 @@ def join(place: Place, options: RingOptions, report: Report) -> tuple[RingGroup,
 def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
     """For calls that wait on the store, which has no deadline once its host has dropped off."""
     seconds = 2 * (settings.timeout + settings.peer_timeout).total_seconds() + 10
-    with Errand(lambda _: function()) as errand:
+    with BackgroundCall(lambda _: function()) as errand:
         if not errand.ends_by(seconds):
             raise RingTimeoutError(
                 f"{what} is still running on {socket.gethostname()} after {seconds:g} s.\n"
@@ -78,7 +78,7 @@ def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
         return errand.result()
 
 
-def _environment(place: Place, settings: Settings, report: Report) -> str:
+def _environment(place: RankLocation, settings: Settings, report: Report) -> str:
     host = socket.gethostname()
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_PREFIX) and v}
     for name in variables.keys() - _VARIABLES:
@@ -103,7 +103,7 @@ def _environment(place: Place, settings: Settings, report: Report) -> str:
 
 def _meet(
     store: dist.Store,
-    place: Place,
+    place: RankLocation,
     facts: Card,
     settings: Settings,
     check: Callable[[list[Card]], None],
@@ -123,7 +123,7 @@ def _meet(
     return [{key: other.get(key) for key in card} for other in cards]
 
 
-def _roll_call(store: dist.TCPStore, place: Place, settings: Settings) -> list[Card]:
+def _roll_call(store: dist.TCPStore, place: RankLocation, settings: Settings) -> list[Card]:
     if lost := _first_size_lost(store, place.rank, settings):
         # Its short card tells the others. Their reply may well be too long to arrive.
         with suppress(RingError):
@@ -148,7 +148,7 @@ def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int
 
     # Rank 0 has to hear of a loss before it gives up.
     patience = min(settings.peer_timeout, settings.timeout / 2).total_seconds()
-    with Errand(probe) as errand:
+    with BackgroundCall(probe) as errand:
         latest = 0.0
         while not errand.ends_by(latest + patience):
             if not passed:  # any other trouble with the store is the meeting's to name
@@ -222,7 +222,7 @@ def _compare_versions(cards: Sequence[Card], report: Report) -> str:
     return ", ".join(f"{name} {number}" for name, number in cards[0]["versions"].items())
 
 
-def _open_ring(store: dist.Store, place: Place, options: RingOptions) -> RingGroup:
+def _open_ring(store: dist.Store, place: RankLocation, options: RingOptions) -> RingGroup:
     # The step's summary takes the place of the start-up line.
     logging.getLogger("lightning_ringstrategy").setLevel(logging.WARNING)
     dist.init_process_group(

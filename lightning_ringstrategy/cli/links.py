@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend.topology import Link
+from lightning_ringstrategy.backend.bootstrap.topology import Link
 from lightning_ringstrategy.cli import units
 from lightning_ringstrategy.cli.collectives import from_all
 

@@ -14,14 +14,14 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend import handover
+from lightning_ringstrategy.backend.bootstrap import handover
+from lightning_ringstrategy.backend.bootstrap.handover import Handover
 from lightning_ringstrategy.backend.group import RingGroup
-from lightning_ringstrategy.backend.handover import Handover
 from lightning_ringstrategy.cli.arguments import parse
 from lightning_ringstrategy.cli.bench import bench
 from lightning_ringstrategy.cli.doctor import examine
 from lightning_ringstrategy.cli.joining import join
-from lightning_ringstrategy.cli.place import Place, places
+from lightning_ringstrategy.cli.place import RankLocation, places
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import CorruptionError
 
@@ -66,12 +66,12 @@ def main(words: Sequence[str] | None = None) -> int:
             child.join()
 
 
-def _run_child(told: Handover, place: Place, arguments: Namespace) -> NoReturn:
+def _run_child(told: Handover, place: RankLocation, arguments: Namespace) -> NoReturn:
     handover.current = told
     os._exit(_run_rank(place, arguments))
 
 
-def _run_rank(place: Place, arguments: Namespace) -> int:
+def _run_rank(place: RankLocation, arguments: Namespace) -> int:
     torch.set_num_threads(1)
     report = Report(speaks=place.speaks, as_json=arguments.json)
     report.facts.update(rank=place.rank, world_size=place.world_size)
@@ -98,7 +98,7 @@ def _leave(error: Exception) -> None:
         dist.group.WORLD.world.announce_failure(f"{type(error).__name__}: {error}")
 
 
-def _run_steps(place: Place, arguments: Namespace, report: Report) -> None:
+def _run_steps(place: RankLocation, arguments: Namespace, report: Report) -> None:
     group, cards = join(place, arguments.options, report)
     if arguments.command == "doctor":
         examine(group, cards, report)

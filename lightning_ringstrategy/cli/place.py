@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from functools import partial
 
-from lightning_ringstrategy.backend.launch import launched, number
-from lightning_ringstrategy.strategy.environment import choose_environment
+from lightning_ringstrategy.backend.bootstrap.launch_info import launched, number
+from lightning_ringstrategy.launch.environment import choose_environment
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class RankLocation:
     rank: int
     world_size: int
     local_rank: int
     address: str
     port: int
-    launcher: str  # as in Launch, or "--ranks"
+    launcher: str  # as in LaunchInfo, or "--ranks"
 
     @property
     def speaks(self) -> bool:
@@ -22,10 +22,10 @@ class Place:
         return (self.rank if self.launcher in ("mpirun", "srun") else self.local_rank) == 0
 
 
-def places(ranks: int | None, hosts: int) -> list[Place]:
+def places(ranks: int | None, hosts: int) -> list[RankLocation]:
     """This process's own place, and then those of the processes that it has to start."""
     environment, launch = choose_environment(hosts), launched()
-    place = partial(Place, address=environment.main_address, port=environment.main_port)
+    place = partial(RankLocation, address=environment.main_address, port=environment.main_port)
     if (size := environment.world_size()) > 1 or (launch and launch.world_size == 1 and not ranks):
         rank, local = environment.global_rank(), environment.local_rank()
         launcher = launch.launcher if launch else "a scheduler"

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass
 from textwrap import indent
 from typing import Any
 
-from lightning_ringstrategy.backend.errand import WaitingWarning
-from lightning_ringstrategy.backend.survey import NoRingError
-from lightning_ringstrategy.backend.topology import counted
+from lightning_ringstrategy.backend.bootstrap.background_call import WaitingWarning
+from lightning_ringstrategy.backend.bootstrap.survey import NoRingError
+from lightning_ringstrategy.backend.bootstrap.topology import counted
 from lightning_ringstrategy.cli.collectives import from_all
 from lightning_ringstrategy.errors import RingError
 

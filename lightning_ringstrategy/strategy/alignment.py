@@ -6,17 +6,18 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from lightning_ringstrategy.gradients.drift import DriftCheck
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.gradients.synchronizer import Synchronizer
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.parallel.drift import DriftCheck
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.synchronizer import Synchronizer
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
 
 
 class Alignment:
     def __init__(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         replicas: Replicas,
         synchronizer: Synchronizer,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.errors import RingError, summary
-from lightning_ringstrategy.strategy.internals import Patches
+from lightning_ringstrategy.patches import Patches
 
 # A length that no other call is likely to have, so that the roll call matches only itself.
 _ROLL_CALL_BYTES = 233
@@ -57,13 +57,3 @@ class FailureReport:
 
     def _broadcast(self, broadcast: Callable[..., Any], obj: Any, src: int = 0) -> Any:
         return broadcast(obj, src) if self.in_step() else obj
-
-
-def current_fault() -> RingError | None:
-    """The fault that sticks to this process's ring, if it has one."""
-    try:
-        if isinstance(group := dist.group.WORLD, RingGroup):
-            group.world.check(heeded=False)
-    except RingError as fault:
-        return fault
-    return None

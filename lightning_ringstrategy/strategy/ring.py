@@ -22,12 +22,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ringstrategy.backend.group import NAME
-from lightning_ringstrategy.gradients.aggregation import LossAggregation, resolve_aggregation
-from lightning_ringstrategy.gradients.agreement import expect_same
-from lightning_ringstrategy.gradients.batchnorm import portable_sync_batchnorm
-from lightning_ringstrategy.gradients.exchange import Exchange, float64_device
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
+from lightning_ringstrategy.checkpoint.files import default_io
+from lightning_ringstrategy.launch import elastic, groups
+from lightning_ringstrategy.launch.rank_states import this_rank
+from lightning_ringstrategy.launch.signals import AgreedSignals, stopped_together
 from lightning_ringstrategy.options import (
     RingOptions,
     choice,
@@ -37,20 +35,22 @@ from lightning_ringstrategy.options import (
     resolve,
     unknown_option,
 )
-from lightning_ringstrategy.strategy import allocator, connection
-from lightning_ringstrategy.strategy.evaluation import UnpaddedEvaluation
+from lightning_ringstrategy.parallel.aggregation import LossAggregation, resolve_aggregation
+from lightning_ringstrategy.parallel.batchnorm import portable_sync_batchnorm
+from lightning_ringstrategy.parallel.exchange import Exchange, float64_device
+from lightning_ringstrategy.parallel.mismatch import expect_same
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.profiling import Profiling
+from lightning_ringstrategy.strategy import allocator
 from lightning_ringstrategy.strategy.failure import FailureReport
-from lightning_ringstrategy.strategy.internals import Patches
-from lightning_ringstrategy.strategy.launchers import choose_launcher, follow_launcher
-from lightning_ringstrategy.strategy.metrics import NamedLogging
-from lightning_ringstrategy.strategy.profiling import Profiling
-from lightning_ringstrategy.strategy.rank_states import this_rank
-from lightning_ringstrategy.strategy.replay import ReplayedTraining
-from lightning_ringstrategy.strategy.resume import elastic
+from lightning_ringstrategy.strategy.loops.evaluation import UnpaddedEvaluation
+from lightning_ringstrategy.strategy.loops.launchers import choose_launcher, follow_launcher
+from lightning_ringstrategy.strategy.loops.logging import NamedLogging
+from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume.checkpoints import Checkpoints
-from lightning_ringstrategy.strategy.resume.files import default_io
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
-from lightning_ringstrategy.strategy.signals import AgreedSignals, stopped_together
 from lightning_ringstrategy.strategy.training import Training, scaled
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
@@ -204,7 +204,7 @@ class RingStrategy(DDPStrategy):
         assert self.lightning_module is not None
         backend = self._get_process_group_backend()
         elastic.check_launch()
-        connection.open_default_group(
+        groups.open_default_group(
             self.cluster_environment, backend, self._options, self.root_device
         )
         self._end_run()
@@ -213,7 +213,7 @@ class RingStrategy(DDPStrategy):
         exchange = self._exchange(dist.group.WORLD)
         self._failure = FailureReport(patches, trainer)
         follow_launcher(self, exchange)
-        connection.keep_gloo_out(patches)
+        groups.keep_gloo_out(patches)
         # Before the `setup` hooks, which may already ask for the number of batches.
         self._logging = logging = NamedLogging(patches, trainer, exchange)
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
@@ -238,7 +238,7 @@ class RingStrategy(DDPStrategy):
         assert self.lightning_module is not None
         assert self._patches is not None
         module = self.lightning_module
-        exchange = self._exchange(connection.gradient_group(self._options))
+        exchange = self._exchange(groups.gradient_group(self._options))
         _check_agreement(exchange, module.trainer, self._settings)
         if self._keep_freed_memory and self.root_device.type == "cpu":
             allocator.keep_freed_memory()

@@ -9,16 +9,16 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer, SparseAdam
 
-from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.backend.group import RingGroup, current_fault
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.gradients.exchange import Exchange
-from lightning_ringstrategy.gradients.host import Host, find_hosts
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.gradients.sharding import ShardedOptimizer, check_splittable
 from lightning_ringstrategy.options import RingOptions
-from lightning_ringstrategy.strategy.failure import FailureReport, current_fault
-from lightning_ringstrategy.strategy.internals import Patches
+from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.host import Host, find_hosts
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.sharding import ShardedOptimizer, check_splittable
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.failure import FailureReport
 
 _ALL_SAVE = (
     "With shard_optimizer each rank has a part of the optimizer's state. Call save_checkpoint, or "

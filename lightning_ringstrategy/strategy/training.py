@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.gradients.aggregation import Mean
-from lightning_ringstrategy.gradients.exchange import Exchange
-from lightning_ringstrategy.gradients.functional import step_state
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.gradients.synchronizer import Contribution, Synchronizer
-from lightning_ringstrategy.gradients.window import Window
+from lightning_ringstrategy.parallel.aggregation import Mean
+from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.synchronizer import Contribution, Synchronizer
+from lightning_ringstrategy.parallel.window import Window
+from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.alignment import Alignment
-from lightning_ringstrategy.strategy.internals import Patches
 
 
 class _NothingToApply(Exception):

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend import device, device_job, group, staging
+from lightning_ringstrategy.backend import group, staging
+from lightning_ringstrategy.backend.device import job
+from lightning_ringstrategy.backend.device import runtime as device
 
 BUFFER_BYTES = 512
 
@@ -84,7 +86,7 @@ class HostMps(device.Mps):
 
 def install(stand_in, buffer_bytes=BUFFER_BYTES):
     """From now on, this process's CPU tensors are on the stand-in."""
-    device_job.BUFFER_BYTES = buffer_bytes
+    job.BUFFER_BYTES = buffer_bytes
     group.DIRECT_CODES = {}
     staging.locate = lambda tensors: device.locate(tensors) or (stand_in if tensors else None)
     return stand_in

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from collective_checks import data, same, total
 
 from lightning_ringstrategy import RingOptions
-from lightning_ringstrategy.backend.errand import WaitingWarning
-from lightning_ringstrategy.backend.store import open_store
+from lightning_ringstrategy.backend.bootstrap.background_call import WaitingWarning
+from lightning_ringstrategy.backend.bootstrap.store import open_store
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.options import resolve
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_ringstrategy.backend.agreement import check_cards, numbered
+from lightning_ringstrategy.backend.bootstrap.agreement import check_cards, numbered
 from lightning_ringstrategy.errors import MismatchError
 
 CARD = {"protocol": 2, "size": 4, "transport": "auto", "topology": "auto"}

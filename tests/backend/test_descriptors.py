@@ -12,8 +12,8 @@ from collective_checks import blank, data, same
 from ranks import join_ring, outcomes, run
 
 from lightning_ringstrategy import PeerLostError, RingError, _core
-from lightning_ringstrategy.backend.descriptors import enough_descriptors
-from lightning_ringstrategy.backend.store import open_store
+from lightning_ringstrategy.backend.bootstrap.descriptors import enough_descriptors
+from lightning_ringstrategy.backend.bootstrap.store import open_store
 from lightning_ringstrategy.options import RingOptions, resolve
 
 LIMIT = 200

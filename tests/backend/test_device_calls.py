@@ -20,8 +20,8 @@ from test_refused_arguments import REFUSALS
 
 from lightning_ringstrategy import MismatchError, RingError, RingTimeoutError
 from lightning_ringstrategy._core import Operation
-from lightning_ringstrategy.backend import device_conveyor
-from lightning_ringstrategy.backend.device_job import BUFFERS
+from lightning_ringstrategy.backend.device import staging_thread
+from lightning_ringstrategy.backend.device.job import BUFFERS
 from lightning_ringstrategy.backend.staging import ENVELOPE_BYTES, Staging
 from lightning_ringstrategy.backend.work import Works
 
@@ -148,7 +148,7 @@ def copies_overlap_with_the_ring(rank, gpu):
 @case
 def a_pause_that_is_over_before_it_begins(rank, gpu):
     """As when the conveyor's thread loses its core at that moment."""
-    with mock.patch.object(device_conveyor, "_LONGEST_PAUSE", 1e-8):
+    with mock.patch.object(staging_thread, "_LONGEST_PAUSE", 1e-8):
         dist.all_reduce(tensor := data(rank, 3))
     same(tensor, total(SIZE, 3))
 

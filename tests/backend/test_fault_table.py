@@ -27,7 +27,7 @@ from lightning_ringstrategy import (
     RingOptions,
     RingTimeoutError,
 )
-from lightning_ringstrategy.backend import wiring
+from lightning_ringstrategy.backend.bootstrap import wiring
 
 RANKS = 4
 # Beyond the runner's deadline: a test that ends only by this timeout fails as a hang.

@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 
-from lightning_ringstrategy.backend import handover, job_identity
-from lightning_ringstrategy.backend.handover import Handover
-from lightning_ringstrategy.backend.job_identity import identify, is_same_job
-from lightning_ringstrategy.backend.secret import Secret, Source
+from lightning_ringstrategy.backend.bootstrap import handover, job_identity
+from lightning_ringstrategy.backend.bootstrap.handover import Handover
+from lightning_ringstrategy.backend.bootstrap.job_identity import identify, is_same_job
+from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source
 
 SECRET = Secret(b"key", Source.FILE, "")
 SRUN = "SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID={} SLURM_STEP_ID={} train.py"

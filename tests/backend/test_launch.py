@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from lightning_ringstrategy.backend.launch import Launch, launched
+from lightning_ringstrategy.backend.bootstrap.launch_info import LaunchInfo, launched
 
 HAND = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"
 TORCHRUN = "TORCHELASTIC_RUN_ID=none RANK=2 WORLD_SIZE=3 LOCAL_RANK=0"
@@ -44,7 +44,7 @@ def launched_with(variables):
 )
 def test_the_innermost_launcher_gives_the_rank(variables, expected):
     name, rank, size, local_rank = expected
-    assert launched_with(variables) == Launch(
+    assert launched_with(variables) == LaunchInfo(
         launcher=name, rank=rank, world_size=size, local_rank=local_rank
     )
 

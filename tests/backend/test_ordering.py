@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import PeerLostError, RingTimeoutError
-from lightning_ringstrategy.backend import wiring
+from lightning_ringstrategy.backend.bootstrap import wiring
 
 
 def chain(rank):

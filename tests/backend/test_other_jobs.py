@@ -26,8 +26,8 @@ from set_up import (
 )
 
 from lightning_ringstrategy import MismatchError, RingStrategy, _core
-from lightning_ringstrategy.backend import rendezvous
-from lightning_ringstrategy.backend.signed_store import SignedStore
+from lightning_ringstrategy.backend.bootstrap import rendezvous
+from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 
 DIFFERENCES = {
     "secret": (lambda job: os.environ.update(LIGHTNING_RING_SECRET=job * 32), "another secret"),

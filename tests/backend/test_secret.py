@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_ringstrategy.backend import handover, secret
-from lightning_ringstrategy.backend.handover import Handover
-from lightning_ringstrategy.backend.secret import FILE_NAME, Source, find_secret
+from lightning_ringstrategy.backend.bootstrap import handover, secret
+from lightning_ringstrategy.backend.bootstrap.handover import Handover
+from lightning_ringstrategy.backend.bootstrap.secret import FILE_NAME, Source, find_secret
 
 TEXT = "5f" * 32
 

@@ -27,7 +27,7 @@ from set_up import (
 )
 
 from lightning_ringstrategy import RingStrategy, _core
-from lightning_ringstrategy.backend import admission, rendezvous
+from lightning_ringstrategy.backend.bootstrap import admission, rendezvous
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingTimeoutError
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from ranks import free_port, run
 
-from lightning_ringstrategy.backend import store as opening
+from lightning_ringstrategy.backend.bootstrap import store as opening
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
 from lightning_ringstrategy.options import RingOptions, resolve
 

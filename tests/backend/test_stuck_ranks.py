@@ -21,7 +21,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import RingOptions, RingTimeoutError
-from lightning_ringstrategy.backend import stuck_rank, wiring
+from lightning_ringstrategy.backend import stuck_rank
+from lightning_ringstrategy.backend.bootstrap import wiring
 
 BEYOND_THE_WATCHDOG = 20
 long = partial(pytest.param, marks=pytest.mark.long)

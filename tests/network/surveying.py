@@ -12,7 +12,7 @@ import ranks
 from torch.distributed import FileStore
 
 from lightning_ringstrategy import RingOptions
-from lightning_ringstrategy.backend.survey import survey
+from lightning_ringstrategy.backend.bootstrap.survey import survey
 from lightning_ringstrategy.options import resolve
 
 

@@ -10,7 +10,7 @@ from programs import ROOT
 from ranks import join_ring
 
 from lightning_ringstrategy import PeerLostError, RingError, RingOptions
-from lightning_ringstrategy.backend.survey.search import Search
+from lightning_ringstrategy.backend.bootstrap.survey.search import Search
 
 
 @pytest.fixture

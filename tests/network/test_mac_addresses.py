@@ -1,7 +1,7 @@
 """Plans the survey on the interfaces that a Mac lists."""
 
-from lightning_ringstrategy.backend.interfaces import Address, offered
-from lightning_ringstrategy.backend.survey.attempts import Host, Planner
+from lightning_ringstrategy.backend.bootstrap.interfaces import Address, offered
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import Host, Planner
 
 APPLES_OWN = ["anpi0", "anpi1", "ap1", "awdl0", "llw0", "utun0", "utun1", "utun2", "utun3"]
 THUNDERBOLT = ["en2", "en3"]

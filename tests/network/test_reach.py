@@ -17,9 +17,9 @@ from ranks import join_ring
 from set_up import PATIENT, failure, sum_and_leave, wait_until
 
 from lightning_ringstrategy import MismatchError, RingStrategy
-from lightning_ringstrategy.backend import rendezvous
-from lightning_ringstrategy.backend.secret import FILE_NAME
-from lightning_ringstrategy.backend.tunnels import is_tunnel
+from lightning_ringstrategy.backend.bootstrap import rendezvous
+from lightning_ringstrategy.backend.bootstrap.secret import FILE_NAME
+from lightning_ringstrategy.backend.bootstrap.tunnels import is_tunnel
 
 
 @pytest.fixture
@@ -88,9 +88,10 @@ if os.environ.get("LOCAL_RANK") == "1":
     time.sleep(2)  # a slow import
 import lightning.pytorch as pl, psutil
 from lightning.pytorch.demos.boring_classes import BoringModel
-from lightning_ringstrategy.backend import errand, handover
+from lightning_ringstrategy.backend.bootstrap import background_call
+from lightning_ringstrategy.backend.bootstrap import handover
 
-errand._FIRST_WARNING_SECONDS = 1
+background_call._FIRST_WARNING_SECONDS = 1
 assert not [name for name in os.environ if name.startswith("_LIGHTNING_RING")]
 
 class Model(BoringModel):

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from lightning_ringstrategy.backend.interfaces import Address
-from lightning_ringstrategy.backend.survey import order
-from lightning_ringstrategy.backend.survey.attempts import Host
-from lightning_ringstrategy.backend.survey.search import FIRST_WAIT, _waits
+from lightning_ringstrategy.backend.bootstrap.interfaces import Address
+from lightning_ringstrategy.backend.bootstrap.survey import order
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import Host
+from lightning_ringstrategy.backend.bootstrap.survey.search import FIRST_WAIT, _waits
 
 
 def make_hosts(count, cabling=()):

@@ -12,9 +12,9 @@ import pytest
 import surveying
 
 from lightning_ringstrategy import PeerLostError, RingError
-from lightning_ringstrategy.backend.survey import Attempt, NoRingError, Outcome, board
-from lightning_ringstrategy.backend.survey.attempts import cables, choose
-from lightning_ringstrategy.backend.survey.probes import Prober
+from lightning_ringstrategy.backend.bootstrap.survey import Attempt, NoRingError, Outcome, board
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import cables, choose
+from lightning_ringstrategy.backend.bootstrap.survey.probes import Prober
 
 MBIT = 125_000
 

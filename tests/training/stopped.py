@@ -19,7 +19,7 @@ from resuming import Job, Learner, Samples
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import EmergencyCheckpoint
-from lightning_ringstrategy.strategy import deadlines
+from lightning_ringstrategy.launch import deadlines
 
 STEP, STEPS = 3, 12
 GRACE, SLOW = 1, 2

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import LossAggregation, LossOnly, RingError, all_gather, all_sum
-from lightning_ringstrategy.gradients.aggregation import Samples
-from lightning_ringstrategy.gradients.exchange import Exchange
+from lightning_ringstrategy.parallel.aggregation import Samples
+from lightning_ringstrategy.parallel.exchange import Exchange
 
 
 def batches(rank, count=4, dtype=torch.float64):

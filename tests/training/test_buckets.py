@@ -7,8 +7,8 @@ from fitting import Regression, loader, make_trainer, ring
 from torch import nn
 
 from lightning_ringstrategy.backend.group import RingGroup
-from lightning_ringstrategy.gradients.plan import plan_buckets
-from lightning_ringstrategy.gradients.reducer import exclusive
+from lightning_ringstrategy.parallel.plan import plan_buckets
+from lightning_ringstrategy.parallel.reducer import exclusive
 
 
 def plan(sizes, cap):

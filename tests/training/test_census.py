@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_ringstrategy.gradients.census import Census
+from lightning_ringstrategy.parallel.tensor_cache import TensorCache
 
 
 def change(root, draw):
@@ -31,7 +31,7 @@ def change(root, draw):
 @pytest.mark.parametrize("kind", ["parameters", "buffers"])
 def test_it_follows_every_change_to_a_module(kind, seed):
     draw, root = random.Random(seed), nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
-    census = Census(root, kind)
+    census = TensorCache(root, kind)
     for _ in range(200):
         change(root, draw)
         named = census.named()
@@ -43,5 +43,5 @@ def test_it_follows_every_change_to_a_module(kind, seed):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_it_takes_a_scripted_module():
     root = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(1, 1))))
-    census = Census(root, "parameters")
+    census = TensorCache(root, "parameters")
     assert list(census.named()) == list(census.named()) == ["0.0.weight", "0.0.bias"]

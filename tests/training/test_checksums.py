@@ -13,7 +13,7 @@ import ranks
 import torch
 from fitting import Regression, flat, loader, make_trainer
 
-from lightning_ringstrategy.strategy.resume.checksums import damage
+from lightning_ringstrategy.checkpoint.checksums import damage
 
 STAGES = "fit", "validate", "test", "predict"
 

@@ -18,9 +18,9 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_ringstrategy import EmergencyCheckpoint, LossOnly, MismatchError
-from lightning_ringstrategy.gradients import messages
-from lightning_ringstrategy.gradients.exchange import Exchange
-from lightning_ringstrategy.gradients.messages import pack, unpack, user_object
+from lightning_ringstrategy.parallel import messages
+from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.messages import pack, unpack, user_object
 
 
 def test_data_arrives_as_it_was_sent():

@@ -16,7 +16,7 @@ from sharded import CASES, Model, assert_identical, outcome, train
 from torch import nn
 
 from lightning_ringstrategy import MismatchError
-from lightning_ringstrategy.gradients import shares
+from lightning_ringstrategy.parallel import state_split
 
 
 def compare(rank, size, names, options):
@@ -94,7 +94,7 @@ def test_other_ways_to_carry_gradients(options):
 
 
 def on_both(rank, case):
-    shares._GRAIN = shares._SMALLEST_CUT = 2  # these models are tiny
+    state_split._GRAIN = state_split._SMALLEST_CUT = 2  # these models are tiny
     return [on_ranks(rank, case(), options={"shard_optimizer": on})[0] for on in (True, False)]
 
 
@@ -194,7 +194,7 @@ SIZES = {
 @pytest.mark.parametrize("count", [2, 3, 4, 8])
 @pytest.mark.parametrize("model", SIZES)
 def test_shares_are_even(model, count):
-    bounds = torch.tensor(shares.divide(SIZES[model], [0] * count, cut=True))
+    bounds = torch.tensor(state_split.divide(SIZES[model], [0] * count, cut=True))
     pieces = bounds.diff()
     assert pieces.min() >= 0
     assert not bounds[:, 0].any()

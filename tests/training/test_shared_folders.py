@@ -25,7 +25,7 @@ from torch.nn import Linear
 from torch.utils.data import DistributedSampler
 
 from lightning_ringstrategy import EmergencyCheckpoint
-from lightning_ringstrategy.strategy.resume.files import write_whole
+from lightning_ringstrategy.checkpoint.files import write_whole
 
 KEY = "lightning_ringstrategy"
 VERSION_1 = Path(__file__).with_name("checkpoints") / "version-1.ckpt"

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_ringstrategy import EmergencyCheckpoint, PeerLostError
-from lightning_ringstrategy.strategy import signals
+from lightning_ringstrategy.launch import signals
 
 LONG = pytest.mark.long
 TERM, INT = signal.SIGTERM, signal.SIGINT

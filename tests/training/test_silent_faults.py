@@ -11,8 +11,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_ringstrategy import LossOnly, MismatchError
-from lightning_ringstrategy.gradients.agreement import at_fault
-from lightning_ringstrategy.gradients.fingerprint import condense, fingerprint
+from lightning_ringstrategy.parallel.fingerprint import condense, fingerprint
+from lightning_ringstrategy.parallel.mismatch import at_fault
 
 RANKS = 4
 

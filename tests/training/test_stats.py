@@ -17,9 +17,9 @@ from profiled import SMALL_BYTES, Notebook, Sleeper, Wide, fit, inside, named, r
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_ringstrategy import LossOnly, MismatchError, RingStrategy
-from lightning_ringstrategy.strategy.profiling.figures import Tally
-from lightning_ringstrategy.strategy.profiling.recording import Timings
-from lightning_ringstrategy.strategy.profiling.summary import Setting, summarize
+from lightning_ringstrategy.profiling.figures import Tally
+from lightning_ringstrategy.profiling.recording import Timings
+from lightning_ringstrategy.profiling.summary import Setting, summarize
 
 WORK = 0.04  # seconds a step
 
@@ -303,13 +303,18 @@ def test_only_a_steady_lag_is_blamed(works, expected):
         ({"dtype": torch.float64}, {}, "this run: try a larger batch"),
         ({"local_sgd": True}, {}, "this run: try a larger average_every"),
         ({}, {"payload": 100}, "by its latency"),
-        ({"uses_tcp": False}, {}, "averaging takes 50% of a step"),
+        ({"crosses_network": False}, {}, "averaging takes 50% of a step"),
         ({}, {"transfer": 5}, "does not limit"),
         ({}, {"transfer": 5, "works": [(100, 200), (200, 100)] * 5}, "even out the batches"),
     ],
 )
 def test_the_advice_is_what_can_help(setting, traffic, advice):
-    usual = {"uses_tcp": True, "tcp_within_host": False, "compression": None, "local_sgd": False}
+    usual = {
+        "crosses_network": True,
+        "tcp_within_host": False,
+        "compression": None,
+        "local_sgd": False,
+    }
     setting = Setting(hosts="ab", **{**usual, "dtype": torch.float32, **setting})
     tally = tally_of(**{"works": [(100, 100)] * 10, "transfer": 100, **traffic})
     assert advice in summarize(tally, setting)

@@ -13,10 +13,9 @@ import torch.distributed as dist
 from fitting import Regression
 from profiled import Sleeper, Wide, fit, inside, listening, named, read_trace
 
-from lightning_ringstrategy import PeerLostError
-from lightning_ringstrategy.strategy import profiling
-from lightning_ringstrategy.strategy.profiling import clocks, trace
-from lightning_ringstrategy.strategy.profiling.recording import EVENT, Recording
+from lightning_ringstrategy import PeerLostError, profiling
+from lightning_ringstrategy.profiling import clocks, trace
+from lightning_ringstrategy.profiling.recording import EVENT, Recording
 
 STEPS = 8
 AHEAD, RATE = 3600 * 10**9, 1.05  # a clock an hour ahead, and far faster than any real one

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ringstrategy import MismatchError, PeerLostError, RingTimeoutError
-from lightning_ringstrategy.backend import wiring
+from lightning_ringstrategy.backend.bootstrap import wiring
 
 RANKS = 4
 LONG = pytest.mark.long

@@ -11,8 +11,8 @@ import torch
 from fitting import Regression
 from omegaconf import OmegaConf
 
-from lightning_ringstrategy.strategy.resume.command import Command
-from lightning_ringstrategy.strategy.resume.job import Job
+from lightning_ringstrategy.checkpoint.command import Command
+from lightning_ringstrategy.checkpoint.job import Job
 
 
 @pytest.fixture

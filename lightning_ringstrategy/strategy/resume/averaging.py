@@ -7,11 +7,11 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import WeightAveraging
 
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.patches import Patches
 
 
 class Swaps:
-    def __init__(self, patches: internals.Patches, trainer: pl.Trainer) -> None:
+    def __init__(self, patches: Patches, trainer: pl.Trainer) -> None:
         self._module = trainer.lightning_module
         self._swapped: set[WeightAveraging] = set()
         averaging = [x for x in trainer.callbacks if isinstance(x, WeightAveraging)]  # type: ignore[attr-defined]

@@ -10,26 +10,26 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_ringstrategy.backend.group import current_fault
+from lightning_ringstrategy.checkpoint.command import Command
+from lightning_ringstrategy.checkpoint.emergency import emergency_of
+from lightning_ringstrategy.checkpoint.folder import Folder
+from lightning_ringstrategy.checkpoint.format import KEY, Entry, name_job
+from lightning_ringstrategy.checkpoint.job import Job
+from lightning_ringstrategy.checkpoint.saving import Standing, together
 from lightning_ringstrategy.errors import MismatchError, RingError, summary
-from lightning_ringstrategy.gradients.exchange import Exchange
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.failure import current_fault
-from lightning_ringstrategy.strategy.metrics import NamedLogging
-from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.launch.signals import stopped_together
+from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops.logging import NamedLogging
+from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume.averaging import Swaps
-from lightning_ringstrategy.strategy.resume.command import Command
-from lightning_ringstrategy.strategy.resume.emergency import emergency_of
 from lightning_ringstrategy.strategy.resume.exact import ExactResume
-from lightning_ringstrategy.strategy.resume.folder import Folder
-from lightning_ringstrategy.strategy.resume.format import KEY, Entry, name_job
-from lightning_ringstrategy.strategy.resume.job import Job
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.ownership import Ownership
 from lightning_ringstrategy.strategy.resume.rescue import Rescue
-from lightning_ringstrategy.strategy.resume.saving import Standing, together
-from lightning_ringstrategy.strategy.signals import stopped_together
 from lightning_ringstrategy.strategy.training import Training
 
 _SHARDED = (
@@ -58,7 +58,7 @@ class Checkpoints:
 
     def start_run(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         exchange: Exchange,
         replay: ReplayedTraining,
@@ -69,7 +69,7 @@ class Checkpoints:
 
     def start_fit(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         replicas: Replicas,
         settings: TrainingSettings,
@@ -159,7 +159,7 @@ class Checkpoints:
         entry = fit.rescue.go_back()
         if isinstance(entry, str):
             return entry
-        with internals.Patches() as patches:
+        with Patches() as patches:
             # The strategy's own would first ask the other ranks.
             module = trainer.lightning_module
             patches.set(trainer.strategy, "lightning_module_state_dict", module.state_dict)

@@ -13,19 +13,20 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_info, rank_zero_warn
 
-from lightning_ringstrategy.gradients.agreement import name_ranks
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.gradients.synchronizer import Synchronizer
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.checkpoint.format import Entry, Part, entry_of
+from lightning_ringstrategy.checkpoint.saving import Standing
+from lightning_ringstrategy.parallel.mismatch import name_ranks
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.synchronizer import Synchronizer
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.resume import logged
-from lightning_ringstrategy.strategy.resume.format import Entry, Part, entry_of
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.resume.marks import Mark, Marks, restore_buffers
 from lightning_ringstrategy.strategy.resume.order import excuse_empty_epoch, save_after_module
-from lightning_ringstrategy.strategy.resume.place import Place, Stage
+from lightning_ringstrategy.strategy.resume.place import LoopPosition, Stage
 from lightning_ringstrategy.strategy.resume.reentry import Reentry
-from lightning_ringstrategy.strategy.resume.saving import Standing
 
 
 class ExactResume:
@@ -33,7 +34,7 @@ class ExactResume:
 
     def __init__(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         replicas: Replicas,
         synchronizer: Synchronizer,
@@ -47,13 +48,13 @@ class ExactResume:
         self._settings = settings
         # To the copies that other hosts keep of a sharded run's checkpoints.
         self._lends_buffers = settings.shard_optimizer and self._exchange.rank == 0
-        self._for_epoch = patches.enter_context(internals.Patches())
+        self._for_epoch = patches.enter_context(Patches())
         self.loaders, self.generators = loaders, loaders.generators
         self.marks = Marks(patches, trainer, self.loaders, self.generators)
         self.inherited: Entry | None = None  # the loaded one, until this run has a mark
         self._waiting_sums: dict[str, Any] = {}
         self._pending: _Resumed | None = None
-        self._entering: Place | None = None
+        self._entering: LoopPosition | None = None
         self._running = False
         save_after_module(patches, trainer)
         loop = trainer.fit_loop
@@ -98,7 +99,7 @@ class ExactResume:
         self.marks.start()
         if resumed := self._pending:
             self._restore(resumed)
-        with internals.Patches() as patches:
+        with Patches() as patches:
             patches.set(self, "_running", True)
             run()
 
@@ -195,8 +196,8 @@ class ExactResume:
             self.inherited = None
 
 
-def _in_epoch(trainer: pl.Trainer, epoch: int) -> internals.Patches:
-    patches = internals.Patches()
+def _in_epoch(trainer: pl.Trainer, epoch: int) -> Patches:
+    patches = Patches()
     for counter in "processed", "completed":
         patches.set(trainer.fit_loop.epoch_progress.current, counter, epoch)
     return patches
@@ -207,7 +208,7 @@ class _Resumed:
 
     def __init__(self, entry: Entry, rank: int, size: int) -> None:
         self.entry = entry
-        self.place = Place(**entry["place"])
+        self.place = LoopPosition(**entry["place"])
         self._size = size
         parts: list[Part | None] = entry["ranks"]
         self.reference = next(part for part in parts if part)

@@ -14,11 +14,12 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.checkpoint.format import Part, is_plain
+from lightning_ringstrategy.checkpoint.randomness import Generators, State
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume import samplers
-from lightning_ringstrategy.strategy.resume.format import Part, is_plain
-from lightning_ringstrategy.strategy.resume.randomness import Generators, State
 
 Opening = dict[str, Any]
 
@@ -26,14 +27,14 @@ Opening = dict[str, Any]
 class Loaders:
     def __init__(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         replay: ReplayedTraining,
     ) -> None:
         self._replay = replay
         self._loop = loop = trainer.fit_loop
         self.generators = Generators(trainer.strategy.root_device)
-        self._watched = patches.enter_context(internals.Patches())
+        self._watched = patches.enter_context(Patches())
         self._made: State = {}
         self._ahead: Part | None = None  # from before the batch that the fetcher holds ready
         self._redrawing = False
@@ -84,7 +85,7 @@ class Loaders:
         for loader, state in zip(self.all, part["loaders"], strict=True):
             if state is not None and samplers.is_stateful(loader):
                 loader.load_state_dict(deepcopy(state))
-        with internals.Patches() as patches:
+        with Patches() as patches:
             patches.set(self, "_redrawing", True)
             patches.set(fetcher, "prefetch_batches", 0)
             self.generators.restore(opening["opened"])
@@ -172,7 +173,7 @@ class Loaders:
             return opened
 
         self._made = self.generators.capture()
-        with internals.Patches() as patches:
+        with Patches() as patches:
             patches.set(internals.Fetcher, "__iter__", open_and_note)
             set_up()
 

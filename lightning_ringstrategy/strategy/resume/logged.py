@@ -6,8 +6,9 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import Tensor
 
-from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.resume.place import Place
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.resume.place import LoopPosition
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step")
 
@@ -26,7 +27,7 @@ def capture(trainer: pl.Trainer, waiting: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore(
-    patches: internals.Patches, trainer: pl.Trainer, state: dict[str, Any], place: Place
+    patches: Patches, trainer: pl.Trainer, state: dict[str, Any], place: LoopPosition
 ) -> dict[str, Any]:
     """`patches` are to last until the epoch ends.
 

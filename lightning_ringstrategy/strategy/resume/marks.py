@@ -11,16 +11,16 @@ from typing import Any, Protocol
 import lightning.pytorch as pl
 from torch import Tensor
 
-from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.resume.format import Part
+from lightning_ringstrategy.checkpoint.format import Part
+from lightning_ringstrategy.checkpoint.randomness import Generators
+from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.resume.loaders import Loaders
-from lightning_ringstrategy.strategy.resume.place import Place, Stage
-from lightning_ringstrategy.strategy.resume.randomness import Generators
+from lightning_ringstrategy.strategy.resume.place import LoopPosition, Stage
 
 
 @dataclass(frozen=True)
 class Mark:
-    place: Place
+    place: LoopPosition
     own: Part
     buffers: dict[str, Tensor]  # copies, if a later batch may come before the next mark
 
@@ -39,7 +39,7 @@ class Watcher(Protocol):
 class Marks:
     def __init__(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         loaders: Loaders,
         generators: Generators,
@@ -76,7 +76,7 @@ class Marks:
         self._closed = True
         self._pass(stage)
 
-    def adopt(self, place: Place, own: Part) -> None:
+    def adopt(self, place: LoopPosition, own: Part) -> None:
         """An earlier run's mark, for a point at which this run's loaders are not open."""
         self.latest = Mark(place, own, self._copy_buffers())
 
@@ -121,7 +121,7 @@ class Marks:
     def _end_batch(self, on_advance_end: Callable[[Any], None], fetcher: Any) -> None:
         self._validated = self._extra_validation = False
         if self._trainer.should_stop:
-            with internals.Patches() as patches:
+            with Patches() as patches:
                 patches.set(self._trainer, "should_stop", False)
                 self._extra_validation = not self._loop._should_check_val_fx(fetcher)
         logger_step = self._loop._batches_that_stepped
@@ -161,7 +161,7 @@ class Marks:
             self.watcher.passed()
 
     def _mark(self, stage: Stage, *, anew: bool = True) -> None:
-        place = Place.of(self._trainer, self.epoch, stage)
+        place = LoopPosition.of(self._trainer, self.epoch, stage)
         if self.latest and (self._extra_validation or not anew):
             self.latest = replace(self.latest, place=place)
         elif position := self._loaders.position():

@@ -10,10 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ringstrategy.errors import RingError, summary
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
 
 
-def save_after_module(patches: internals.Patches, trainer: pl.Trainer) -> None:
+def save_after_module(patches: Patches, trainer: pl.Trainer) -> None:
     """As Lightning does at an epoch's end.
 
     Otherwise what the module does in that hook, such as an average of the weights, is missing from
@@ -38,7 +39,7 @@ def save_after_module(patches: internals.Patches, trainer: pl.Trainer) -> None:
             patches.wrap(callback, hook, put_off)
 
 
-def excuse_empty_epoch(patches: internals.Patches, trainer: pl.Trainer) -> None:
+def excuse_empty_epoch(patches: Patches, trainer: pl.Trainer) -> None:
     """For an epoch that was resumed after its last batch, whose end Lightning would leave out.
 
     A hook that sums up a list of the epoch's outputs finds it empty, and would fail every restart.

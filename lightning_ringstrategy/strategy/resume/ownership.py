@@ -13,17 +13,17 @@ from fsspec.core import url_to_fs
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_ringstrategy.gradients.exchange import Exchange
-from lightning_ringstrategy.strategy.internals import Patches
-from lightning_ringstrategy.strategy.resume import files, newest, optimizers
-from lightning_ringstrategy.strategy.resume.checksums import load_whole
-from lightning_ringstrategy.strategy.resume.command import Command
-from lightning_ringstrategy.strategy.resume.emergency import emergency_of
-from lightning_ringstrategy.strategy.resume.folder import Folder
-from lightning_ringstrategy.strategy.resume.format import job_record
-from lightning_ringstrategy.strategy.resume.header import Header, read_header
-from lightning_ringstrategy.strategy.resume.job import OPTIMIZER, VARIABLE, Job
-from lightning_ringstrategy.strategy.resume.locations import Location, locations, requeued
+from lightning_ringstrategy.checkpoint import files, newest, optimizers
+from lightning_ringstrategy.checkpoint.checksums import load_whole
+from lightning_ringstrategy.checkpoint.command import Command
+from lightning_ringstrategy.checkpoint.emergency import emergency_of
+from lightning_ringstrategy.checkpoint.folder import Folder
+from lightning_ringstrategy.checkpoint.format import job_record
+from lightning_ringstrategy.checkpoint.header import Header, read_header
+from lightning_ringstrategy.checkpoint.job import OPTIMIZER, VARIABLE, Job
+from lightning_ringstrategy.checkpoint.locations import Location, locations, requeued
+from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.patches import Patches
 
 _SEARCHES = "last", "hpc"
 

@@ -18,7 +18,7 @@ class Stage(IntEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class LoopPosition:
     step: int  # Lightning's global_step
     epoch: int
     batch: int  # how many of this epoch are done
@@ -28,7 +28,7 @@ class Place:
     stage: int
 
     @classmethod
-    def of(cls, trainer: pl.Trainer, epoch: int, stage: Stage) -> "Place":
+    def of(cls, trainer: pl.Trainer, epoch: int, stage: Stage) -> "LoopPosition":
         loop = trainer.fit_loop.epoch_loop
         return cls(
             step=loop.global_step,

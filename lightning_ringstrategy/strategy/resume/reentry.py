@@ -8,13 +8,14 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DistributedSampler
 
-from lightning_ringstrategy.gradients.exchange import Exchange
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.checkpoint.format import Part
+from lightning_ringstrategy.checkpoint.randomness import Generators
+from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.resume import samplers
-from lightning_ringstrategy.strategy.resume.format import Part
 from lightning_ringstrategy.strategy.resume.loaders import Loaders, Opening
-from lightning_ringstrategy.strategy.resume.place import Place, Stage
-from lightning_ringstrategy.strategy.resume.randomness import Generators
+from lightning_ringstrategy.strategy.resume.place import LoopPosition, Stage
 
 
 class Reentry:
@@ -22,7 +23,7 @@ class Reentry:
 
     def __init__(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         exchange: Exchange,
         loaders: Loaders,
@@ -34,7 +35,7 @@ class Reentry:
         self._loaders = loaders
         self._generators = generators
 
-    def enter(self, place: Place, own: Part | None, reference: Part) -> Place:
+    def enter(self, place: LoopPosition, own: Part | None, reference: Part) -> LoopPosition:
         """`own` is None unless every rank has its part. Returns the place to go on from."""
         loaders = self._loaders.all
         shapes = [samplers.shape_of(loader) for loader in loaders]
@@ -80,8 +81,8 @@ class Reentry:
             self._loaders.reopen(part, skip=False)
 
     def _start_anew(
-        self, place: Place, part: Part, shapes: list[samplers.Shape]
-    ) -> tuple[Place, Part]:
+        self, place: LoopPosition, part: Part, shapes: list[samplers.Shape]
+    ) -> tuple[LoopPosition, Part]:
         """Opens the epoch a second time, with what is left of it if that can be told."""
         old, now = part["opening"], self._generators.capture()
         countable = len(old["shapes"]) == len(shapes) and all(
@@ -114,7 +115,7 @@ class Reentry:
         states = [None] * len(shapes)
         return place, {"opening": opening, "taken": place.batch, "loaders": states, "random": now}
 
-    def _deal(self, opening: Opening, place: Place) -> int:
+    def _deal(self, opening: Opening, place: LoopPosition) -> int:
         """Gives each loader its share of what is left. Returns the epoch's length in batches."""
         combined: Any = self._trainer.fit_loop._combined_loader
         lengths = []
@@ -148,7 +149,7 @@ class Reentry:
                 self._patches.set(trainer, "val_check_batch", max(1, int(length * share)))
         fetcher.length, fetcher.done = length, fetcher.fetched >= length
 
-    def _end_early(self, place: Place) -> Place:
+    def _end_early(self, place: LoopPosition) -> LoopPosition:
         """No whole batch is left, so the one before the checkpoint turns out to be the last."""
         self._resize_epoch(place.batch)
         self._trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", False)
@@ -162,7 +163,7 @@ def _global_batch(shape: samplers.Shape) -> int:
     return int(shape["batch_size"] * shape["ranks"])
 
 
-def _warn(place: Place, reason: str) -> None:
+def _warn(place: LoopPosition, reason: str) -> None:
     rank_zero_warn(
         f"The training data starts again from the beginning of epoch {place.epoch}, so the samples "
         f"of its first {place.batch} batches will repeat, and if it has a length, as many at its "

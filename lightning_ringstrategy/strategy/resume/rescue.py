@@ -6,16 +6,16 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_ringstrategy.backend.group import current_fault
+from lightning_ringstrategy.checkpoint.format import Entry
+from lightning_ringstrategy.checkpoint.resume_copies import Mirror
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.gradients.replicas import Replicas
-from lightning_ringstrategy.gradients.settings import TrainingSettings
-from lightning_ringstrategy.strategy import internals
-from lightning_ringstrategy.strategy.failure import current_fault
-from lightning_ringstrategy.strategy.replay import ReplayedTraining
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume.exact import ExactResume
-from lightning_ringstrategy.strategy.resume.format import Entry
 from lightning_ringstrategy.strategy.resume.marks import Mark
-from lightning_ringstrategy.strategy.resume.mirror import Mirror
 from lightning_ringstrategy.strategy.resume.rollback import Rollback
 
 
@@ -24,7 +24,7 @@ class Rescue:
 
     def __init__(
         self,
-        patches: internals.Patches,
+        patches: Patches,
         trainer: pl.Trainer,
         resume: ExactResume,
         replicas: Replicas,

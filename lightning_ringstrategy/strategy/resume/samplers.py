@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lightning_ringstrategy.strategy import internals
+from lightning_ringstrategy.strategy.loops import internals
 
 Shape = dict[str, Any]
 

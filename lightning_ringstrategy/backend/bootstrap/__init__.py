@@ -1,0 +1,1 @@
+"""Set-up: the store, the rendezvous, and finding the way between hosts."""

@@ -1,0 +1,316 @@
+"""Ranks meet through the c10d store, and each leaves with every rank's card.
+
+Anyone may read or write the store, so every value is signed with the job's secret. Keys also
+outlive a process group. Rank 0 therefore names each meeting afresh, and a rank believes only a
+roster that holds the random mark on its own card. A process counts as present only while it is
+seen to advance a counter.
+
+    meeting                    rank 0's notice: the meeting's name, and which job it is for
+    arrivals                   the marks of those who wait
+    <meeting>/card/<mark>      a claim to a seat
+    <meeting>/roster           the claims that rank 0 has taken
+    <meeting>/read/<mark>      that process has the roster
+    alive/<index>              a sign of life, for naming the absent
+"""
+
+import math
+import secrets
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch.distributed import DistError, Store, is_initialized
+
+from lightning_ringstrategy.backend.bootstrap import other_jobs, roster
+from lightning_ringstrategy.backend.bootstrap.admission import Admission
+from lightning_ringstrategy.backend.bootstrap.agreement import Card as Card
+from lightning_ringstrategy.backend.bootstrap.agreement import labels, numbered
+from lightning_ringstrategy.backend.bootstrap.background_call import (
+    BackgroundCall,
+    WaitingWarning,
+    warning_delay,
+)
+from lightning_ringstrategy.backend.bootstrap.job_identity import identify, is_same_job
+from lightning_ringstrategy.backend.bootstrap.roll_call import RollCall
+from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source
+from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
+from lightning_ringstrategy.backend.bootstrap.store import (
+    endpoint,
+    is_served_here,
+    root,
+    served_by_rank_0,
+)
+from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError
+
+# How long rank 0 waits for the others to read the roster.
+_READ_SECONDS = 5.0
+# How long past `timeout` a store may take to answer.
+_STORE_SECONDS = 2.0
+# How long a rank bears with another job's notice, and with its own job's full roster.
+_OTHER_JOB_SECONDS, _SURPLUS_SECONDS = 2.0, 10.0
+# How long rank 0 keeps a seat for which only a host without its secret file has come.
+_NO_SECRET_SECONDS = 30.0
+
+# The notice again, where every prefix of the store finds it. Only the process that serves the store
+# writes it, so it is never a dead job's.
+_OWNER = "ring/owner"
+
+
+def meet(
+    store: Store,
+    card: Card,
+    *,
+    secret: Secret,
+    rank: int,
+    members: Sequence[int],
+    timeout: timedelta,
+    check: Callable[[list[Card]], None],
+    watch: Callable[[], None],
+) -> tuple[bytes, list[Card]]:
+    """Returns the group's secret token and the cards by rank. `members` are the global ranks.
+
+    `check` raises if the cards do not make a group, and `watch` if there is no point in waiting.
+    """
+    seconds = timeout.total_seconds()
+    card = {**card, "mark": secrets.token_hex(16), "seat": roster.seat(rank, members)}
+    visit = _Visit(store, secret, card, members, seconds)
+
+    def watch_and_warn() -> None:
+        watch()
+        visit.warn_if_due()
+
+    # The store's calls ignore Ctrl-C, and never return if its host freezes or drops off.
+    with BackgroundCall(visit.run) as errand:
+        if not errand.ends_by(seconds + _STORE_SECONDS, watch_and_warn):
+            raise silent_store(labels([card["seat"]]))
+        cards = errand.result()
+    if rank == 0:
+        with BackgroundCall(partial(visit.await_readers, cards)) as lingering:
+            lingering.ends_by(_READ_SECONDS)
+    roster.check_roster(cards)
+    check(cards)
+    return secret.derive(f"token {cards[0]['mark']}")[:16], cards
+
+
+def silent_store(who: str) -> PeerLostError:
+    return PeerLostError(
+        f"{who} gets no answer from the store during set-up.\n"
+        "Rank 0 usually hosts it. Either its host is frozen or cut off, or the path "
+        "drops large packets: check the MTU.",
+        [0],
+    )
+
+
+class _Visit:
+    """One process's part in a meeting."""
+
+    def __init__(
+        self, store: Store, secret: Secret, card: Card, members: Sequence[int], seconds: float
+    ) -> None:
+        self._plain_store, self._store = store, SignedStore(store, secret.key)
+        self._root = SignedStore(root(store), secret.key)
+        self._secret, self._card, self._members, self._seconds = secret, card, members, seconds
+        self._index: int = card["seat"]["index"]
+        self._who = labels([card["seat"]])
+        # A fresh secret, or a default group that has met, already proves the job.
+        proven = is_initialized() or secret.source is Source.LAUNCHER
+        self._job = None if proven else identify(secret, members[self._index])
+        self._roll = RollCall(self._store, self._index, members, self._job)
+        self._start = time.monotonic()
+        self._roll_call_seconds = min(0.5, seconds / 8)
+        self._round_trip = math.inf
+        self._meetings: dict[str, bool] = {}  # the others' that it has seen, and if they are open
+        self._own_meeting = secrets.token_hex(8) if self._index == 0 else None
+        self._advice = ""
+        self._warned: set[str] = set()
+        self._obstacle: tuple[str, float, object] | None = None  # its text, first time and record
+
+    def run(self, abandoned: threading.Event) -> list[Card]:
+        try:
+            return self._host(abandoned) if self._own_meeting else self._attend(abandoned)
+        except DistError as error:
+            raise self._store_lost(error) from error
+
+    def warn_if_due(self) -> None:
+        # Before the first roll call is answered, it is the store's host that is awaited.
+        absent = self._absent() if self._roll.called else [0]
+        advice = self._explanation()
+        delay = warning_delay(self._seconds, starting=not advice and self._roll.started(absent))
+        if absent and advice not in self._warned and time.monotonic() - self._start >= delay:
+            self._warned.add(advice)
+            message = (
+                f"{self._who} is waiting at set-up for {numbered(absent)}, "
+                f"for up to {self._seconds:g} s. {advice}"
+            )
+            warnings.warn(message.rstrip(), WaitingWarning, stacklevel=1)
+
+    def await_readers(self, cards: list[Card], abandoned: threading.Event) -> None:
+        """The store may die with rank 0, which therefore stays until the others have the roster."""
+        meeting, start = self._own_meeting, time.monotonic()
+        if any(self._meetings.values()):  # a rival rank 0's roster may be the one that they read
+            abandoned.wait(self._roll_call_seconds)
+            return
+        unread = [card["mark"] for card in cards if card["mark"] != self._card["mark"]]
+        with suppress(DistError):
+            while unread := [m for m in unread if not self._store.get(f"{meeting}/read/{m}")]:
+                if abandoned.wait(_pause(time.monotonic() - start)):
+                    return
+                self._store.put(f"{meeting}/roster", cards)  # in case it has been overwritten
+
+    def _host(self, abandoned: threading.Event) -> list[Card]:
+        """Where two processes claim rank 0, each holds a meeting and comes to the other's."""
+        meeting = self._own_meeting
+        admission = Admission(self._store, f"{meeting}/card", self._card)
+        owns_store = not is_initialized() and is_served_here(self._plain_store)
+        for pulse, is_roll_call in self._polls(abandoned):
+            if cards := self._claim(pulse, is_roll_call):
+                return cards
+            notice = {"name": meeting, "job": self._job, "pulse": pulse}
+            self._store.put("meeting", notice)
+            if owns_store:
+                self._root.put(_OWNER, notice)
+            if cards := admission.admit():
+                break
+            if is_roll_call and (lacking := self._lacking_the_secret()):
+                cards = admission.close(
+                    no_secret=[lacking, other_jobs.unshared(lacking, self._secret)]
+                )
+                break
+        else:
+            absent = [self._members[index] for index in admission.empty_seats()]
+            lateness = {"ranks": absent, "seconds": self._seconds, "advice": self._explanation()}
+            cards = admission.close(absent=lateness if absent else None)
+        self._store.clear("arrivals")
+        self._store.put(f"{meeting}/roster", cards)
+        return cards
+
+    def _attend(self, abandoned: threading.Event) -> list[Card]:
+        self._store.append("arrivals", self._card["mark"])
+        for pulse, is_roll_call in self._polls(abandoned):
+            if cards := self._claim(pulse, is_roll_call):
+                return cards
+            if is_roll_call and self._job and not any(self._meetings.values()):
+                self._expect_own_job()
+        absent = self._absent() or self._members[:1]
+        raise roster.lateness(self._seconds, absent, self._explanation())
+
+    def _claim(self, pulse: int, is_roll_call: bool) -> list[Card] | None:
+        """Claims this seat at the job's open meetings. Returns a roster that has the claim."""
+        store, mark = self._store, self._card["mark"]
+        asked = time.monotonic()
+        notice = store.get("meeting")
+        self._round_trip = min(self._round_trip, time.monotonic() - asked)
+        # Rosters first: the notice may be of the meeting after the one that took this claim.
+        for meeting in self._open_meetings():
+            if cards := store.get(f"{meeting}/roster"):
+                if any(other["mark"] == mark for other in cards):
+                    store.put(f"{meeting}/read/{mark}", True)
+                    return list(cards)
+                self._meetings[meeting] = False
+                if not self._own_meeting:
+                    self._advice = roster.left_out(self._card["seat"], cards)
+        known = (*self._meetings, self._own_meeting)
+        if is_new := bool(notice) and notice["name"] not in known and self._is_own_job(notice):
+            self._meetings[notice["name"]], self._advice = True, ""
+        card = {**self._card, "round_trip": round(self._round_trip, 3)}
+        for meeting in self._open_meetings():
+            store.put(f"{meeting}/card/{mark}", [card, pulse])
+        if is_new or (is_roll_call and self._open_meetings() and not self._is_listed()):
+            store.append("arrivals", mark)
+        return None
+
+    def _open_meetings(self) -> list[str]:
+        return [name for name, is_open in self._meetings.items() if is_open]
+
+    def _is_listed(self) -> bool:
+        return self._card["mark"] in self._store.entries("arrivals")
+
+    def _is_own_job(self, notice: dict[str, Any]) -> bool:
+        return not self._job or not notice["job"] or is_same_job(self._job, notice["job"])
+
+    def _polls(self, abandoned: threading.Event) -> Iterator[tuple[int, bool]]:
+        """Yields a rising number, and whether the roll has just been called."""
+        pulse, next_call = 0, self._roll_call_seconds
+        while True:
+            pulse += 1
+            self._roll.answer(pulse)
+            waited = time.monotonic() - self._start
+            is_due = waited >= min(next_call, self._seconds)
+            # On a slow link the roll takes long, and a healthy meeting is over in a few trips.
+            if is_due := is_due and (waited >= self._seconds or waited > 8 * self._round_trip):
+                self._roll.call()
+                took = time.monotonic() - self._start - waited
+                next_call = waited + max(self._roll_call_seconds, 3 * took)
+            yield pulse, is_due
+            if waited >= self._seconds:
+                return
+            if abandoned.wait(_pause(waited)):
+                raise InterruptedError
+
+    def _expect_own_job(self) -> None:
+        """Raises once it is sure that a running job has the store, and no seat for this process."""
+        notice, foreign = self._root.inspect(_OWNER)
+        if not (is_owner := bool(notice or foreign)):
+            notice, foreign = self._store.inspect("meeting")
+        rank, (host, where) = self._members[self._index], endpoint(self._plain_store)
+        patience = _OTHER_JOB_SECONDS
+        if foreign:
+            error = other_jobs.other_secret(self._who, rank, self._secret, host, where)
+        elif notice and not self._is_own_job(notice):
+            error = other_jobs.other_job(self._who, rank, where)
+        elif is_owner and self._advice:
+            text = f"{self._who} found no place at {where}.\n{self._advice}"
+            error, patience = MismatchError(text, [rank]), _SURPLUS_SECONDS
+        else:
+            self._obstacle = None
+            return
+        now, record = time.monotonic(), foreign or notice
+        if not self._obstacle or self._obstacle[0] != str(error):
+            self._obstacle = str(error), now, record
+        _, since, first_record = self._obstacle
+        # A store that outlives its jobs may hold a dead one's notice, which stands still.
+        is_running = is_owner or record != first_record
+        if is_running and now - since >= min(patience, self._seconds / 4):
+            raise error
+
+    def _lacking_the_secret(self) -> list[int]:
+        """A file that was never copied is the likely cause. Else it is a stranger, and no fault."""
+        if not self._secret.may_be_unshared:
+            return []
+        return self._roll.from_other_hosts(min(_NO_SECRET_SECONDS, self._seconds / 2))
+
+    def _explanation(self) -> str:
+        if turned_away := self._roll.turned_away():
+            return self._advice or other_jobs.turned_away(turned_away)
+        return self._advice
+
+    def _held_in_torch(self) -> bool:
+        """torch's own store keeps rank 0 from the first meeting until all the others connect."""
+        begun = self._own_meeting or self._meetings or is_initialized()
+        return not begun and served_by_rank_0(self._plain_store)
+
+    def _absent(self) -> list[int]:
+        silent = self._roll.silent()
+        if len(silent) > 1 and self._held_in_torch():
+            return [rank for rank in silent if rank != 0]
+        return silent
+
+    def _store_lost(self, error: DistError) -> RingError:
+        waited, absent = time.monotonic() - self._start, self._absent()
+        if self._held_in_torch() and waited > 3 * self._roll_call_seconds and any(absent):
+            return roster.lateness(round(waited, 1), absent, "Then rank 0 closed its store.")
+        advice = self._obstacle[0] if self._obstacle else self._advice
+        return PeerLostError(
+            f"{self._who} lost the store during set-up: {str(error).splitlines()[0]}\n"
+            f"{advice or 'Rank 0 usually hosts it; look at the output of that rank.'}",
+            [0],
+        )
+
+
+def _pause(waited: float) -> float:
+    return min(0.1, 0.0005 + waited / 10)

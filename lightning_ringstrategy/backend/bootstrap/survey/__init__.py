@@ -1,0 +1,198 @@
+"""Finds the way between a group's ranks: the ring's order, and how each rank dials the others."""
+
+import errno
+import socket
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.distributed import Store
+
+from lightning_ringstrategy.backend.bootstrap import interfaces
+from lightning_ringstrategy.backend.bootstrap.agreement import Card
+from lightning_ringstrategy.backend.bootstrap.interfaces import Address
+from lightning_ringstrategy.backend.bootstrap.listening import EVERY_ADDRESS, listen
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Host, Outcome
+from lightning_ringstrategy.backend.bootstrap.survey.failure import NoRingError
+from lightning_ringstrategy.backend.bootstrap.survey.probes import Prober
+from lightning_ringstrategy.backend.bootstrap.survey.search import Search
+from lightning_ringstrategy.backend.bootstrap.survey.store_rounds import StoreRounds
+from lightning_ringstrategy.backend.bootstrap.tunnels import tunnels_to_store
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.options import Settings
+
+__all__ = ["Attempt", "Network", "NoRingError", "Outcome", "Path", "survey"]
+
+# A probe takes about six, on a path that may be twice as long as any rank's to the store.
+_ROUND_TRIPS = 12
+_LONGEST_ROUND_TRIP = 5.0  # seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Path:
+    address: str  # numeric; a link-local IPv6 address ends in "%" and its interface
+    port: int
+    interface: str  # this host's
+    pinned: bool = False  # whether the socket must be bound to that interface
+    speed: float = 0.0  # bytes a second; 0 if unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    listeners: list[socket.socket]  # non-blocking, and on one port; the caller owns them
+    order: list[int]  # the group's ranks round the ring, with each host's together
+    paths: list[list[Path]]  # by rank in the group; empty where no route is known
+    attempts: tuple[Attempt, ...] = ()  # all that this host tried
+    tunnels: tuple[str, ...] = ()  # to which this host keeps, as MASTER_ADDR lies in them
+
+
+def survey(
+    store: Store,
+    cards: Sequence[Card],
+    *,
+    rank: int,
+    settings: Settings,
+    token: bytes,
+    watch: Callable[[], None],
+) -> Network:
+    """Every rank of the group calls it, and none accepts a connection once any has returned.
+
+    `rank` indexes `cards`, `token` is fresh for the group, and `watch` raises to end a wait.
+    """
+    machines: dict[str, list[int]] = {}
+    for index, card in enumerate(cards):
+        machines.setdefault(card["machine"], []).append(index)
+    alone = len(machines) == 1
+    own = [] if alone and not settings.interfaces else interfaces.own_addresses()
+    loopbacks = interfaces.loopbacks(settings.interfaces) or ["127.0.0.1"]
+    tunnels: tuple[str, ...] = ()
+    if not alone and not settings.interfaces:
+        dialled = [card.get("dialled") for card in cards]
+        tunnels = tunnels_to_store(own, dialled[rank], dialled)
+        settings = replace(settings, interfaces=tunnels or None)
+    round_trip = min(max(card.get("round_trip", 0) for card in cards), _LONGEST_ROUND_TRIP)
+    delay = _ROUND_TRIPS * round_trip
+    board = StoreRounds(store, cards, rank, token, watch, settings.timeout.total_seconds())
+
+    with ExitStack() as on_failure:
+        post = _introduce(settings, own, alone=alone) | {"grace": board.grace}
+        post["tunnels"] = tunnels
+        post["patience"] += delay
+        addresses = loopbacks if alone else _addresses_to_listen_on(settings, own, loopbacks)
+        try:
+            listeners = [on_failure.enter_context(s) for s in listen(addresses, settings.ports)]
+            post["port"] = listeners[0].getsockname()[1]
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            post["problem"] = (
+                f"cannot listen on port_range={settings.port_range!r}: {error.strerror}.\n"
+                "Widen it: each rank of a host needs a free port of its own."
+            )
+        posts = board.share(post, post["patience"])
+        board.grace = max(other["grace"] for other in posts)
+        for card, other in zip(cards, posts, strict=True):
+            if "problem" in other:
+                board.leave()
+                culprit = f"rank {card['rank']} ({card['host']})"
+                raise RingError(f"{culprit} {other['problem']}", [card["rank"]])
+
+        paths: list[list[Path]] = [[] for _ in cards]
+        for member in machines[cards[rank]["machine"]]:
+            port = posts[member]["port"]
+            paths[member] = [
+                Path(address=ip, port=port, interface=interfaces.LOOPBACK) for ip in loopbacks
+            ]
+        if alone:
+            on_failure.pop_all()
+            return Network(listeners=listeners, order=list(range(len(cards))), paths=paths)
+
+        hosts = [_host(members, cards, posts) for members in machines.values()]
+        patience = max(other["patience"] for other in posts)
+        with Prober(listeners, token, cards[rank]["rank"], watch) as prober:
+            search = Search(
+                board, prober, hosts, rank=rank, own=own, patience=patience, delay=delay
+            )
+            try:
+                ring = search.find_ring()
+            except NoRingError:
+                board.leave()
+                raise
+            search.measure(ring)
+        board.share(None, patience)  # every rank has stopped accepting
+
+        for host, ways in zip(hosts, search.ways(), strict=True):
+            for member in host.members:
+                paths[member] += [_path(way, posts[member]["port"]) for way in ways]
+        if rank == hosts[search.here].members[0]:
+            _warn_of_idle_cables(hosts[search.here], paths)
+        on_failure.pop_all()
+        return Network(
+            listeners=listeners,
+            order=[member for host in ring for member in hosts[host].members],
+            paths=paths,
+            attempts=tuple(search.own_attempts()),
+            tunnels=tunnels,
+        )
+
+
+def _addresses_to_listen_on(
+    settings: Settings, own: Sequence[Address], loopbacks: Sequence[str]
+) -> list[str]:
+    if not settings.interfaces:
+        return [EVERY_ADDRESS]
+    offered = interfaces.offered(own, settings.interfaces)
+    allowed = (f"{a.ip}%{a.interface}" if a.scoped else a.ip for a in offered)
+    return list(dict.fromkeys([*loopbacks, *allowed]))
+
+
+def _introduce(settings: Settings, own: Sequence[Address], *, alone: bool) -> dict[str, Any]:
+    listed = settings.interfaces
+    offered = interfaces.offered(own, listed)
+    post = {
+        "addresses": offered,
+        "advertise": settings.advertise,
+        "listed": bool(listed),
+        "patience": min(settings.peer_timeout, settings.timeout / 2).total_seconds(),
+    }
+    within_machine = (
+        alone and listed and (interfaces.loopbacks(listed) or interfaces.LOOPBACK in listed)
+    )
+    if listed and not offered and not within_machine:
+        found = ", ".join(f"{a.interface} ({a.ip})" for a in interfaces.offered(own, None))
+        post["problem"] = (
+            f"has no address on any of interfaces={list(listed)} that another host could dial.\n"
+            f"It has: {found or 'only loopback'}."
+        )
+    return post
+
+
+def _host(members: list[int], cards: Sequence[Card], posts: Sequence[dict[str, Any]]) -> Host:
+    first = posts[members[0]]
+    return Host(
+        members=members,
+        ports={cards[member]["rank"]: posts[member]["port"] for member in members},
+        name=cards[members[0]]["host"],
+        addresses=[Address(*fields) for fields in first["addresses"]],
+        advertise=first["advertise"],
+        listed=first["listed"],
+        tunnels=tuple(first["tunnels"]),
+    )
+
+
+def _path(way: Attempt, port: int) -> Path:
+    return Path(
+        address=way.address, port=port, interface=way.interface, pinned=way.pinned, speed=way.speed
+    )
+
+
+def _warn_of_idle_cables(here: Host, paths: Sequence[Sequence[Path]]) -> None:
+    used = {path.interface for options in paths for path in options}
+    idle = sorted({address.interface for address in here.addresses} - used)
+    if here.listed and idle and not here.tunnels:
+        warnings.warn(
+            f"{here} does not use {', '.join(idle)} of `interfaces`: no peer answers there.",
+            stacklevel=1,
+        )

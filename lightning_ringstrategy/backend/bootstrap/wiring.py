@@ -1,0 +1,234 @@
+"""From a store and options to a connected communicator."""
+
+import ctypes
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import partial
+
+from torch.distributed import Store
+
+from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.bootstrap import topology
+from lightning_ringstrategy.backend.bootstrap.agreement import Card, check_cards
+from lightning_ringstrategy.backend.bootstrap.launch_info import machine
+from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
+from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source, find_secret
+from lightning_ringstrategy.backend.bootstrap.store import close_to_other_hosts, dialled_address
+from lightning_ringstrategy.backend.bootstrap.survey import Path, survey
+from lightning_ringstrategy.backend.bootstrap.topology import Layout, Link, transport_between
+from lightning_ringstrategy.errors import PeerLostError
+from lightning_ringstrategy.options import Settings
+
+# A call that stands still for this long brings a warning.
+WARN_AFTER_SECONDS = 30.0
+
+_WORLD = 0  # in place of a group's id
+_INTERFACES_BYTES = 256
+_VERDICT_SECONDS = 3  # the longest that an inquiry takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wiring:
+    communicator: _core.Communicator
+    world: _core.World
+    settings: Settings
+    crosses_network: bool
+    links: tuple[Link, ...]
+    description: str
+    tunnels: tuple[str, ...]  # to which this host keeps, as MASTER_ADDR lies in them
+    # For subgroups, which share the default group's secret and listeners.
+    secret: Secret | None
+    local_name: str
+    order: list[int]
+    paths: list[list[Path]] = field(repr=False)
+
+
+def connect(
+    store: Store,
+    settings: Settings,
+    *,
+    parent: Wiring | None,
+    name: str,
+    rank: int,
+    members: Sequence[int],
+) -> Wiring:
+    """`members` are the group's global ranks, and `rank` is this one's index in them."""
+    world = parent.world if parent else _core.World()
+    world.check()
+    watch = partial(world.expect_alive, members)
+    local_name = parent.local_name if parent else f"ring-{secrets.token_hex(12)}"
+    card = _card(settings, members, rank, local_name, parent)
+    token, cards = secrets.token_bytes(16), [card]
+    secret = parent.secret if parent else None
+    listeners = []
+    card["dialled"] = dialled_address(store)
+    if len(members) > 1:
+        secret = secret or find_secret(trust_network=settings.trust_network)
+        if not parent:
+            listeners.append(_core.Listener.local(local_name))
+        token, cards = meet(
+            store,
+            card,
+            secret=secret,
+            rank=rank,
+            members=members,
+            timeout=settings.timeout,
+            check=check_cards,
+            watch=watch,
+        )
+
+    one_machine = len({other["machine"] for other in cards}) == 1
+    if one_machine and not parent and rank == 0 and not settings.advertise:
+        close_to_other_hosts(store, [other["dialled"] for other in cards])
+    if secret and not one_machine:
+        secret.note_shared()
+
+    crosses_network = topology.crosses_network(cards)
+    tunnels: tuple[str, ...] = ()
+    order = list(range(len(cards)))
+    paths: list[list[Path]] = [[] for _ in cards]
+    if crosses_network and parent and all(other["inherits_network"] for other in cards):
+        order.sort(key=lambda index: parent.order.index(members[index]))
+        paths = [parent.paths[member] for member in members]
+    elif crosses_network:
+        network = survey(store, cards, rank=rank, settings=settings, token=token, watch=watch)
+        listeners += [_core.Listener.adopt(each.detach()) for each in network.listeners]
+        order, paths, tunnels = network.order, network.paths, network.tunnels
+
+    layout = Layout(cards, order)
+    routes = [_route(card, other, ways) for other, ways in zip(cards, paths, strict=True)]
+    peer_timeout = settings.peer_timeout.total_seconds()
+    if secret and not parent:
+        # A handshake shows the token, so a network needs a proof that cannot be played back.
+        is_exposed = not one_machine and secret.source is not Source.NONE
+        world.open(
+            rank=members[rank],
+            routes=routes,
+            order=[members[index] for index in order],
+            token=list(token),
+            secret=secret.derive(f"links {token.hex()}") if is_exposed else b"",
+            peer_timeout=peer_timeout,
+            warn_after=WARN_AFTER_SECONDS,
+        )
+    # The default group's token is the job's proof, so no part of it may travel as an id.
+    group_id = int.from_bytes(token[:8]) | 2 if parent else 1
+    for listener in listeners:
+        world.listen(listener, group_id if parent else _WORLD)
+    communicator = _core.Communicator(
+        world=world,
+        name=name,
+        id=group_id,
+        rank=rank,
+        routes=routes,
+        lanes=layout.lanes,
+        hosts=layout.hosts if layout.topology == "hierarchical" else [],
+        geometry=topology.GEOMETRY["tcp" if crosses_network else "shm"],
+        timeout=settings.timeout.total_seconds(),
+        peer_timeout=peer_timeout,
+    )
+    try:
+        links = _prove_links(communicator, layout, rank, paths)
+    except BaseException:
+        communicator.close()
+        raise
+    return Wiring(
+        communicator=communicator,
+        world=world,
+        settings=settings,
+        crosses_network=crosses_network,
+        links=links,
+        description=layout.describe(links),
+        tunnels=tunnels,
+        secret=secret,
+        local_name=local_name,
+        order=order,
+        paths=paths,
+    )
+
+
+@contextmanager
+def verdict_first(parent: Wiring | None, members: Sequence[int]) -> Iterator[None]:
+    """The store is lost when rank 0 ends, which may be only the effect of the world's fault."""
+    try:
+        yield
+    except PeerLostError:
+        end = time.monotonic() + _VERDICT_SECONDS
+        while parent and time.monotonic() < end:
+            parent.world.expect_alive(members)
+            time.sleep(0.05)
+        raise
+
+
+def _card(
+    settings: Settings, members: Sequence[int], rank: int, local_name: str, parent: Wiring | None
+) -> Card:
+    def network(of: Settings) -> object:
+        return of.interfaces, of.port_range, of.advertise
+
+    return {
+        "protocol": _core.PROTOCOL_VERSION,
+        "size": len(members),
+        "transport": settings.transport,
+        "topology": settings.topology,
+        "rank": members[rank],
+        "host": socket.gethostname(),
+        "machine": machine(),
+        "local_name": local_name,
+        "inherits_network": bool(
+            parent and parent.crosses_network and network(parent.settings) == network(settings)
+        ),
+    }
+
+
+def _route(card: Card, other: Card, paths: Sequence[Path]) -> _core.Route:
+    if transport_between(card, other) == "tcp":
+        transport, ways = _core.Transport.TCP, [_core.Path(**asdict(path)) for path in paths]
+    else:
+        transport, ways = _core.Transport.SHM, [_core.Path(address=other["local_name"])]
+    return _core.Route(rank=other["rank"], host=other["host"], transport=transport, paths=ways)
+
+
+def _prove_links(
+    communicator: _core.Communicator, layout: Layout, rank: int, paths: Sequence[Sequence[Path]]
+) -> tuple[Link, ...]:
+    """The group's first call, in which each rank tells the others which interfaces it sends by."""
+    cards, hops = layout.cards, layout.hops()
+    if not hops:
+        return ()
+    own = [paths[target] for source, target in hops if source == rank]
+    text = " ".join(",".join(dict.fromkeys(path.interface for path in ways)) for ways in own)
+    size = _INTERFACES_BYTES * len(layout.lanes)
+    told = [iter(row.split(" ")) for row in _gather(communicator, text, rank, len(cards), size)]
+    links = []
+    for source, target in hops:
+        transport = transport_between(cards[source], cards[target])
+        names = next(told[source], "").split(",")
+        links.append(Link(source, target, transport, tuple(names) if transport == "tcp" else ()))
+    return tuple(links)
+
+
+def _gather(
+    communicator: _core.Communicator, text: str, rank: int, ranks: int, size: int
+) -> list[str]:
+    rows = (ctypes.c_char * size * ranks)()
+    rows[rank].value = os.fsencode(text)[:size]
+    start = ctypes.addressof(rows)
+    work = communicator.submit(
+        _core.Operation.ALL_GATHER,
+        dtype=_core.DTYPES["bytes"],
+        reduction=_core.REDUCTIONS["none"],
+        root=-1,
+        tag=0,
+        input=[(start + rank * size, size)],
+        output=[(start, ranks * size)],
+        blocks=[size] * ranks,
+        timeout=None,
+        background=False,
+    )
+    communicator.wait(work)
+    return [os.fsdecode(row.value) for row in rows]

@@ -1,0 +1,1 @@
+"""Staging of GPU tensors through host memory."""

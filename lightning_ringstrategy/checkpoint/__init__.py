@@ -1,0 +1,1 @@
+"""The checkpoint format, its files, and finding a job's newest."""

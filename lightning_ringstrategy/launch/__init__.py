@@ -1,0 +1,1 @@
+"""How ranks start and end: environments, child ranks, Hydra's jobs and signals."""

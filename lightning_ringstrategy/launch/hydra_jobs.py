@@ -1,0 +1,136 @@
+"""Hydra's jobs: when one starts and ends, and the command that runs it on another rank.
+
+It imports Hydra, and so is loaded only in a program that has Hydra.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import cache, partialmethod
+from traceback import walk_stack
+from typing import Any, cast
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import JobReturn, JobStatus, run_job
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from lightning_ringstrategy.launch.child_ranks import family
+from lightning_ringstrategy.launch.swept_job import SweptJob
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
+
+_SEARCH_FLAGS = "config_path", "config_name", "config_dir"
+
+
+@cache
+def follow() -> None:
+    """For good, as Hydra's own callbacks would need a line in the user's config."""
+    for_good = Patches()
+    for name, hook in ("on_job_start", _on_job_start), ("on_job_end", _on_job_end):
+        for_good.set(Callbacks, name, partialmethod(hook, getattr(Callbacks, name)))
+    for_good.set(Callbacks, "on_run_end", partialmethod(_on_run_end, Callbacks.on_run_end))
+    for_good.wrap(internals.subprocess_script, "_hydra_subprocess_cmd", _child_command)
+    if _in_job():
+        _start_if_swept()
+
+
+def _in_job() -> bool:
+    """HydraConfig cannot tell: a program that composes its own config may have set it too."""
+    return _inside(run_job)
+
+
+def _inside(function: Callable[..., object]) -> bool:
+    return any(frame.f_code is function.__code__ for frame, _ in walk_stack(sys._getframe()))
+
+
+def _child_command(lightnings: Callable[[int], object], local_rank: int) -> object:
+    """A single run of this job, in this job's output folder; and where to start it.
+
+    Lightning's own repeats the arguments, which may be those of a whole sweep.
+    """
+    if not _in_job():
+        return lightnings(local_rank)
+    hydra: Any = HydraConfig.get()
+    if hydra.mode == RunMode.MULTIRUN and not _inside(Hydra.multirun):
+        raise ValueError(
+            f"{hydra.launcher._target_} runs this job in a worker, from which Lightning cannot "
+            "start the other ranks. Use hydra/launcher=basic, or trainer.devices=1."
+        )
+    spec = sys.modules["__main__"].__spec__
+    program = ["-m", spec.name] if spec else [os.path.join(hydra.runtime.cwd, sys.argv[0])]
+    given, unknown = get_args_parser().parse_known_args()
+    flags = [
+        f"--{name.replace('_', '-')}={value}"
+        for name in _SEARCH_FLAGS
+        if (value := getattr(given, name)) is not None
+    ]
+    overrides = cast(dict[str, list[str]], OmegaConf.to_container(hydra.overrides, resolve=False))
+    own = (f"hydra.{key}={value}" for key, value in _child_settings(hydra, local_rank).items())
+    arguments = [*flags, *overrides["task"], *overrides["hydra"], *own, *unknown]
+    return [sys.executable, *program, *arguments], hydra.runtime.cwd
+
+
+def _child_settings(hydra: Any, local_rank: int) -> dict[str, object]:
+    settings: dict[str, object] = {"mode": "RUN", "output_subdir": "null"}
+    if hydra.mode == RunMode.MULTIRUN:
+        settings |= {
+            "run.dir": _quoted(hydra.runtime.output_dir),
+            "sweep.dir": _quoted(hydra.sweep.dir),
+            "sweep.subdir": _quoted(hydra.sweep.subdir),
+            "job.id": _quoted(hydra.job.id),
+            "job.num": hydra.job.num,
+        }
+    else:
+        settings["run.dir"] = _quoted(hydra.run.dir)
+    for name, handler in (OmegaConf.select(hydra, "job_logging.handlers") or {}).items():
+        if (file := handler.get("filename")) and not file.startswith("/dev/"):
+            stem, suffix = os.path.splitext(file)
+            own = f"{stem}_ddp_process_{local_rank}{suffix}"  # as Lightning names it
+            settings[f"job_logging.handlers.{name}.filename"] = _quoted(own)
+    return settings
+
+
+def _quoted(text: str) -> str:
+    """Neither Hydra's grammar nor OmegaConf's finds anything in the result but the text."""
+    return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
+
+
+def _start_if_swept() -> None:
+    hydra = HydraConfig.get()
+    if hydra.mode == RunMode.MULTIRUN:
+        SweptJob.start(hydra.job.num, set_by_hydra=list(hydra.job.env_set))
+
+
+def _on_job_start(
+    callbacks: Callbacks, notify: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    _start_if_swept()
+    notify(callbacks, *args, **kwargs)
+
+
+def _on_job_end(
+    callbacks: Callbacks,
+    notify: Callable[..., None],
+    config: Any,
+    job_return: JobReturn,
+    **kwargs: Any,
+) -> None:
+    if job := SweptJob.current:
+        failed = job_return.status == JobStatus.FAILED
+        if error := job.end(job_return._return_value if failed else None):
+            job_return.status, job_return.return_value = JobStatus.FAILED, error
+    _on_run_end(callbacks, notify, config, job_return=job_return, **kwargs)
+
+
+def _on_run_end(
+    callbacks: Callbacks, notify: Callable[..., None], config: Any, **kwargs: Any
+) -> None:
+    """A swept job has one result, which the process that runs the sweep reports."""
+    if not ("num" in config.hydra.job and family().is_child):
+        notify(callbacks, config, **kwargs)

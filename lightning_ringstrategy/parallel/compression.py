@@ -1,0 +1,102 @@
+"""Compression of buckets, and the error that int8 carries into the next step."""
+
+import heapq
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from lightning_ringstrategy.parallel.exchange import Exchange, Wait
+
+# Clipping shrinks all gradients alike, so a few small ones show it.
+_SAMPLED = 4
+_MOST_CLIPPING = 8
+
+
+@dataclass(eq=False)
+class _Residual:
+    layout: list[tuple[tuple[int, ...], tuple[int, ...]]]  # the shape and strides of each gradient
+    owners: list[int]  # the ids of the bucket's parameters
+    values: Tensor
+
+
+class Compressor:
+    def __init__(self, exchange: Exchange, codec: str | None) -> None:
+        self._exchange = exchange
+        self._codec = codec if exchange.crosses_network else None
+        self._residuals: dict[int, _Residual] = {}  # by the id of each parameter
+        self._scale: float | None = None
+        self._sample: tuple[list[Tensor], Tensor] | None = None  # parameters; their gradients' norm
+
+    def start(self, parameters: list[Tensor], gradients: list[Tensor]) -> Wait:
+        """Starts averaging a bucket."""
+        residual = self._residual(parameters, gradients) if self._codec == "int8" else None
+        return self._exchange.start_mean(gradients, self._codec, residual)
+
+    def follow_scale(self, scale: float | None) -> None:
+        """Takes GradScaler's factor before each backward pass. It falls after a skipped step."""
+        previous, self._scale = self._scale, scale
+        if scale is None or previous is None or scale == previous:
+            return
+        if scale < previous:
+            self.drop()
+        for residual in set(self._residuals.values()):
+            residual.values.mul_(scale / previous)
+
+    def note_means(self, parameters: list[Tensor]) -> None:
+        """Once their gradients are averaged, and before anything clips them."""
+        if self._residuals:
+            dense = (p for p in parameters if p.grad is not None and not p.grad.is_sparse)
+            sampled = heapq.nsmallest(_SAMPLED, dense, key=Tensor.numel)
+            self._sample = sampled, _norm_of_gradients(sampled)
+
+    def after_step(self) -> None:
+        """The error of a spike that was clipped would swamp the next gradient, so it is dropped."""
+        sample, self._sample = self._sample, None
+        if sample is None or any(parameter.grad is None for parameter in sample[0]):
+            return
+        parameters, before = sample
+        if _MOST_CLIPPING * _norm_of_gradients(parameters) < before / (self._scale or 1):
+            self.drop()
+
+    def drop(self) -> None:
+        """Losing the error of one step is harmless. Adding it where it does not belong is not."""
+        self._residuals.clear()
+
+    def state(self, named: dict[str, Tensor]) -> dict[str, Any]:
+        names = {id(parameter): name for name, parameter in named.items()}
+        buckets = [
+            {"names": [names[key] for key in x.owners], "layout": x.layout, "values": x.values}
+            for x in dict.fromkeys(self._residuals.values())
+            if names.keys() >= set(x.owners)
+        ]
+        return {"scale": self._scale, "buckets": buckets}
+
+    def restore(self, state: dict[str, Any], named: dict[str, Tensor]) -> None:
+        self._scale = state["scale"]
+        for bucket in state["buckets"] if self._codec == "int8" else ():
+            if named.keys() >= set(bucket["names"]):
+                owners = [id(named[name]) for name in bucket["names"]]
+                residual = _Residual(bucket["layout"], owners, bucket["values"])
+                self._residuals.update(dict.fromkeys(owners, residual))
+
+    def _residual(self, parameters: list[Tensor], gradients: list[Tensor]) -> Tensor:
+        # A rank holds the error of the elements that it encoded, which depends on the whole bucket.
+        owners = [id(parameter) for parameter in parameters]
+        layout = [(tuple(view.shape), view.stride()) for view in gradients]
+        residual = self._residuals.get(owners[0])
+        if residual is None or (residual.owners, residual.layout) != (owners, layout):
+            for stale in {self._residuals[key] for key in owners if key in self._residuals}:
+                for key in stale.owners:
+                    del self._residuals[key]
+            count = sum(gradient.numel() * (1 + gradient.is_complex()) for gradient in gradients)
+            values = torch.zeros(count, dtype=torch.float32, device="cpu")
+            residual = _Residual(layout, owners, values)
+            self._residuals.update(dict.fromkeys(owners, residual))
+        return residual.values
+
+
+def _norm_of_gradients(parameters: list[Tensor]) -> Tensor:
+    return get_total_norm([p.grad for p in parameters if p.grad is not None], torch.inf).float()

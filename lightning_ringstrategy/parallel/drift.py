@@ -1,0 +1,94 @@
+"""Finds replicas that have drifted apart, by comparing hashes of their parameters."""
+
+import platform
+import zlib
+
+import torch
+from torch import Tensor
+
+from lightning_ringstrategy.errors import MismatchError
+from lightning_ringstrategy.parallel.fingerprint import fingerprint
+from lightning_ringstrategy.parallel.host import find_hosts
+from lightning_ringstrategy.parallel.mismatch import at_fault, name_ranks, sides
+from lightning_ringstrategy.parallel.replicas import Replicas
+
+ADVICE = (
+    "Look for code that changes parameters, gradients or the learning rate on some ranks only. "
+    "If a parameter is meant to differ, list it in _ddp_params_and_buffers_to_ignore."
+)
+
+
+class DriftCheck:
+    """`every` is in optimizer steps, and 0 is never."""
+
+    def __init__(self, replicas: Replicas, every: int, *, sharded: bool = False) -> None:
+        self._sharded = sharded
+        self._replicas = replicas
+        self._exchange = replicas.exchange
+        self._every = every if self._exchange.size > 1 else 0
+        self._unchecked = 0  # steps
+
+    def stepped(self) -> None:
+        self._unchecked += 1
+
+    def check_if_due(self, next_chance: int) -> None:
+        """`next_chance` is how many steps will pass until the next call."""
+        if self._unchecked + next_chance > self._every:
+            self.check()
+
+    def check(self) -> None:
+        if not (self._every and self._unchecked):
+            return
+        steps, self._unchecked = self._unchecked, 0
+        self._replicas.adopt()
+        named = self._replicas.parameters()
+        hashes = [fingerprint(tensor) for tensor in named.values()]
+        digest = zlib.crc32(repr(hashes).encode())
+        if len(set(self._exchange.gather(digest, "compares the replicas"))) == 1:
+            return
+        self._replicas.check_alike("the model", named)
+        alike = len(set(self._exchange.gather(arithmetic(named)))) == 1
+        if self._sharded:
+            # Where a tensor is cut decides where a kernel's threads start, and so how it rounds.
+            alike &= len(set(map(len, find_hosts(self._exchange)))) == 1
+        by_parameter = zip(*self._exchange.gather(hashes), strict=True)
+        for (name, parameter), values in zip(named.items(), by_parameter, strict=True):
+            if len(set(values)) > 1 and not alike:
+                values = self._mend_rounding(parameter)
+            if len(set(values)) > 1:
+                raise _drifted(name, values, steps)
+
+    def _mend_rounding(self, parameter: Tensor) -> tuple[bool, ...]:
+        """Ranks whose optimizers round differently are not at fault. They take rank 0's values."""
+        own = parameter.detach()
+        reference = own.clone()
+        self._exchange.copy_from(0, [reference])
+        tolerance = 0.0
+        if own.numel() and (own.is_floating_point() or own.is_complex()):
+            largest = float(reference.abs().nan_to_num(0, 0).max())
+            tolerance = torch.finfo(own.dtype).eps ** 0.5 * largest
+        close = self._exchange.gather(own.allclose(reference, 0, tolerance, equal_nan=True))
+        if all(close):
+            parameter.data.copy_(reference)
+        return tuple(close)
+
+
+def arithmetic(named: dict[str, Tensor]) -> object:
+    """What decides the last bits of an optimizer step, apart from its inputs."""
+    devices = {tensor.device for tensor in named.values()}
+    kinds = sorted(torch.cuda.get_device_name(d) if d.type == "cuda" else d.type for d in devices)
+    cpu = platform.system(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return str(torch.__version__), *cpu, *kinds
+
+
+def _drifted(name: str, hashes: tuple[int, ...], steps: int) -> MismatchError:
+    faulty, groups = at_fault(hashes), sides(hashes)
+    if len(faulty) < len(hashes):
+        who = f"on {name_ranks(faulty)} differs from that on {name_ranks(groups[0])}"
+    else:
+        who = f"differs between {' and '.join(map(name_ranks, groups))}"
+    return MismatchError(
+        f"the replicas have drifted apart within the last {steps} step{'s' * (steps != 1)}: "
+        f"parameter {name} {who}.\n{ADVICE}",
+        faulty,
+    )

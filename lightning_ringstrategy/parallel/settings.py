@@ -1,0 +1,45 @@
+"""The options of training. Unlike the network's, they must be the same on every rank."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from lightning_ringstrategy.options import choice, flag, non_negative
+from lightning_ringstrategy.parallel.aggregation import LossAggregation
+
+COMPRESSIONS = ("bf16", "fp16", "int8")
+
+
+@dataclass(kw_only=True)
+class TrainingSettings:
+    bucket_cap_mb: float
+    compression: str | None
+    aggregation: LossAggregation
+    shard_optimizer: bool = False
+    verify_every: int
+    broadcast_buffers: bool
+
+    def __post_init__(self) -> None:
+        self.bucket_cap_mb = non_negative("bucket_cap_mb", self.bucket_cap_mb)
+        if self.compression is not None:
+            self.compression = choice("compression", self.compression, COMPRESSIONS)
+        self.shard_optimizer = flag("shard_optimizer", self.shard_optimizer)
+        self.verify_every = _steps("verify_every", self.verify_every)
+        self.broadcast_buffers = flag("broadcast_buffers", self.broadcast_buffers)
+
+    def shared(self) -> dict[str, object]:
+        """For comparing ranks, by the names that users know."""
+        return {
+            "bucket_cap_mb": self.bucket_cap_mb,
+            "compression": self.compression,
+            "loss_aggregation": type(self.aggregation).__name__,
+            "loss_aggregation's average_every": self.aggregation.average_every,
+            "shard_optimizer": self.shard_optimizer,
+            "verify_every": self.verify_every,
+            "broadcast_buffers": self.broadcast_buffers,
+        }
+
+
+def _steps(name: str, value: object) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    raise ValueError(f"{name} must be a whole number of steps, or 0 for never; got {value!r}")
