@@ -55,7 +55,7 @@ if(SKBUILD)
   target_link_libraries(_core PRIVATE ring_core)
   install(TARGETS _core DESTINATION lightning_ringstrategy)
 else()
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/csrc/core/*.cpp)
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE ring_core)
   target_compile_options(core_tests PRIVATE -Og)  # only the core is worth optimising

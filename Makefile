@@ -35,7 +35,7 @@ bytecode: .venv/dev
 	python -c 'import lightning_ringstrategy, hydra, pytest, networkx, torch._inductor.compile_fx'
 
 sanitized: .venv/tools
-	python tests/core_builds.py
+	python tests/csrc/core_builds.py
 
 # More workers than the two cores of CI, as many tests wait for a deadline.
 pytest: .venv/dev sanitized

@@ -11,7 +11,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("LIGHTNING_RING_SECRET", secrets.token_hex(32))
 
 # For every interpreter that starts from here on, pytest's workers among them.
-_paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+_tests = Path(__file__).parent
+_paths = str(_tests / "harness/startup"), str(_tests), os.environ.get("PYTHONPATH")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 # Rough seconds, with the other workers busy. A file that is not listed counts as short.

@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from programs import ROOT, succeed, train_user_app
+from harness.programs import ROOT, succeed, train_user_app
 
 # The builds use this environment's tools, so that nothing is downloaded.
 TOOLS = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}

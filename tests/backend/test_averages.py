@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import join_ring, run, shrink_pieces
+from harness.ranks import join_ring, run, shrink_pieces
 from torch.nn.functional import max_pool1d
 
 from lightning_ringstrategy import MismatchError, RingError, RingOptions

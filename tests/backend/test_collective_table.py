@@ -3,12 +3,14 @@
 from functools import cache
 from itertools import product
 
-import hosts
 import pytest
-import tensor_checks  # noqa: F401  (adds to the table)
 import torch.distributed as dist
-from collective_checks import CHECKS, run_table
-from ranks import join_ring, run, shrink_pieces
+from harness import (
+    hosts,
+    tensor_checks,  # noqa: F401  (adds to the table)
+)
+from harness.collective_checks import CHECKS, run_table
+from harness.ranks import join_ring, run, shrink_pieces
 
 CONFIGURATIONS = [
     *product(("shm", "tcp"), ("ring", "bidirectional"), (1, 2, 3)),

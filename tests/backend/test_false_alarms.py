@@ -6,11 +6,11 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 
-import hosts
 import pytest
 import torch.distributed as dist
-from collective_checks import blank, data, same, total
-from ranks import join_ring, run
+from harness import hosts
+from harness.collective_checks import blank, data, same, total
+from harness.ranks import join_ring, run
 
 # Longer than the ranks take to call a wait a deadlock.
 PAUSE = 1.5

@@ -16,8 +16,8 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from collective_checks import blank, data, same, total
-from ranks import join_ring, outcomes, run
+from harness.collective_checks import blank, data, same, total
+from harness.ranks import join_ring, outcomes, run
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import (

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from collective_checks import data, same, total
+from harness.collective_checks import data, same, total
+from harness.ranks import join_ring, run
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy
-from ranks import join_ring, run
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from collective_checks import blank, data, same, total
-from ranks import join_ring, run, shrink_pieces
+from harness.collective_checks import blank, data, same, total
+from harness.ranks import join_ring, run, shrink_pieces
 
 TRANSPORTS = ("shm", "tcp")
 PERIOD = 1_000_003  # a prime, so that no misplaced piece or block lands on its own values

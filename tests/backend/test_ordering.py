@@ -6,9 +6,9 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
+from harness import ranks
 
 from lightning_ringstrategy import PeerLostError, RingTimeoutError
 from lightning_ringstrategy.backend.bootstrap import wiring

@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from collective_checks import data, total
-from ranks import join_ring, run
+from harness.collective_checks import data, total
+from harness.ranks import join_ring, run
 from torch import ones
 from torch.distributed import ReduceOp
 

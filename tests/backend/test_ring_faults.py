@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from collective_checks import blank, data, same, total
-from late_device import Late, install
-from ranks import join_ring, outcomes, run
+from harness.collective_checks import blank, data, same, total
+from harness.late_device import Late, install
+from harness.ranks import join_ring, outcomes, run
 
 from lightning_ringstrategy import RingOptions
 from lightning_ringstrategy.backend.work import Works

@@ -8,8 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from collective_checks import blank, data, same, total
-from ranks import join_ring, run
+from harness.collective_checks import blank, data, same, total
+from harness.ranks import join_ring, run
 
 from lightning_ringstrategy import RingOptions
 from lightning_ringstrategy.errors import RingError

@@ -12,12 +12,11 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
-import programs
 import psutil
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
+from harness import programs, ranks
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import RingOptions, RingTimeoutError
@@ -213,7 +212,7 @@ def test_a_rank_that_only_polls_says_whom_it_waits_for(tmp_path):
 SCRIPT = """
 import sys, threading, warnings
 import lightning, lightning_ringstrategy
-from fitting import Regression, loader
+from harness.fitting import Regression, loader
 
 class Stuck(Regression):
     def on_train_batch_start(self, batch, index):
@@ -244,7 +243,7 @@ def test_every_process_of_a_launched_job_exits(tmp_path, launcher, stuck):
             f"--master-port={ranks.free_port()}",
         )
         command = ["-m", "torch.distributed.run", *place, "train.py", str(stuck), "ring"]
-    env = programs.python_path(programs.ROOT / "tests", programs.ROOT / "tests/training")
+    env = programs.python_path(programs.ROOT / "tests")
     env["LIGHTNING_RING_TIMEOUT"] = "35"
     status, output = programs.attempt(sys.executable, *command, cwd=tmp_path, env=env, deadline=180)
     assert status != 0

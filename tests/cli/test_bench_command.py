@@ -3,10 +3,10 @@
 import os
 from statistics import median
 
-import hosts
 import pytest
 from commands import command
-from ranks import run
+from harness import hosts
+from harness.ranks import run
 
 from lightning_ringstrategy.cli import bench
 

@@ -6,8 +6,8 @@ import tomllib
 from datetime import timedelta
 
 import pytest
-from programs import ROOT, attempt, succeed
-from ranks import free_port
+from harness.programs import ROOT, attempt, succeed
+from harness.ranks import free_port
 
 from lightning_ringstrategy.cli.arguments import parse
 from lightning_ringstrategy.cli.main import main

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from commands import command, together, unlaunched
-from ranks import free_port, join_ring, outcomes, run
+from harness.ranks import free_port, join_ring, outcomes, run
 
 from lightning_ringstrategy.cli import collectives, doctor, joining
 from lightning_ringstrategy.errors import CorruptionError

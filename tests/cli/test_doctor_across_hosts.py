@@ -3,9 +3,9 @@
 import os
 import signal
 
-import hosts
 import pytest
 from commands import command, together, unlaunched
+from harness import hosts
 
 from lightning_ringstrategy.cli import collectives
 

@@ -1,0 +1,79 @@
+"""The networks that the benchmark builds, and what it compares on each."""
+
+from dataclasses import dataclass
+
+from benchmarks.common.cluster import Cluster, Host
+
+KIB, MIB = 2**10, 2**20
+BUCKET = 25 * MIB
+LINE_RATE = "line rate"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    hosts: int
+    ranks_a_host: int = 1
+    mbits: tuple[float | None, ...] = (1000,)  # each host's links; None is not shaped
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts * self.ranks_a_host
+
+    def build(self, cluster: Cluster) -> list[Host]:
+        """Each rank's host. Two hosts are cabled, and more are on a switch."""
+        hosts = cluster.hosts(self.hosts)
+        for mbit in self.mbits:
+            if len(hosts) == 2:
+                cluster.cable(*hosts, mbit=mbit)
+            else:
+                cluster.switch(hosts, mbit=mbit)
+        return [host for host in hosts for _ in range(self.ranks_a_host)]
+
+    def __str__(self) -> str:
+        ranks = f" x {self.ranks_a_host} ranks" if self.ranks_a_host > 1 else ""
+        rates = " + ".join(f"{mbit / 1000:g}" if mbit else "unlimited" for mbit in self.mbits)
+        return f"{self.hosts} hosts{ranks}, {rates} Gbit"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """`arm` should be `target` times as fast as `rival`. ranks.py has the arms."""
+
+    arm: str = "ring"
+    rival: str = "Gloo"
+    size: int = BUCKET
+    target: float | None = None
+
+
+CASES = {
+    "two": (
+        Setting(hosts=2),
+        [Comparison(target=0.98), Comparison(size=MIB), Comparison(size=4 * KIB, target=3)],
+    ),
+    "four": (Setting(hosts=4), [Comparison(target=0.98)]),
+    "cables": (Setting(hosts=2, mbits=(1000, 1000)), [Comparison(target=1.85)]),
+    "unequal": (
+        Setting(hosts=2, mbits=(1000, 100)),
+        [Comparison(rival="first cable", size=size, target=1) for size in (BUCKET, MIB)],
+    ),
+    "compression": (
+        Setting(hosts=2),
+        [Comparison(arm="bf16", target=1.85), Comparison(arm="int8", target=3.4)],
+    ),
+    "hierarchical": (
+        Setting(hosts=2, ranks_a_host=2),
+        [Comparison(target=1.4), Comparison(arm="flat ring")],
+    ),
+    "ten": (
+        Setting(hosts=2, mbits=(10_000,)),
+        [Comparison(rival=LINE_RATE, target=0.85), Comparison()],
+    ),
+    # Slow links, or the hosts would run out of cores before they filled them.
+    "sixteen": (
+        Setting(hosts=16, mbits=(100,)),
+        [Comparison(size=4 * MIB), Comparison(size=4)],
+    ),
+}
+
+TRAINING = Setting(hosts=2)
+TRAINING_TARGETS = {"ring": 1, "int8": 2}

@@ -1,0 +1,4 @@
+from benchmarks.recovery.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,277 @@
+"""Four ranks keep making calls while the network between their hosts fails."""
+
+import re
+import threading
+import time
+import warnings
+from concurrent.futures import Future
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import hosts
+from harness.ranks import join_ring
+
+from benchmarks.faults.network import alter_bytes, mend, reset_connections
+from lightning_ringstrategy import CorruptionError, PeerLostError
+
+RANKS = 4
+MBIT = 100  # so slow that a call is nearly always on its way
+FLOATS = 100_003
+PATIENT = 3600  # beyond the runner's deadline: a test that needs this timeout fails as a hang
+long = partial(pytest.param, marks=pytest.mark.long)
+
+
+def noise(rank, count):
+    """Its sums depend on the order of adding."""
+    return torch.randn(count, generator=torch.Generator().manual_seed(rank))
+
+
+def one_round(rank):
+    large, small = noise(rank, FLOATS), noise(rank, 7)
+    gathered = torch.empty(RANKS * 5000)
+    work = dist.all_reduce(large, async_op=True)
+    dist.all_reduce(small)
+    dist.all_gather_single(gathered, noise(rank, 5000))
+    work.wait()
+    return torch.cat([large, small, gathered])
+
+
+def true_round():
+    sums = [sum(noise(rank, count).double() for rank in range(RANKS)) for count in (FLOATS, 7)]
+    return torch.cat([*sums, *(noise(rank, 5000) for rank in range(RANKS))]).float()
+
+
+def in_the_background(function, *args):
+    """Unlike an executor's, its thread does not keep a failed rank from ending."""
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def go_through(rank, options, disturb):
+    """Makes rounds of calls until `disturb(rounds)` has returned, and gives this rank's warnings.
+
+    It runs beside rank 0, and `rounds(n)` waits until that rank has made n more whole rounds.
+    """
+    join_ring(**{"timeout": PATIENT, "peer_timeout": PATIENT, **options})
+    undisturbed = one_round(rank)
+    torch.testing.assert_close(undisturbed, true_round())
+    dist.barrier()
+    passed = threading.Event()
+
+    def rounds(count):
+        for _ in range(count + 1):
+            passed.clear()
+            assert passed.wait(60)
+
+    disturbance = in_the_background(disturb if rank == 0 else id, rounds)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        over = torch.tensor(False)
+        while not over:
+            assert torch.equal(one_round(rank).view(torch.int32), undisturbed.view(torch.int32))
+            passed.set()
+            dist.broadcast(over := torch.tensor(disturbance.done()), 0)
+    disturbance.result()
+    dist.destroy_process_group()
+    return [str(warning.message) for warning in caught]
+
+
+def warnings_of(placement, disturb, *args, **options):
+    """By rank. No rank may have a wrong bit, or warn twice of one host."""
+    told = hosts.run(go_through, placement, options, partial(disturb, *args), deadline=90)
+    for texts in told:
+        peers = [re.search(r"to rank \d \((\w+)\).* was interrupted", text)[1] for text in texts]
+        assert len(peers) == len(set(peers)), texts
+    return told
+
+
+def errors_of(placement, disturb, *args, **options):
+    results = hosts.outcomes(go_through, placement, options, partial(disturb, *args), deadline=90)
+    return [result.error for result in results]
+
+
+def the_one(errors, kind):
+    """The error that all of them are."""
+    assert all(type(error) is kind for error in errors), errors
+    assert len({(str(error), error.ranks) for error in errors}) == 1, errors
+    return errors[0]
+
+
+@pytest.fixture
+def cluster():
+    with hosts.cluster() as made:
+        yield made
+
+
+def on_a_switch(cluster, layout="0123"):
+    """`layout` has the number of each rank's host."""
+    machines = cluster.hosts(len(set(layout)))
+    return [machines[int(number)] for number in layout], cluster.switch(machines, mbit=MBIT)
+
+
+def unplug(switch, port, note, rounds):
+    note.write_text(str(time.monotonic()))
+    switch.down(f"port{port}")
+
+
+def go_through_and_note_the_time(rank, options, disturb):
+    with pytest.raises(PeerLostError) as caught:
+        go_through(rank, options, disturb)
+    return caught.value, time.monotonic()
+
+
+@pytest.mark.parametrize(
+    ("layout", "lost"),
+    [("0123", 2), ("0012", 0), long("0123", 0), long("0112", 1), long("0112", 2), long("0102", 0)],
+)
+def test_a_host_that_drops_off_is_named_by_all_after_peer_timeout(cluster, tmp_path, layout, lost):
+    placement, switch = on_a_switch(cluster, layout)
+    disturb = partial(unplug, switch, lost, tmp_path / "when")
+    results = hosts.run(go_through_and_note_the_time, placement, {"peer_timeout": 2}, disturb)
+    errors, times = zip(*results, strict=True)
+    gone = tuple(rank for rank in range(RANKS) if layout[rank] == str(lost))
+    error = the_one([errors[rank] for rank in range(RANKS) if rank not in gone], PeerLostError)
+    assert error.ranks == gone, error
+    assert f"node{lost}" in str(error)
+    assert min(times) - float((tmp_path / "when").read_text()) > 2
+    # From the other side, two hosts cannot both have failed at once.
+    own = the_one([errors[rank] for rank in gone], PeerLostError)
+    assert own.ranks == gone, own
+
+
+@pytest.mark.parametrize("layout", ["0011", long("0001")])
+def test_each_of_two_hosts_names_the_other(cluster, tmp_path, layout):
+    placement, switch = on_a_switch(cluster, layout)
+    errors = errors_of(placement, unplug, switch, 1, tmp_path / "when", peer_timeout=2)
+    sides = [tuple(rank for rank in range(RANKS) if layout[rank] == host) for host in "01"]
+    for side, other in (sides, sides[::-1]):
+        assert the_one([errors[rank] for rank in side], PeerLostError).ranks == other
+
+
+def alter_for_a_while(host, damage, rounds):
+    alter_bytes(host, **damage)
+    rounds(4)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"packets": 1},
+        # Headers, heartbeats and handshakes too, but fewer times than make an error.
+        {"offset": 8, "one_in": 3, "packets": 7},
+    ],
+    ids=["in a payload", "anywhere"],
+)
+def test_altered_bytes_are_sent_again(cluster, damage):
+    placement, _ = on_a_switch(cluster)
+    damage = {"match": f"ip saddr {placement[1].address}", **damage}
+    told = warnings_of(placement, alter_for_a_while, placement[2], damage)
+    assert [len(texts) for texts in told] == [0, 1, 0, 0]
+    assert re.match(r"the link from rank 1 .* to rank 2 .*bytes were altered", told[1][0])
+
+
+@pytest.mark.parametrize(("layout", "source", "target"), [("0123", 1, 2), long("0123", 3, 0)])
+def test_a_link_that_keeps_altering_bytes_is_named_by_all(cluster, layout, source, target):
+    placement, _ = on_a_switch(cluster, layout)
+    errors = errors_of(placement, alter_for_a_while, placement[target], {})
+    error = the_one(errors, CorruptionError)
+    assert set(error.ranks) == {source, target}
+    link = f"rank {source} (node{source}) to rank {target} (node{target})"
+    assert f"{link} (eth0, to {placement[target].address})" in str(error)
+
+
+def reset(host, rounds):
+    for _ in range(3):
+        reset_connections(host)
+        rounds(1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "topology"), [("0123", "ring"), ("0011", "auto"), long("0123", "bidirectional")]
+)
+def test_calls_resume_after_connections_are_reset(cluster, layout, topology):
+    placement, _ = on_a_switch(cluster, layout)
+    told = warnings_of(placement, reset, placement[2], topology=topology)
+    assert len(told[1]) == 1
+    assert all(placement[2].name in text for texts in told for text in texts)
+
+
+def interrupt(cut, restore, seconds, rounds):
+    cut()
+    time.sleep(seconds)
+    restore()
+    rounds(1)
+
+
+def ways_to_cut(host, interface, switch, port):
+    """Each has a function that cuts, and one that restores."""
+    return {
+        "interface down": (partial(host.down, interface), partial(host.up, interface)),
+        "unplugged": (partial(switch.down, port), partial(switch.up, port)),
+        "silent": (partial(host.drop, f"iifname {interface}"), partial(mend, host)),
+    }
+
+
+@pytest.mark.parametrize("how", ["interface down", long("unplugged"), long("silent")])
+def test_calls_resume_after_a_link_was_down_for_less_than_peer_timeout(cluster, how):
+    placement, switch = on_a_switch(cluster)
+    cut, restore = ways_to_cut(placement[2], "eth0", switch, "port2")[how]
+    told = warnings_of(placement, interrupt, cut, restore, 4, peer_timeout=15)
+    assert any(told)
+    assert all(placement[2].name in text for texts in told for text in texts)
+
+
+def cut_a_cable(host, interface, cut, restore, rounds):
+    cut()
+    rounds(3)
+    restore()
+    before, deadline = host.sent(interface), time.monotonic() + 40
+    while host.sent(interface) - before < 4 * FLOATS:  # far more than heartbeats come to
+        assert time.monotonic() < deadline, "the cable stayed idle"
+        rounds(1)
+
+
+@pytest.mark.parametrize(
+    ("how", "cable", "peer_timeout"),
+    [
+        ("unplugged", 0, PATIENT),
+        ("silent", 1, 1),
+        long("interface down", 0, 1),
+        long("interface down", 1, PATIENT),
+        long("unplugged", 1, 1),
+        long("silent", 0, PATIENT),
+    ],
+)
+def test_calls_go_on_over_the_other_cable_until_one_returns(cluster, how, cable, peer_timeout):
+    placement, first = on_a_switch(cluster)
+    switch = [first, cluster.switch(placement, mbit=MBIT)][cable]
+    host, interface = placement[2], f"eth{cable}"
+    ways = ways_to_cut(host, interface, switch, "port2")[how]
+    options = {"interfaces": ["eth0", "eth1"], "peer_timeout": peer_timeout}
+    told = warnings_of(placement, cut_a_cable, host, interface, *ways, **options)
+    (text,) = told[1]
+    assert re.search(rf"to rank 2 .*\({interface}, .* goes on over eth{1 - cable}", text)
+
+
+def end_with_a_broadcast(rank):
+    join_ring()
+    tensor = noise(rank, FLOATS)
+    dist.broadcast(tensor, 0)
+    dist.destroy_process_group()
+    return torch.equal(tensor, noise(0, FLOATS))
+
+
+def test_a_rank_may_leave_while_a_slow_link_holds_the_others_in_its_last_call(cluster):
+    placement, _ = on_a_switch(cluster)
+    placement[1].shape("eth0", 4)
+    assert all(hosts.run(end_with_a_broadcast, placement))
