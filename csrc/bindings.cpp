@@ -143,6 +143,24 @@ py::object bind_all_reduce(const py::object& group) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, capsule.ptr()));
 }
 
+py::bytes gather_bytes(Communicator& group, const py::bytes& data, std::uint8_t purpose) {
+  const auto span_of = [](const py::bytes& bytes) {
+    return Span(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(bytes.ptr())),
+                static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr())));
+  };
+  const Span own = span_of(data);
+  const auto ranks = static_cast<std::size_t>(group.ranks());
+  py::bytes joined(nullptr, own.size() * ranks);
+  const auto work = group.submit({.operation = Operation::AllGather,
+                                  .input = {own},
+                                  .output = {span_of(joined)},
+                                  .blocks = std::vector(ranks, own.size()),
+                                  .purpose = Purpose{purpose}},
+                                 false, python::source_line());
+  wait(group, *work, std::nullopt);
+  return joined;
+}
+
 // A forked child has copies of the parent's locks and threads, which cannot be destroyed.
 struct UnlessInherited {
   void operator()(auto* object) const {
@@ -181,6 +199,7 @@ void bind_enums(py::module_& module) {
   module.attr("DTYPES") = codes_up_to(DType::Bytes);
   module.attr("REDUCTIONS") = codes_up_to(Reduction::Xor);
   module.attr("COMPRESSIONS") = codes_up_to(Compression::Int8);
+  module.attr("PURPOSES") = codes_up_to(Purpose::DeviceMessage);
 }
 
 void bind_recorder(py::module_& module) {
@@ -282,13 +301,16 @@ void bind_communicator(py::module_& module) {
           "submit",
           [](Communicator& self, Operation operation, std::uint8_t dtype, std::uint8_t reduction,
              int root, int tag, const Spans& input, const Spans& output,
-             std::vector<std::size_t> blocks, std::optional<double> timeout, bool background) {
-            return self.submit({operation, DType{dtype}, Reduction{reduction}, root, tag,
-                                to_spans(input), to_spans(output), std::move(blocks), timeout},
-                               background, python::source_line());
+             std::vector<std::size_t> blocks, std::optional<double> timeout, bool background,
+             std::uint8_t purpose) {
+            return self.submit(
+                {operation, DType{dtype}, Reduction{reduction}, root, tag, to_spans(input),
+                 to_spans(output), std::move(blocks), timeout, std::nullopt, Purpose{purpose}},
+                background, python::source_line());
           },
           "operation"_a, "dtype"_a, "reduction"_a, "root"_a, "tag"_a, "input"_a, "output"_a,
-          "blocks"_a, "timeout"_a, "background"_a)
+          "blocks"_a, "timeout"_a, "background"_a, "purpose"_a = 0)
+      .def("gather_bytes", &gather_bytes, "data"_a, "purpose"_a)
       .def("bind_all_reduce", &bind_all_reduce)
       .def(
           "average",

@@ -11,6 +11,14 @@ constexpr std::array kOperations{
 constexpr std::array kReductions{"none", "sum",  "avg", "product", "min",
                                  "max",  "band", "bor", "bxor"};
 constexpr std::array kCompressions{"none", "bf16", "fp16", "int8"};
+constexpr std::array kPurposes{"none",   "message",     "roll_call",
+                               "set_up", "device_call", "device_message"};
+constexpr std::array kPurposesInWords{"",
+                                      "the strategy's own message to the other ranks",
+                                      "the strategy's roll call after an exception",
+                                      "the group's set-up",
+                                      "the start of a collective on device tensors",
+                                      "a device tensor"};
 constexpr std::array kDTypes{"float32", "float64", "bfloat16", "float16", "int8",
                              "int16",   "int32",   "int64",    "uint8",   "uint16",
                              "uint32",  "uint64",  "bool",     "bytes"};
@@ -28,9 +36,15 @@ std::size_t size_of(DType dtype) { return kSizes.at(static_cast<std::size_t>(dty
 std::string name_of(DType dtype) { return lookup(kDTypes, dtype); }
 std::string name_of(Reduction reduction) { return lookup(kReductions, reduction); }
 std::string name_of(Compression compression) { return lookup(kCompressions, compression); }
+std::string name_of(Purpose purpose) { return lookup(kPurposes, purpose); }
 
 std::string describe(const Call& call) {
   std::string text = lookup(kOperations, call.operation) + "(";
+  if (call.purpose != Purpose::None) {
+    const std::string words = lookup(kPurposesInWords, call.purpose);
+    return call.is_message() ? text + "tag " + std::to_string(call.root) + ", " + words + ")"
+                             : words;
+  }
   if (call.operation == Operation::Barrier) return text + ")";
   if (call.is_message()) {
     text += "tag " + std::to_string(call.root) + ", ";
@@ -44,6 +58,11 @@ std::string describe(const Call& call) {
   text += " x " + std::to_string(call.count);
   if (call.compression() != Compression::None) text += ", as " + name_of(call.compression());
   return text + ")";
+}
+
+std::string hidden_difference(const Call& call) {
+  return call.purpose == Purpose::None ? ", split into tensors of other sizes"
+                                       : ", of another length";
 }
 
 }  // namespace ring

@@ -45,6 +45,9 @@ enum class Reduction : std::uint8_t { None, Sum, Avg, Product, Min, Max, And, Or
 // How a gradient's elements are written on a TCP link.
 enum class Compression : std::uint8_t { None, BFloat16, Float16, Int8 };
 
+// Why this package, and not its user, makes a call. Calls of different purposes never match.
+enum class Purpose : std::uint8_t { None, Message, RollCall, SetUp, DeviceCall, DeviceMessage };
+
 inline constexpr int kNoRank = -1;
 
 struct Call {
@@ -54,7 +57,8 @@ struct Call {
   std::int32_t root = kNoRank;  // the tag, for Send and Receive
   Operation operation = Operation::Barrier;
   DType dtype = DType::Bytes;
-  Reduction reduction = Reduction::None;
+  Reduction reduction : 4 = Reduction::None;
+  Purpose purpose : 4 = Purpose::None;
   std::uint8_t reserved = 0;  // an all-reduce's Compression; the kind of a piece of mail
 
   Compression compression() const {
@@ -71,8 +75,11 @@ std::size_t size_of(DType dtype);
 std::string name_of(DType dtype);
 std::string name_of(Reduction reduction);
 std::string name_of(Compression compression);
+std::string name_of(Purpose purpose);
 
 // As in "all_reduce(sum, float32 x 1000)". Safe on a header that came from a peer.
 std::string describe(const Call& call);
+// For a call that differs from another though `describe` gives the same for both.
+std::string hidden_difference(const Call& call);
 
 }  // namespace ring

@@ -52,6 +52,7 @@ class Communicator {
   // Fails unfinished calls and closes the links. The rest of the world goes on.
   void close();
 
+  int ranks() const { return ranks_; }
   World& world() { return *world_; }
   bool inherited() const { return world_->inherited(); }
 

@@ -16,7 +16,7 @@ Fault Caller::mismatch(const Call& mine, const Member& peer, const Call& theirs)
   if (!mine.is_message() && mine.sequence != theirs.sequence) {
     rows[1] += ", its collective " + std::to_string(theirs.sequence);
   } else if (describe(mine) == describe(theirs)) {
-    rows[1] += ", split into tensors of other sizes";
+    rows[1] += hidden_difference(theirs);
   }
   if (peer.rank < self.rank) std::swap(rows[0], rows[1]);
   const auto advice =

@@ -80,7 +80,8 @@ class Mailbox::Incoming final : public Task {
 
   void accept(int source, const Member& sender, Call offer) {
     offer.sequence = call_.sequence;
-    if (offer.dtype != call_.dtype || offer.count != call_.count) {
+    if (offer.dtype != call_.dtype || offer.count != call_.count ||
+        offer.purpose != call_.purpose) {
       throw mailbox_.caller_.mismatch(call_, sender, offer);
     }
     peer_ = source;

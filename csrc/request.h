@@ -43,6 +43,7 @@ struct Request {
   std::vector<std::size_t> blocks{};  // bytes a rank, where the operation has blocks
   std::optional<double> timeout{};    // seconds, in place of the group's
   std::optional<Gradient> gradient{};
+  Purpose purpose = Purpose::None;
 };
 
 // Throws std::invalid_argument for a request that cannot be run. The header's sequence is left 0.

@@ -8,6 +8,7 @@ KERNELS: str  # the instruction set in use
 DTYPES: dict[str, int]
 REDUCTIONS: dict[str, int]
 COMPRESSIONS: dict[str, int]
+PURPOSES: dict[str, int]
 
 @final
 class Operation:
@@ -162,8 +163,11 @@ class Communicator:
         blocks: Sequence[int],
         timeout: float | None,
         background: bool,
+        purpose: int = 0,
     ) -> Work:
         """Queues a call on (address, bytes) spans, which must stay valid until it is done."""
+    def gather_bytes(self, data: bytes, purpose: int) -> bytes:
+        """A blocking all-gather of equally long byte strings, joined in rank order."""
     def bind_all_reduce(self) -> Callable[..., None]:
         """A function of (address, bytes, dtype, reduction) that submits and waits in one step.
 

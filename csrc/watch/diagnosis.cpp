@@ -90,7 +90,7 @@ Fault disagreement_of(const Scene& scene, const std::vector<Stand>& versions) {
     auto& seen = partitions[call];
     const auto index = std::ranges::find(seen, pending->call.partition) - seen.begin();
     if (index == std::ssize(seen)) seen.push_back(pending->call.partition);
-    if (index > 0) call += ", split into tensors of other sizes";
+    if (index > 0) call += hidden_difference(pending->call);
     if (index > 1) call += " (" + std::to_string(index) + ")";
     table.add(rank->rank, call, pending->source);
   }

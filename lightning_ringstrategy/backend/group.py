@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from enum import IntEnum
 from itertools import accumulate
 from typing import Any
 
@@ -33,6 +34,13 @@ _AVG = ReduceOp(ReduceOp.AVG)
 
 # Dynamo would otherwise trace these methods when compiled code calls them.
 _untraced = torch.compiler.disable
+
+
+class Purpose(IntEnum):
+    """Why the strategy makes a call. It matches no user's call, and none of another purpose."""
+
+    MESSAGE = _core.PURPOSES["message"]
+    ROLL_CALL = _core.PURPOSES["roll_call"]
 
 
 class RingGroup(dist.ProcessGroup):
@@ -152,6 +160,17 @@ class RingGroup(dist.ProcessGroup):
             return [(rank, bisect_right(bounds, byte)) for rank, byte in native.findings]
 
         return wait
+
+    def gather_bytes(self, data: bytes, purpose: Purpose) -> bytes:
+        """A blocking all-gather of equally long byte strings, joined in rank order."""
+        if not self._works.collectives:
+            return self.communicator.gather_bytes(data, purpose)
+        # The core keeps its own calls in order, but has yet to see those on a device.
+        if staged := self._conveyor.collectives.copy():
+            self._conveyor.wait(staged[-1])
+        joined = self.communicator.gather_bytes(data, purpose)
+        self._works.sweep()
+        return joined
 
     @_untraced
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:

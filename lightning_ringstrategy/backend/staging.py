@@ -18,9 +18,6 @@ Span = tuple[int, int]
 
 NO_RANK = -1
 
-# A message of this many "bytes" announces one from a device. No tensor travels as such.
-ENVELOPE_BYTES = 27
-
 _MESSAGES = (_core.Operation.SEND, _core.Operation.RECEIVE)
 
 # The core's codes. A ReduceOp hashes to its kind, which is the quickest way to ask for it.
@@ -77,8 +74,6 @@ class Staging:
         self.reduction = _NONE if op is None else _reduction(op)
         self._widen = self.reduction == _AVG and dtype in _NARROW_INTEGERS
         self.dtype = _wire_dtype(torch.int64 if self._widen else dtype, op, self.reduction)
-        if self.is_message and dtype not in _DTYPES and tensors[0].nbytes == ENVELOPE_BYTES:
-            self.dtype = _DTYPES[torch.uint8]
         self.held: list[Tensor | None] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.loads: list[tuple[Tensor, Tensor]] = []

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from harness import ranks
 
-from lightning_ringstrategy import PeerLostError, RingTimeoutError
+from lightning_ringstrategy import MismatchError, PeerLostError, RingTimeoutError
 from lightning_ringstrategy.backend.bootstrap import wiring
+from lightning_ringstrategy.backend.group import Purpose
 
 
 def chain(rank):
@@ -33,6 +34,44 @@ def test_calls_on_one_tensor_happen_in_order_whatever_its_layout():
     for results in ranks.run(chain, 2):
         for x in results:
             assert x.equal(4 * torch.arange(6.0).view(2, 3) + 2)
+
+
+def gather_bytes(rank, transport):
+    ranks.join_ring(transport=transport)
+    group, x = dist.group.WORLD, torch.ones(2, 3)
+    dist.all_reduce(x.t(), async_op=True)
+    for length in 0, 1, 509, 3 << 20:
+        expected = b"".join(bytes([each]) * length for each in range(group.size()))
+        assert group.gather_bytes(bytes([rank]) * length, Purpose.MESSAGE) == expected
+    return x.eq(group.size()).all()
+
+
+@pytest.mark.parametrize(("size", "transport"), [(1, "shm"), (3, "shm"), (2, "tcp")])
+def test_bytes_are_gathered_in_rank_order_behind_earlier_calls(size, transport):
+    assert all(ranks.run(gather_bytes, size, transport))
+
+
+def gather_for_other_purposes(rank):
+    ranks.join_ring()
+    if rank == 2:  # has no dtype in the core, so only the purpose tells this call apart
+        rows = torch.zeros(4, 77, dtype=torch.float8_e5m2)
+        dist.all_gather_single(rows, rows[0].clone())
+    else:
+        purpose = Purpose.ROLL_CALL if rank == 1 else Purpose.MESSAGE
+        dist.group.WORLD.gather_bytes(bytes(78 if rank == 3 else 77), purpose)
+
+
+def test_calls_of_different_purposes_never_match():
+    for outcome in ranks.outcomes(gather_for_other_purposes, 4):
+        assert isinstance(outcome.error, MismatchError)
+        rows = [row.split("  ") for row in str(outcome.error).splitlines()[1:5]]
+        assert [row[2] for row in rows] == [
+            "the strategy's own message to the other ranks",
+            "the strategy's roll call after an exception",
+            "all_gather(bytes x 308)",
+            "the strategy's own message to the other ranks, of another length",
+        ]
+        assert "test_ordering.py:" in rows[0][-1]
 
 
 def standing_receive(rank):

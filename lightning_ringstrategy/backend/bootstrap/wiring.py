@@ -1,6 +1,5 @@
 """From a store and options to a connected communicator."""
 
-import ctypes
 import os
 import secrets
 import socket
@@ -203,32 +202,15 @@ def _prove_links(
     own = [paths[target] for source, target in hops if source == rank]
     text = " ".join(",".join(dict.fromkeys(path.interface for path in ways)) for ways in own)
     size = _INTERFACES_BYTES * len(layout.lanes)
-    told = [iter(row.split(" ")) for row in _gather(communicator, text, rank, len(cards), size)]
+    joined = communicator.gather_bytes(
+        os.fsencode(text)[:size].ljust(size), _core.PURPOSES["set_up"]
+    )
+    told = [
+        iter(os.fsdecode(joined[at : at + size]).split(" ")) for at in range(0, len(joined), size)
+    ]
     links = []
     for source, target in hops:
         transport = transport_between(cards[source], cards[target])
         names = next(told[source], "").split(",")
         links.append(Link(source, target, transport, tuple(names) if transport == "tcp" else ()))
     return tuple(links)
-
-
-def _gather(
-    communicator: _core.Communicator, text: str, rank: int, ranks: int, size: int
-) -> list[str]:
-    rows = (ctypes.c_char * size * ranks)()
-    rows[rank].value = os.fsencode(text)[:size]
-    start = ctypes.addressof(rows)
-    work = communicator.submit(
-        _core.Operation.ALL_GATHER,
-        dtype=_core.DTYPES["bytes"],
-        reduction=_core.REDUCTIONS["none"],
-        root=-1,
-        tag=0,
-        input=[(start + rank * size, size)],
-        output=[(start, ranks * size)],
-        blocks=[size] * ranks,
-        timeout=None,
-        background=False,
-    )
-    communicator.wait(work)
-    return [os.fsdecode(row.value) for row in rows]

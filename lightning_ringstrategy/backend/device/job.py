@@ -18,7 +18,7 @@ from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend.device.chunks import Chunk, Cutter, end_to_end
 from lightning_ringstrategy.backend.device.runtime import Copies, Device, Event
-from lightning_ringstrategy.backend.staging import ENVELOPE_BYTES, NO_RANK, Span, Staging
+from lightning_ringstrategy.backend.staging import NO_RANK, Span, Staging
 from lightning_ringstrategy.errors import MismatchError, RingError
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ BUFFERS = 4  # one loading, one on the ring, one ready to follow it, and one bei
 _FIRST_TAG, _TAGS = -(2**31), 2**20
 _BYTES, _INT64 = _core.DTYPES["bytes"], _core.DTYPES["int64"]
 _NONE, _MAX = _core.REDUCTIONS["none"], _core.REDUCTIONS["max"]
+_DEVICE_CALL, _DEVICE_MESSAGE = _core.PURPOSES["device_call"], _core.PURPOSES["device_message"]
 _ENVELOPE = struct.Struct("<qqq")  # the chunks' tag, the dtype, the size
 
 
@@ -172,12 +173,12 @@ class Job:
         text = repr((call, cutter.sizes, BUFFER_BYTES)).encode()
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
         words = torch.tensor([digest, -digest, cutter.count], dtype=torch.int64, device="cpu")
-        # The empty spans make a header that no plain all-reduce has.
-        spans = end_to_end(self._keep(words), [0, 0, 0, 8, 0, 16, 0])
+        spans = [(self._keep(words), words.nbytes)]
         self._announcing = True
+        header = Operation.ALL_REDUCE, _INT64, _MAX, NO_RANK, 0
         self._natives.append(
             self._context.communicator.submit(
-                Operation.ALL_REDUCE, _INT64, _MAX, NO_RANK, 0, [], spans, [], self._timeout, True
+                *header, [], spans, [], self._timeout, True, _DEVICE_CALL
             )
         )
         yield from self._finish()
@@ -278,17 +279,19 @@ class Job:
         self._natives.append(work)
 
     def _pass_envelope(self, operation: Operation, tag: int) -> bytearray:
-        envelope = bytearray(ENVELOPE_BYTES)
+        envelope = bytearray(_ENVELOPE.size)
         _ENVELOPE.pack_into(envelope, 0, tag, self._staging.dtype, self._bytes())
         address = self._keep(torch.frombuffer(envelope, dtype=torch.uint8))
-        self._pass_bytes(operation, (address, ENVELOPE_BYTES))
+        self._pass_bytes(operation, (address, len(envelope)))
         return envelope
 
     def _pass_bytes(self, operation: Operation, span: Span) -> None:
         input, output = ([span], []) if operation == Operation.SEND else ([], [span])
         call = operation, _BYTES, _NONE, self.source, self._tag
         self._natives.append(
-            self._context.communicator.submit(*call, input, output, [], self._timeout, True)
+            self._context.communicator.submit(
+                *call, input, output, [], self._timeout, True, _DEVICE_MESSAGE
+            )
         )
 
     def _keep(self, tensor: Tensor) -> int:

@@ -21,8 +21,9 @@ from test_refused_arguments import REFUSALS
 from lightning_ringstrategy import MismatchError, RingError, RingTimeoutError
 from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend.device import staging_thread
-from lightning_ringstrategy.backend.device.job import BUFFERS
-from lightning_ringstrategy.backend.staging import ENVELOPE_BYTES, Staging
+from lightning_ringstrategy.backend.device.job import _ENVELOPE, BUFFERS
+from lightning_ringstrategy.backend.group import Purpose
+from lightning_ringstrategy.backend.staging import Staging
 from lightning_ringstrategy.backend.work import Works
 
 SIZE = 3
@@ -267,11 +268,22 @@ def messages_of_different_sizes(rank, gpu):
 
 
 @case
+def gathered_bytes_keep_their_place_behind_device_calls(rank, gpu):
+    tensor = data(rank, 9 * CHUNK)
+    if rank == 0:
+        gpu.callers.later(lambda: time.sleep(0.1))
+    work = async_sum(tensor)
+    assert dist.group.WORLD.gather_bytes(bytes([rank]), Purpose.MESSAGE) == bytes(range(SIZE))
+    assert work.is_completed()
+    same(tensor, total(SIZE, 9 * CHUNK))
+
+
+@case
 def an_envelope_does_not_pass_for_a_cpu_message(rank, gpu):
-    tensor = torch.zeros(ENVELOPE_BYTES, dtype=torch.uint8)
+    tensor = torch.zeros(_ENVELOPE.size, dtype=torch.uint8)
     opaque = tensor.view(torch.float8_e5m2)
     with on_cpu() if rank else nullcontext():
-        expect_mismatch(lambda: exchange(rank, opaque, opaque), f"x {ENVELOPE_BYTES})")
+        expect_mismatch(lambda: exchange(rank, opaque, opaque), ", a device tensor)")
     assert not tensor.any()
 
 
