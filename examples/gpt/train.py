@@ -111,9 +111,12 @@ class Windows(lightning.LightningDataModule):
         return self.draw | {"checksum": self.checksum}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.check_text(state_dict)
+        self.draw = state_dict
+
+    def check_text(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("checksum", self.checksum) != self.checksum:
             refuse_resume("on another text than this data.path")
-        self.draw = state_dict
 
     def train_dataloader(self) -> DataLoader:
         return self.loaders()[0]
@@ -167,12 +170,15 @@ class GPT(lightning.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Its weights may well fit, and mean something else."""
         for name, saved in checkpoint["hyper_parameters"].items():
-            if saved == (own := self.hparams[name]):
-                continue
             if name == "alphabet":
-                odd = "".join(sorted(set(saved) ^ set(own))[:20])
-                refuse_resume(f"on another text than this data.path: only one of them has {odd!r}")
-            refuse_resume(f"with model.{name}={saved}, not {own}")
+                self.check_alphabet(saved)
+            elif saved != (own := self.hparams[name]):
+                refuse_resume(f"with model.{name}={saved}, not {own}")
+
+    def check_alphabet(self, saved: str) -> None:
+        if saved != (own := self.hparams.alphabet):
+            odd = "".join(sorted(set(saved) ^ set(own))[:20])
+            refuse_resume(f"on another text than this data.path: only one of them has {odd!r}")
 
     def encode(self, text: str) -> Tensor:
         index = {character: i for i, character in enumerate(self.hparams.alphabet)}
@@ -251,6 +257,25 @@ class LastValidation(lightning.Callback):
         self.step = trainer.global_step
 
 
+class SameText(lightning.Callback):
+    """To `ckpt_path=last` another text makes another job, which would start again from step 0."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def on_fit_start(self, trainer: lightning.Trainer, model: GPT) -> None:
+        if trainer.ckpt_path:  # it was checked as it loaded
+            return
+        for path in sorted(self.folder.glob("*.ckpt")):
+            try:
+                saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+                alphabet, windows = saved["hyper_parameters"]["alphabet"], saved["Windows"]
+            except Exception:  # damaged, or not this recipe's
+                continue
+            model.check_alphabet(alphabet)
+            trainer.datamodule.check_text(windows)
+
+
 def checkpoints(config: DictConfig, *, ring: bool) -> list[lightning.Callback]:
     if config.checkpoint_dir is None:
         return []
@@ -266,7 +291,8 @@ def checkpoints(config: DictConfig, *, ring: bool) -> list[lightning.Callback]:
         save_last=True,
         enable_version_counter=False,
     )
-    return [periodic, EmergencyCheckpoint(folder)] if ring else [periodic]
+    savers = [periodic, EmergencyCheckpoint(folder)] if ring else [periodic]
+    return [*savers, SameText(folder)] if config.ckpt_path == "last" else savers
 
 
 def resume_from(config: DictConfig, trainer: lightning.Trainer) -> str | None:

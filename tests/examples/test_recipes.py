@@ -3,6 +3,7 @@
 import math
 import os
 import runpy
+import shutil
 import sys
 
 import pytest
@@ -134,16 +135,21 @@ def test_the_lowest_temperature_takes_the_likeliest_character(gpt, temperature):
 
 
 def run_at_home(rank, home, *overrides):
-    """The refusal, if there is one."""
+    """The refusal, if there is one. A list gives each rank a home of its own."""
+    home = home[rank] if isinstance(home, list) else home
     os.environ["HOME"] = str(home)
     os.chdir(home / "work")
     tiny = "model.width=8", "model.layers=1", "model.context=8", "trainer.val_check_interval=1.0"
-    own = (override.replace("RANK", str(rank)) for override in overrides)
-    sys.argv = [str(GPT.script), *SMALL, *tiny, "data.path='~/book.txt'", "hydra.run.dir=run", *own]
+    places = "data.path='~/book.txt'", "hydra.run.dir=run"
+    sys.argv = [str(GPT.script), *SMALL, *tiny, *places, *overrides]
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as refusal:
         return str(refusal)
+
+
+SAVING = "checkpoint_dir='~/saved'", "checkpoint_every=2", "sample.temperature=0"
+AGAIN = *SAVING, "ckpt_path=last", "trainer.max_steps=3"
 
 
 @pytest.fixture(scope="module")
@@ -155,9 +161,8 @@ def home(tmp_path_factory):
     (home / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     (home / "shifted.txt").write_text(TEXT.replace("G", "z"), encoding="utf-8")
     (home / "reversed.txt").write_text(TEXT[::-1], encoding="utf-8")
-    saving = "checkpoint_dir='~/saved'", "checkpoint_every=2", "strategy.trace_path='~/trace.json'"
-    others = "trainer.max_steps=2", "sample.temperature=0", "trainer.logger=false"
-    assert ranks.run(run_at_home, 2, home, *saving, *others) == [None, None]
+    others = "trainer.max_steps=2", "strategy.trace_path='~/trace.json'", "trainer.logger=false"
+    assert ranks.run(run_at_home, 2, home, *SAVING, *others) == [None, None]
     checkpoint = torch.load(home / "saved/last.ckpt", weights_only=True)
     del checkpoint["Windows"]["checksum"]
     torch.save(checkpoint, home / "no_checksum.ckpt")
@@ -180,20 +185,48 @@ def test_gpt_resumes_on_its_own_text(home, checkpoint):
     ("overrides", "message"),
     [
         (["ckpt_path='~/no_checksum.ckpt'", "data.path='~/shifted.txt'"], "one of them has 'Gz'"),
-        (["checkpoint_dir='~/saved'", "data.path='~/reversed.txt'"], "on another text"),
-        (["checkpoint_dir='~/saved'", "model.heads=2"], "with model.heads=4, not 2"),
-        ([], "ckpt_path=last needs a checkpoint_dir"),
+        (["ckpt_path='~/saved/last.ckpt'", "data.path='~/reversed.txt'"], "on another text"),
+        (["ckpt_path='~/saved/last.ckpt'", "model.heads=2"], "with model.heads=4, not 2"),
+        ([*AGAIN, "data.path='~/shifted.txt'"], "one of them has 'Gz'"),
+        ([*AGAIN, "data.path='~/reversed.txt'"], "on another text"),
+        (["ckpt_path=last"], "ckpt_path=last needs a checkpoint_dir"),
     ],
 )
 def test_gpt_does_not_resume_another_run(home, overrides, message):
-    for refusal in ranks.run(run_at_home, 2, home, "ckpt_path=last", *overrides):
+    for refusal in ranks.run(run_at_home, 2, home, *overrides):
         assert message in refusal
 
 
-def test_ranks_that_read_different_texts_do_not_train(home):
-    (home / "0.txt").write_text(TEXT, encoding="utf-8")
-    (home / "1.txt").write_text(TEXT[::-1], encoding="utf-8")
-    first, second = ranks.run(run_at_home, 2, home, "data.path='~/RANK.txt'")
+@pytest.fixture
+def copy(home, tmp_path):
+    return shutil.copytree(home, tmp_path / "home")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("shifted.txt", "one of them has 'Gz'"), ("reversed.txt", "on another text")],
+)
+def test_the_same_command_resumes_only_while_its_path_holds_the_same_text(copy, text, message):
+    shutil.copy(copy / text, copy / "book.txt")
+    for refusal in ranks.run(run_at_home, 2, copy, *AGAIN):
+        assert message in refusal
+    shutil.copy(copy / "windows.txt", copy / "book.txt")
+    assert ranks.run(run_at_home, 2, copy, *AGAIN) == [None, None]
+    assert len(curve(copy / "work/run", "train_loss")) == 1
+
+
+def test_another_model_of_the_same_text_starts_afresh_and_spares_the_first(copy):
+    first = (copy / "saved/last.ckpt").read_bytes()
+    (copy / "saved/foreign.ckpt").write_text("no checkpoint")
+    assert ranks.run(run_at_home, 2, copy, *AGAIN, "model.heads=2") == [None, None]
+    assert len(curve(copy / "work/run", "train_loss")) == 3
+    assert first in [path.read_bytes() for path in copy.glob("saved/*.ckpt")]
+
+
+def test_ranks_that_read_different_texts_do_not_train(home, copy):
+    """One command, as on two hosts. Ranks with different commands would not even meet."""
+    shutil.copy(copy / "reversed.txt", copy / "book.txt")
+    first, second = ranks.run(run_at_home, 2, [home, copy])
     assert first is not None
     assert "rank 1 has read another text than rank 0" in second
 
