@@ -303,6 +303,7 @@ dist.irecv(torch.ones(3), 0).get_future()
 
 
 def watch_a_peer_exit(rank, folder):
+    os.environ["LIGHTNING_RING_JOB"] = "one job"  # though its ranks have different commands
     command = [sys.executable, "-c", EXITS_MID_CALL, str(folder / "store")]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as peer:
         try:
