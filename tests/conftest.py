@@ -8,7 +8,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 # Or ranks would make one in the home folder of whoever runs the tests.
-os.environ.setdefault("LIGHTNING_RING_SECRET", secrets.token_hex(32))
+os.environ["LIGHTNING_RING_SECRET"] = secrets.token_hex(32)
 
 # For every interpreter that starts from here on, pytest's workers among them.
 _tests = Path(__file__).parent
