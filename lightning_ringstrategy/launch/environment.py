@@ -1,6 +1,7 @@
-"""Where this rank's numbers come from. A launcher's override `devices x num_nodes`."""
+"""Cluster environments, in which a launcher's numbers override `devices x num_nodes`."""
 
 import os
+import signal
 import socket
 from collections import Counter
 
@@ -59,7 +60,6 @@ class Launched(ClusterEnvironment):
     """A rank that something other than Lightning has started."""
 
     def __init__(self, launch: LaunchInfo) -> None:
-        super().__init__()
         self.launch = launch
         # Not every launcher numbers the hosts, so this is a guess until the ranks have met.
         self._node_rank = number("GROUP_RANK", int(launch.rank > launch.local_rank))
@@ -110,8 +110,21 @@ class Launched(ClusterEnvironment):
         """The launcher's stands."""
 
 
+class SingleRank(Launched):
+    """A Trainer of one device that runs on its own, in a process that is a rank of a job."""
+
+    def __init__(self) -> None:
+        super().__init__(LaunchInfo(rank=0, world_size=1, local_rank=0, launcher="hand"))
+
+
 class _Slurm(Launched, SLURMEnvironment):
-    """Still a SLURMEnvironment, by which Lightning knows to requeue the job."""
+    """Still a SLURMEnvironment, by which Lightning knows to requeue the job.
+
+    That class's constructor is not called, as it refuses `--ntasks`.
+    """
+
+    auto_requeue = True
+    requeue_signal = signal.SIGUSR1
 
     @property
     def main_address(self) -> str:
@@ -122,7 +135,3 @@ class _Slurm(Launched, SLURMEnvironment):
     @property
     def main_port(self) -> int:
         return super(Launched, self).main_port
-
-    @staticmethod
-    def _validate_srun_variables() -> None:
-        """Lightning refuses `--ntasks`, which leaves the number of ranks on each host open."""

@@ -1,23 +1,17 @@
 """The ranks that share this rank's host, and what they do among themselves."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ringstrategy.backend.bootstrap.wiring import machine
+from lightning_ringstrategy.backend.bootstrap.launch_info import machine
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.backend.in_place import bind_all_gather
 from lightning_ringstrategy.errors import MismatchError
-from lightning_ringstrategy.options import RingOptions, given
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.mismatch import at_fault, name_ranks, sides
-
-# Each stays open for the next run, as does the group of all ranks that it was made from.
-_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 def find_hosts(everyone: Exchange) -> list[list[int]]:
@@ -26,17 +20,11 @@ def find_hosts(everyone: Exchange) -> list[list[int]]:
 
 
 class Host:
-    """Every rank of `everyone` makes one at the same time."""
+    """`exchange` is on the group of this host's ranks."""
 
-    def __init__(self, everyone: Exchange, hosts: list[list[int]], options: RingOptions) -> None:
-        self.ranks = next(ranks for ranks in hosts if everyone.rank in ranks)
-        group = everyone.group
-        if len(hosts) > 1 or everyone.crosses_network:
-            if group not in _groups:
-                groups = [_new_group(group, ranks, options) for ranks in hosts]
-                _groups[group] = groups[hosts.index(self.ranks)]
-            group = _groups[group]
-        self.exchange = Exchange(group, everyone.device)
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange = exchange
+        self.ranks = dist.get_process_group_ranks(exchange.group)
         self.index, self.size = self.exchange.rank, self.exchange.size
 
     def bind_sharing(self, parts: Sequence[Sequence[Tensor]]) -> Callable[[], object]:
@@ -69,11 +57,3 @@ class Host:
             )
             faulty = [self.ranks[index] for index in at_fault(values)]
             raise MismatchError(f"{what}\n{lines}{advice}", faulty)
-
-
-def _new_group(
-    parent: dist.ProcessGroup, ranks: list[int], options: RingOptions
-) -> dist.ProcessGroup:
-    if isinstance(parent, RingGroup):
-        return dist.new_group(ranks, pg_options=replace(options, transport="shm", topology="ring"))  # type: ignore[no-any-return]
-    return dist.new_group(ranks, timeout=given(options).get("timeout"))  # type: ignore[no-any-return]

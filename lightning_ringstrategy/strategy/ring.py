@@ -23,7 +23,8 @@ from torch.optim import Optimizer
 
 from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.checkpoint.files import default_io
-from lightning_ringstrategy.launch import elastic, groups
+from lightning_ringstrategy.launch import elastic
+from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.launch.signals import AgreedSignals, stopped_together
 from lightning_ringstrategy.options import (
@@ -48,6 +49,7 @@ from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.loops.evaluation import UnpaddedEvaluation
 from lightning_ringstrategy.strategy.loops.launchers import choose_launcher, follow_launcher
 from lightning_ringstrategy.strategy.loops.logging import NamedLogging
+from lightning_ringstrategy.strategy.loops.prepare_data import keep_gloo_out
 from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
 from lightning_ringstrategy.strategy.resume.checkpoints import Checkpoints
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
@@ -160,6 +162,7 @@ class RingStrategy(DDPStrategy):
         self._is_untrained_copy = False  # in the parent of spawned ranks whose run has raised
         # These last for one run. Between runs the strategy can be pickled.
         self._patches: Patches | None = None
+        self._groups: Groups | None = None
         self._training: Training | None = None
         self._evaluation: UnpaddedEvaluation | None = None
         self._failure: FailureReport | None = None
@@ -204,16 +207,14 @@ class RingStrategy(DDPStrategy):
         assert self.lightning_module is not None
         backend = self._get_process_group_backend()
         elastic.check_launch()
-        groups.open_default_group(
-            self.cluster_environment, backend, self._options, self.root_device
-        )
         self._end_run()
+        self._groups = Groups(self.cluster_environment, backend, self._options, self.root_device)
         self._patches = patches = Patches()
         trainer = self.lightning_module.trainer
-        exchange = self._exchange(dist.group.WORLD)
+        exchange = self._exchange(self._groups.world)
         self._failure = FailureReport(patches, trainer)
         follow_launcher(self, exchange)
-        groups.keep_gloo_out(patches)
+        keep_gloo_out(patches, self._groups.world)
         # Before the `setup` hooks, which may already ask for the number of batches.
         self._logging = logging = NamedLogging(patches, trainer, exchange)
         self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
@@ -231,14 +232,16 @@ class RingStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        Replicas(self.model, self._exchange(dist.group.WORLD)).start()
+        assert self._groups is not None
+        Replicas(self.model, self._exchange(self._groups.world)).start()
         self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
         assert self.lightning_module is not None
         assert self._patches is not None
+        assert self._groups is not None
         module = self.lightning_module
-        exchange = self._exchange(groups.gradient_group(self._options))
+        exchange = self._exchange(self._groups.gradients())
         _check_agreement(exchange, module.trainer, self._settings)
         if self._keep_freed_memory and self.root_device.type == "cpu":
             allocator.keep_freed_memory()
@@ -256,7 +259,7 @@ class RingStrategy(DDPStrategy):
                 replicas,
                 self._failure,
                 self._settings,
-                self._options,
+                self._groups,
             )
         assert self._logging is not None
         assert self._replay is not None
@@ -368,8 +371,10 @@ class RingStrategy(DDPStrategy):
     def _end_run(self) -> None:
         if self._patches is not None:
             self._patches.close()
+        if self._groups is not None:
+            self._groups.close(failed=self._failure is not None and self._failure.made)
         self._patches = self._training = self._evaluation = self._failure = self._signals = None
-        self._logging = self._replay = None
+        self._logging = self._replay = self._groups = None
 
     def _exchange(self, group: dist.ProcessGroup | None) -> Exchange:
         assert group is not None

@@ -11,7 +11,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from lightning_ringstrategy.backend.group import RingGroup, current_fault
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.options import RingOptions
+from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.host import Host, find_hosts
 from lightning_ringstrategy.parallel.replicas import Replicas
@@ -44,7 +44,7 @@ class ShardedOptimizers:
         replicas: Replicas,
         failure: FailureReport,
         settings: TrainingSettings,
-        options: RingOptions,
+        groups: Groups,
     ) -> None:
         if settings.aggregation.average_every is not None:
             raise ValueError(
@@ -65,7 +65,7 @@ class ShardedOptimizers:
         if len(hosts) == everyone.size:
             rank_zero_info("shard_optimizer has no effect, as no two ranks share a host.")
             return
-        self._host = Host(everyone, hosts, options)
+        self._host = Host(Exchange(groups.host(hosts), everyone.device))
         assert dist.group.WORLD is not None
         # A rank that saves alone meets the others here, at their next batch, and all raise.
         self._world = Exchange(dist.group.WORLD, everyone.device)

@@ -144,7 +144,7 @@ def test_entry_points_and_checkpoints_without_gloo(tmp_path):
     for rank, (_, predictions, resumed, backends) in enumerate(results):
         assert_same(predictions, outputs[rank::2])
         assert_same(resumed, one_process(24, 12, epochs=2))
-        assert backends == ["ring", "ring"]  # the runs share one gradient group
+        assert backends == ["ring"]  # a gradient group ends with its run
 
 
 class FailsToPrepare(Regression):
