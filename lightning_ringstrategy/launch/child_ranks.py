@@ -1,7 +1,7 @@
-"""The ranks that Lightning's launcher starts on one host, which share a terminal and an end.
+"""The ranks that the script launcher starts on one host, by running the script again.
 
 They last from the first run until the script exits or its job in a sweep ends, whichever Trainers
-it makes.
+it makes. They are never started twice, as new ones would run the script from its top.
 """
 
 import atexit
@@ -11,15 +11,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache, cached_property, partial
-from types import SimpleNamespace, TracebackType
-from typing import Any
+from functools import cache, partial
+from types import TracebackType
 
 import torch.distributed as dist
+from lightning.fabric.plugins import ClusterEnvironment
 
-from lightning_ringstrategy.backend.bootstrap import handover
+from lightning_ringstrategy.backend.bootstrap import background_call, handover
 from lightning_ringstrategy.backend.bootstrap.agreement import numbered
 from lightning_ringstrategy.backend.bootstrap.handover import Handover
 from lightning_ringstrategy.backend.group import RingGroup, current_fault
@@ -27,93 +28,127 @@ from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutE
 from lightning_ringstrategy.launch.deadlines import Deadlines
 from lightning_ringstrategy.launch.rank_states import State, StateFile, this_rank
 from lightning_ringstrategy.launch.stop_request import put_off
-from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops import internals
 
-_INHERITANCE = "_LIGHTNING_RING_FAMILY"  # the parent's process id, the StateFile, and the Handover
+# The arguments that start one local rank, and the folder to start it in.
+Command = tuple[Sequence[str], str | None]
+
+LAUNCH_VARIABLES = "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"
+_FROM_PARENT = "_LIGHTNING_RING_PARENT"  # its process id, the StateFile, and the Handover
 _TICK_SECONDS = 0.1
 
 # At import, or whatever the script starts before its first run would inherit the secret.
-_inherited = [os.environ.pop(_INHERITANCE)] if _INHERITANCE in os.environ else []
+_at_import = os.environ.pop(_FROM_PARENT, None)
 
 
 class ChildRanks:
-    """They share a StateFile. The rank that takes its token prints the diagnosis."""
+    """As the parent or a child sees them. The rank that takes the token prints the diagnosis."""
 
     def __init__(self) -> None:
-        self._children: list[subprocess.Popen[bytes]] = []
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._variables: dict[str, str] = {}
         self._first_rank = 0  # of this host
+        self._parent = 0  # its process id
         self._states: StateFile | None = None
+        self._deadlines: Deadlines | None = None  # they count from the first sign of a failure
         self._timeout = 0.0
         self._failure = ""  # what this rank's latest run raised
         self._hooked = False
-        self._needs_ending = True  # this rank may never notice that a child has failed
-        self._ended = threading.Event()
-        self._watcher = threading.Thread(target=self._watch_children, daemon=True)
-        self.is_child = bool(_inherited)
-        if _inherited:
-            parent, states, told = _inherited.pop().split(maxsplit=2)
-            self._states, handover.current = StateFile(int(states)), Handover.decode(told)
+        self._watcher: threading.Thread | None = None
+        self._run_ended = threading.Event()
+        # A process that is forked to be a rank has imported this module before.
+        if told := os.environ.pop(_FROM_PARENT, _at_import):
+            parent, states, rest = told.split(maxsplit=2)
+            self._parent, self._states = int(parent), StateFile(int(states))
+            self._variables = {
+                name: os.environ[name] for name in LAUNCH_VARIABLES if name in os.environ
+            }
+            handover.current = Handover.decode(rest)
             this_rank.attach(self._states, int(os.environ["LOCAL_RANK"]))
-            threading.Thread(target=_watch_parent, args=(int(parent),), daemon=True).start()
 
     @property
-    def has_children(self) -> bool:
-        return bool(self._children)
+    def is_child(self) -> bool:
+        return bool(self._parent)
 
-    def launch(
-        self,
-        launcher: internals.ScriptLauncher,
-        run: Callable[[], Any],
-        timeout: timedelta,
-        *,
-        swept: bool,
-        ring: bool,
-    ) -> Any:
-        """In a sweep, a child's failure is to end the job and not this process."""
-        environment = launcher.cluster_environment
-        environment.validate_settings(launcher.num_processes, launcher.num_nodes)
-        self._needs_ending = not (swept and ring)
-        self._timeout = timeout.total_seconds()
-        if not environment.creates_processes_externally:
-            self._start(launcher)
-        internals.share_cores(launcher.num_processes)
-        self._failure = ""
-        if self._states is not None and not self._hooked:
-            self._hooked = True
-            sys.excepthook = partial(self._print_once, sys.excepthook)
+    @property
+    def world_size(self) -> int:
+        """That of the job which they are part of. 1 until they have started."""
+        return int(self._variables.get("WORLD_SIZE", 1))
+
+    def start(
+        self, environment: ClusterEnvironment, count: int, command: Callable[[int], Command]
+    ) -> None:
+        """Starts all but the first of this host's `count` ranks, unless that has been done."""
+        size = environment.world_size()
+        if self._states is not None:
+            os.environ.pop("RANK", None)
+            for name, value in self._variables.items():  # a pytest fixture may have removed them
+                os.environ.setdefault(name, value)
+        if self._states is not None or size == 1 or environment.creates_processes_externally:
+            return
+        commands = [command(local_rank) for local_rank in range(1, count)]
+        values = environment.main_address, environment.main_port, environment.node_rank(), 0, size
+        self._variables = dict(zip(LAUNCH_VARIABLES, map(str, values), strict=True))
+        os.environ.update(self._variables)
+        os.environ.pop("RANK", None)  # a scheduler's number for this host; no child's rank
+        self._first_rank = environment.node_rank() * count
+        self._states = StateFile.create(count)
+        this_rank.attach(self._states)
+        handover.current = Handover.for_ranks(self._first_rank, count, size)
+        shared = self._states.descriptor
+        told = f"{os.getpid()} {shared} {handover.current.encode()}"
+        atexit.register(self._at_exit)
+        for local_rank, (arguments, cwd) in enumerate(commands, 1):
+            env = os.environ | {"LOCAL_RANK": str(local_rank), _FROM_PARENT: told}
+            self.processes.append(subprocess.Popen(arguments, env=env, cwd=cwd, pass_fds=[shared]))
+
+    @contextmanager
+    def running(self, timeout: timedelta, *, watch: bool) -> Iterator[None]:
+        """Around a run. With `watch`, a child's failure ends this process if that is stuck.
+
+        After an exception the watch lasts until `stop_watching`, as a hook may yet hang.
+        """
+        self.stop_watching()
+        self._timeout, self._failure, self._deadlines = timeout.total_seconds(), "", None
+        if watch and self.processes:
+            self._run_ended.clear()
+            self._watcher = threading.Thread(target=self._watch, name="ring-children", daemon=True)
+            self._watcher.start()
+        outer = background_call.lookout
+        background_call.lookout = partial(self._expect_alive, outer)
         try:
-            return run()
+            yield
+            self.stop_watching()
         except BaseException as error:
             self._failure = summary(error)
-            if isinstance(error, RingError) and self._hooked:
+            if isinstance(error, RingError) and self._states is not None:
                 os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints it, not the hook
             raise
         finally:
-            self._needs_ending = not swept
+            background_call.lookout = outer
+            if self._states is not None and not self._hooked:
+                self._hooked = True
+                sys.excepthook = partial(self._print_once, sys.excepthook)
+
+    def stop_watching(self) -> None:
+        self._run_ended.set()
+        if self._watcher is not None:
+            self._watcher.join()
 
     def signal(self, signum: int) -> None:
-        for child in self._children:
+        for child in self.processes:
             child.send_signal(signum)
 
-    def expect_alive(self) -> None:
-        for rank, child in self._by_rank():
-            if child.poll() is not None:
-                raise PeerLostError(
-                    f"rank {rank} {_fate(child)} before the ranks met. Look at its output.", [rank]
-                )
-
-    def end_children(self) -> None:
-        """After a failure. Those that are saving finish first."""
+    def kill_after_saves(self) -> None:
         try:
             self._wait_for_saves()
         finally:
-            self._kill_children()
+            self._kill()
 
     def end(self, error: BaseException | None) -> BaseException | None:
         """Waits for the children to end. Returns `error`, or else one for a child that failed."""
         if self._states is None:
             return error
+        self.stop_watching()
         if isinstance(error, RingError):
             self._is_first()  # the caller prints it
         end = time.monotonic() + self._timeout
@@ -129,36 +164,28 @@ class ChildRanks:
             self._wait_for_saves()
             return error or self._first_failure()
         finally:
-            self._ended.set()
-            self._kill_children()
+            self._kill()
             atexit.unregister(self._at_exit)
-            self._watcher.join()
             this_rank.attach(None)
             self._states.close()
             handover.current = None
 
-    def _start(self, launcher: internals.ScriptLauncher) -> None:
-        self._first_rank = launcher.cluster_environment.node_rank() * launcher.num_processes
-        os.environ.pop("RANK", None)  # a scheduler's number for this host; no child's rank
-        self._states = StateFile.create(launcher.num_processes)
-        this_rank.attach(self._states)
-        shared = self._states.descriptor
-        size = launcher.num_processes * launcher.num_nodes
-        handover.current = Handover.for_ranks(self._first_rank, launcher.num_processes, size)
-        os.environ[_INHERITANCE] = f"{os.getpid()} {shared} {handover.current.encode()}"
-        with Patches() as patches:
-            patches.callback(os.environ.pop, _INHERITANCE)
-            popen = partial(subprocess.Popen, pass_fds=[shared])
-            patches.set(internals.subprocess_script, "subprocess", SimpleNamespace(Popen=popen))
-            try:
-                launcher._call_children_scripts()
-            finally:  # those that did start must be ended
-                self._children = launcher.procs
-                self._watcher.start()
-                atexit.register(self._at_exit)
+    def _expect_alive(self, then: Callable[[], None] | None) -> None:
+        """Until the ranks have met, nothing else would notice that one will never come."""
+        if dist.is_initialized():
+            return
+        if self.is_child and os.getppid() != self._parent:
+            raise PeerLostError("The process that started this rank ended before the ranks met.")
+        for rank, child in self._by_rank():
+            if child.poll() is not None:
+                raise PeerLostError(
+                    f"rank {rank} {_fate(child)} before the ranks met. Look at its output.", [rank]
+                )
+        if then:
+            then()
 
     def _by_rank(self) -> list[tuple[int, subprocess.Popen[bytes]]]:
-        return list(enumerate(self._children, self._first_rank + 1))
+        return list(enumerate(self.processes, self._first_rank + 1))
 
     def _running(self) -> list[int]:
         return [rank for rank, child in self._by_rank() if child.poll() is None]
@@ -183,60 +210,51 @@ class ChildRanks:
     def _is_first(self) -> bool:
         return self._states is None or self._states.take_token()
 
-    @cached_property
-    def _deadlines(self) -> Deadlines:
-        """They count from the first sign of a failure."""
-        assert self._states is not None
-        return Deadlines(self._states, self._timeout)
-
-    def _children_are_due(self) -> bool:
-        children = enumerate(self._children, 1)
-        due = [
-            self._deadlines.is_due(n, child.pid) for n, child in children if child.poll() is None
-        ]
+    def _are_due(self, *, with_parent: bool = False) -> bool:
+        pids = {n: child.pid for n, child in enumerate(self.processes, 1) if child.poll() is None}
+        if with_parent:
+            pids[0] = os.getpid()
+        if self._states is None:
+            return True
+        self._deadlines = self._deadlines or Deadlines(self._states, self._timeout)
+        due = [self._deadlines.is_due(*each) for each in pids.items()]  # each call keeps a record
         return all(due)
 
     def _wait_for_saves(self) -> None:
         with put_off(signal.SIGTERM):  # a container ends with this process
-            while not self._children_are_due():
+            while not self._are_due():
                 time.sleep(_TICK_SECONDS / 5)
 
-    def _kill_children(self) -> None:
-        for child in self._children:
+    def _kill(self) -> None:
+        for child in self.processes:
             child.kill()
             child.wait()
 
-    def _watch_children(self) -> None:
+    def _watch(self) -> None:
         """Lightning's own watcher kills every rank at once, perhaps before any has said why."""
-        while not any(statuses := [child.poll() for child in self._children]):
-            if None not in statuses:
-                return
-            time.sleep(_TICK_SECONDS)
-        while not self._ended.wait(_TICK_SECONDS):
-            goes_on = this_rank.state == State.RAISED  # the script knows, and decides
-            due = [goes_on or self._deadlines.is_due(0, os.getpid()), self._children_are_due()]
-            if self._needs_ending and all(due):
-                return self.signal(signal.SIGKILL) if goes_on else self._end_all(statuses)
-
-    def _end_all(self, statuses: list[int | None]) -> None:
-        if (fault := current_fault()) and self._is_first():
-            _say(f"{type(fault).__name__}: {fault}")
-        self.signal(signal.SIGKILL)
-        index, status = next(item for item in enumerate(statuses, 1) if item[1])
-        _say(f"Local rank {index} ended with status {status}. Ending this host's other ranks.")
-        os.kill(os.getpid(), signal.SIGKILL)
+        failure = None
+        while not self._run_ended.wait(_TICK_SECONDS):
+            if (failure := failure or self._first_failure()) and self._are_due(with_parent=True):
+                if (fault := current_fault()) and self._is_first():
+                    _say(f"{type(fault).__name__}: {fault}")
+                self.signal(signal.SIGKILL)
+                _say(f"Ending this host's other ranks, as {failure}")
+                os.kill(os.getpid(), signal.SIGKILL)
 
     def _at_exit(self) -> None:
-        if not self._failure or self._states is None:
+        if not self._failure:
+            if failure := self._first_failure():
+                _say(f"After the last run, {failure}")
             return
         if isinstance(group := dist.group.WORLD, RingGroup):
             group.world.announce_failure(self._failure)  # or a child's save might wait for us
         try:
             self._wait_for_saves()
         except KeyboardInterrupt:
-            return self._kill_children()
+            return self._kill()
+        assert self._states is not None
         is_whole = dist.is_initialized() and not current_fault()
-        for local_rank, child in enumerate(self._children, 1):
+        for local_rank, child in enumerate(self.processes, 1):
             # One that is past its run may have other work left.
             if not is_whole or self._states[local_rank] not in (State.DONE, State.RAISED):
                 child.kill()
@@ -244,17 +262,8 @@ class ChildRanks:
 
 
 @cache
-def family() -> ChildRanks:
+def child_ranks() -> ChildRanks:
     return ChildRanks()
-
-
-def _watch_parent(parent: int) -> None:
-    """Until the ranks have met, nothing else would notice that it is gone."""
-    while not dist.is_initialized():
-        if os.getppid() != parent:
-            _say("The process that started this rank ended before the ranks met.")
-            os._exit(1)
-        time.sleep(_TICK_SECONDS)
 
 
 def _fate(child: subprocess.Popen[bytes]) -> str:

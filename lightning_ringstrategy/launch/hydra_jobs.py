@@ -20,27 +20,34 @@ from hydra.core.utils import JobReturn, JobStatus, run_job
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from lightning_ringstrategy.launch.child_ranks import family
+from lightning_ringstrategy.launch.child_ranks import Command, child_ranks
 from lightning_ringstrategy.launch.swept_job import SweptJob
 from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops import internals
 
 _SEARCH_FLAGS = "config_path", "config_name", "config_dir"
 
 
 @cache
-def follow() -> None:
-    """For good, as Hydra's own callbacks would need a line in the user's config."""
-    for_good = Patches()
-    for name, hook in ("on_job_start", _on_job_start), ("on_job_end", _on_job_end):
-        for_good.set(Callbacks, name, partialmethod(hook, getattr(Callbacks, name)))
-    for_good.set(Callbacks, "on_run_end", partialmethod(_on_run_end, Callbacks.on_run_end))
-    for_good.wrap(internals.subprocess_script, "_hydra_subprocess_cmd", _child_command)
-    if _in_job():
-        _start_if_swept()
+def follow(prepare: Callable[[SweptJob], None]) -> None:
+    """For good, as Hydra's own callbacks would need a line in the user's config.
+
+    `prepare` is called at the start of each job of a sweep.
+    """
+
+    def on_job_start(
+        callbacks: Callbacks, notify: Callable[..., None], *args: Any, **kw: Any
+    ) -> None:
+        _start_if_swept(prepare)
+        notify(callbacks, *args, **kw)
+
+    hooks = {"on_job_start": on_job_start, "on_job_end": _on_job_end, "on_run_end": _on_run_end}
+    for name, hook in hooks.items():
+        Patches().set(Callbacks, name, partialmethod(hook, getattr(Callbacks, name)))
+    if in_job():
+        _start_if_swept(prepare)
 
 
-def _in_job() -> bool:
+def in_job() -> bool:
     """HydraConfig cannot tell: a program that composes its own config may have set it too."""
     return _inside(run_job)
 
@@ -49,13 +56,11 @@ def _inside(function: Callable[..., object]) -> bool:
     return any(frame.f_code is function.__code__ for frame, _ in walk_stack(sys._getframe()))
 
 
-def _child_command(lightnings: Callable[[int], object], local_rank: int) -> object:
+def child_command(local_rank: int) -> Command:
     """A single run of this job, in this job's output folder; and where to start it.
 
     Lightning's own repeats the arguments, which may be those of a whole sweep.
     """
-    if not _in_job():
-        return lightnings(local_rank)
     hydra: Any = HydraConfig.get()
     if hydra.mode == RunMode.MULTIRUN and not _inside(Hydra.multirun):
         raise ValueError(
@@ -101,17 +106,10 @@ def _quoted(text: str) -> str:
     return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
 
 
-def _start_if_swept() -> None:
+def _start_if_swept(prepare: Callable[[SweptJob], None]) -> None:
     hydra = HydraConfig.get()
     if hydra.mode == RunMode.MULTIRUN:
-        SweptJob.start(hydra.job.num, set_by_hydra=list(hydra.job.env_set))
-
-
-def _on_job_start(
-    callbacks: Callbacks, notify: Callable[..., None], *args: Any, **kwargs: Any
-) -> None:
-    _start_if_swept()
-    notify(callbacks, *args, **kwargs)
+        prepare(SweptJob(hydra.job.num, set_by_hydra=list(hydra.job.env_set)))
 
 
 def _on_job_end(
@@ -132,5 +130,5 @@ def _on_run_end(
     callbacks: Callbacks, notify: Callable[..., None], config: Any, **kwargs: Any
 ) -> None:
     """A swept job has one result, which the process that runs the sweep reports."""
-    if not ("num" in config.hydra.job and family().is_child):
+    if not ("num" in config.hydra.job and child_ranks().is_child):
         notify(callbacks, config, **kwargs)

@@ -16,9 +16,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import lightning.pytorch as pl
+from torch.utils.data._utils import signal_handling
 
 from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops import internals
 
 # Users and schedulers send these to a job that is to save.
 JOB_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
@@ -27,10 +27,15 @@ JOB_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 _fork_server: Any = forkserver.ForkServer()
 
 
-def shield_workers(patches: Patches, trainer: pl.Trainer) -> None:
-    environment = trainer._accelerator_connector.cluster_environment
-    requeue = getattr(environment, "requeue_signal", None)
-    signals = {*JOB_SIGNALS, requeue} if requeue else {*JOB_SIGNALS}
+def job_signals(environment: object) -> set[int]:
+    """With the one by which SLURM's cluster environment is told to requeue."""
+    return {*JOB_SIGNALS, getattr(environment, "requeue_signal", None) or signal.SIGUSR1}
+
+
+def shield_workers(patches: Patches, signals: Collection[int] | pl.Trainer) -> None:
+    """Until `patches` is closed, a loader's worker that starts outlives these signals."""
+    if isinstance(signals, pl.Trainer):
+        signals = job_signals(getattr(signals.strategy, "cluster_environment", None))
     patches.set(BaseProcess, "start", partialmethod(_start, BaseProcess.start, signals))
 
 
@@ -75,7 +80,7 @@ def _work(loop: Callable[..., None], signals: Collection[int], *args: Any, **kwa
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
     threading.Thread(target=_end_with_rank, daemon=True).start()
-    Patches().wrap(internals.worker_signals, "_set_worker_signal_handlers", set_handlers)
+    Patches().wrap(signal_handling, "_set_worker_signal_handlers", set_handlers)
     loop(*args, **kwargs)
 
 

@@ -9,7 +9,8 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from torch.distributed import DistError, PrefixStore, Store
+from lightning.fabric.plugins import ClusterEnvironment
+from torch.distributed import DistError, PrefixStore, Store, is_initialized
 
 from lightning_ringstrategy.backend.bootstrap.agreement import labels
 from lightning_ringstrategy.backend.bootstrap.background_call import BackgroundCall
@@ -30,9 +31,9 @@ class Lockstep:
     """Waits until all are in the same job. Raises if any has left this one."""
 
     def __init__(
-        self, job: int, *, address: str, port: int, rank: int, size: int, settings: Settings
+        self, environment: ClusterEnvironment, rank: int, size: int, settings: Settings, job: int
     ) -> None:
-        timeout = settings.timeout
+        address, port, timeout = environment.main_address, environment.main_port, settings.timeout
         secret = find_secret(trust_network=settings.trust_network)
         if (address, port) not in _stores:
             _stores[address, port] = open_store(address, port, rank, size, settings)
@@ -61,16 +62,17 @@ class Lockstep:
         self._seats = [card["seat"] for card in cards]
 
     def expect_no_failure(self) -> None:
+        """Until the ranks have met, nothing else would notice that one will never come."""
         with suppress(DistError):  # set-up has its own words for a lost store
-            if failure := self._failure():
+            if not is_initialized() and (failure := self._failure()):
                 raise failure
 
     def end(self, error: BaseException | None) -> BaseException | None:
         """Waits for the others to end the job. Returns `error`, or else one for any of theirs."""
         # The store's calls ignore Ctrl-C, and never return if its host freezes or drops off.
-        with BackgroundCall(partial(self._end, error)) as errand:
-            if errand.ends_by(2 * _GRACE_SECONDS if error else self._seconds):
-                theirs = errand.result()
+        with BackgroundCall(partial(self._end, error)) as ending:
+            if ending.ends_by(2 * _GRACE_SECONDS if error else self._seconds):
+                theirs = ending.result()
                 return error or theirs
         return error or RingTimeoutError(
             f"waited {self._seconds:g} s for the other ranks to end this job of the sweep.\n"

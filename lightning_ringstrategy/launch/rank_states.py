@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ringstrategy.checkpoint.emergency import emergency_of
+from lightning_ringstrategy.launch.stop_request import stop_request
 
 _TOKEN = b"!"
 _PRESSES_AT, _STATES_AT = 1, 2
@@ -71,9 +72,13 @@ def _inherit(duplicate: Any) -> StateFile:
     return StateFile(duplicate.detach())
 
 
-class OwnState:
+class RankState:
+    """What this process is doing, as a rank of its job."""
+
     def __init__(self) -> None:
         self.state = State.RUNNING
+        self.in_run = False
+        self.job_devices = 0  # x num_nodes, as the Trainer of the job's latest run was given them
         self.attach(None)
 
     def attach(self, file: StateFile | None, local_rank: int = 0, *, spawned: bool = False) -> None:
@@ -84,6 +89,20 @@ class OwnState:
         self.state = state
         if self.file is not None:
             self.file[self._local_rank] = state
+
+    @contextmanager
+    def running(self, devices: int) -> Iterator[None]:
+        self.in_run, self.job_devices = True, devices
+        self.set(State.RUNNING)
+        stop_request.clear()
+        try:
+            yield
+            stop_request.raise_if_any()  # one that came after the ranks last agreed
+        except BaseException:
+            self.set(State.SAVING)
+            raise
+        finally:
+            self.in_run = False
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -104,7 +123,7 @@ class OwnState:
         self.set(State.RAISED if self.state >= State.SAVING else State.DONE)
 
 
-this_rank = OwnState()
+this_rank = RankState()
 
 
 def _has_exception_hook(trainer: Any) -> bool:

@@ -7,14 +7,14 @@ for the result of ranks that have stopped, and runs `on_exception` hooks on its 
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from torch.multiprocessing import ProcessContext
+import torch.distributed as dist
+from torch.multiprocessing import ProcessContext, start_processes
 from torch.nn.parameter import is_lazy
 
 from lightning_ringstrategy.errors import RingError
@@ -23,25 +23,24 @@ from lightning_ringstrategy.launch.loader_workers import JOB_SIGNALS, blocked_in
 from lightning_ringstrategy.launch.rank_states import State, StateFile, this_rank
 from lightning_ringstrategy.launch.stop_request import exception_for, put_off, stop_request
 from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops import internals
 
 _TICK_SECONDS = 0.1
 _INTERRUPTED = 128 + signal.SIGINT  # a rank's exit status
 
+# A forked rank would hang destroying its parent's groups, whose threads it does not have.
+_parents_groups: list[object] = []
 
-def run_in_rank(states: StateFile, trainer: pl.Trainer | None, run: Callable[[], Any]) -> Any:
+
+@contextmanager
+def as_rank(states: StateFile, module: torch.nn.Module) -> Iterator[None]:
     this_rank.attach(states, int(os.environ["LOCAL_RANK"]), spawned=True)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-        if trainer is not None:
-            _unshare(trainer.lightning_module)
-        try:
-            return run()
-        except BaseException as error:
-            if trainer is not None:
-                internals.call._interrupt(trainer, error)
-                trainer._teardown()
-            raise
+        _unshare(module)
+        if dist.is_initialized():
+            _parents_groups.append(dict(dist.distributed_c10d._world.pg_map))
+            dist.destroy_process_group()
+        yield
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except Exception as error:
@@ -49,7 +48,7 @@ def run_in_rank(states: StateFile, trainer: pl.Trainer | None, run: Callable[[],
         raise
 
 
-def _unshare(module: pl.LightningModule) -> None:
+def _unshare(module: torch.nn.Module) -> None:
     """Pickled tensors share their memory among the ranks. Lightning mends that only for spawn."""
     for tensor in *module.parameters(), *module.buffers():
         is_dense = not is_lazy(tensor) and tensor.layout == torch.strided
@@ -57,13 +56,19 @@ def _unshare(module: pl.LightningModule) -> None:
             tensor.data = tensor.data.clone()
 
 
-def start_and_wait(
-    start: Callable[[], ProcessContext], start_method: str, states: StateFile, timeout: float
-) -> ProcessContext:
+def run(
+    function: Callable[..., None],
+    arguments: tuple[Any, ...],
+    count: int,
+    start_method: str,
+    states: StateFile,
+    timeout: float,
+) -> None:
     """Returns if every rank has ended its run well. Otherwise raises once none is left."""
+    stop_request.clear()
     with Patches() as undo:
         with blocked_in_children(JOB_SIGNALS, start_method):
-            context = start()
+            context = start_processes(function, arguments, count, False, start_method=start_method)
             undo.enter_context(put_off(signal.SIGINT, signal.SIGTERM))
             for process in context.processes:
                 undo.callback(process.join)
@@ -79,7 +84,6 @@ def start_and_wait(
         _raise_failure(context, failed[0])
     if states[0] != State.DONE:  # SIGTERM or sys.exit(0): Lightning would wait for a result
         raise exception_for(signal.SIGTERM)
-    return context
 
 
 def _wait(processes: list[Any], states: StateFile, timeout: float) -> list[int]:

@@ -8,9 +8,8 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from datetime import timedelta
-from functools import cache, partial, partialmethod
-from typing import Any, ClassVar
+from functools import cache
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -20,19 +19,15 @@ from lightning_ringstrategy.backend.bootstrap import background_call
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.backend.registration import release_store
 from lightning_ringstrategy.errors import RingError, summary
-from lightning_ringstrategy.launch.child_ranks import family
+from lightning_ringstrategy.launch.child_ranks import LAUNCH_VARIABLES, child_ranks
 from lightning_ringstrategy.launch.lockstep import Lockstep
-from lightning_ringstrategy.launch.rank_states import State, this_rank
+from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.launch.stop_request import stop_request
 from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops import internals
 
 # What `seed_everything` and a Trainer leave in the environment, and what a launch does.
 _JOB_VARIABLES = "PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG"
-_LAUNCH_VARIABLES = (
-    *("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-    *("OMP_NUM_THREADS", "HYDRA_FULL_ERROR"),
-)
+_RUN_VARIABLES = *LAUNCH_VARIABLES, "RANK", "OMP_NUM_THREADS", "HYDRA_FULL_ERROR"
 
 _log = logging.getLogger("lightning_ringstrategy")
 
@@ -41,43 +36,40 @@ class SweptJob:
     current: ClassVar["SweptJob | None"] = None
 
     def __init__(self, number: int, set_by_hydra: Collection[str]) -> None:
+        if SweptJob.current:  # the program caught a SystemExit that ended an earlier sweep
+            SweptJob.current.end(None)
         self.number = number
         self._set_by_hydra = set_by_hydra
-        self._undo = Patches()
-        self._timeout: timedelta | None = None  # until the first launch
+        self.undo = Patches()
+        self._has_run = False
         self._lockstep: Lockstep | None = None
         self._found_group = dist.is_initialized()
-        self._keep_variables(_JOB_VARIABLES)
-        _keep_torch_settings(self._undo)
+        keep_variables(self.undo, {*_JOB_VARIABLES}.difference(set_by_hydra))
+        _keep_torch_settings(self.undo)
         if _seeded_before_sweep():
-            self._undo.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
-        self._undo.set(internals.ScriptLauncher, "launch", partialmethod(_launch_stock))
+            self.undo.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
+        SweptJob.current = self
 
-    @classmethod
-    def start(cls, number: int, *, set_by_hydra: Collection[str]) -> None:
-        if cls.current:  # the program caught a SystemExit that ended an earlier sweep
-            cls.current.end(None)
-        cls.current = cls(number, set_by_hydra)
-
-    def run_starts(self, timeout: timedelta, meet: Callable[[int], Lockstep] | None = None) -> None:
+    def run_starts(self, meet: Callable[[int], Lockstep] | None = None) -> None:
         """`meet` finds the other processes that run this sweep, if there are any."""
-        if self._timeout is not None:
+        if self._has_run:
             return
-        self._timeout = timeout
-        self._keep_variables(_LAUNCH_VARIABLES)
-        self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-        self._undo.set(sys, "excepthook", sys.excepthook)
-        self._undo.set(background_call, "lookout", self._expect_everyone)
+        self._has_run = True
+        keep_variables(self.undo, {*_RUN_VARIABLES}.difference(self._set_by_hydra))
+        self.undo.callback(torch.set_num_threads, torch.get_num_threads())
+        self.undo.set(sys, "excepthook", sys.excepthook)
+        self.undo.set(this_rank, "job_devices", 0)
         atexit.register(self._end_ranks, None)  # Hydra does not end a job that calls sys.exit
-        self._undo.callback(atexit.unregister, self._end_ranks)
+        self.undo.callback(atexit.unregister, self._end_ranks)
         if meet:
             self._lockstep = meet(self.number)
+            background_call.lookout = self._lockstep.expect_no_failure
 
     def end(self, error: BaseException | None) -> BaseException | None:
         """Waits for every rank. Returns this rank's error, or else one for any other's."""
         SweptJob.current = None
-        with self._undo:
-            if self._timeout is not None:
+        with self.undo:
+            if self._has_run:
                 error = self._end_ranks(error)
             if self._lockstep:
                 error = self._lockstep.end(error)
@@ -85,16 +77,15 @@ class SweptJob:
             # Hydra reports only a sweep's first failure, and only at the end.
             kind, trace = type(error).__name__, None if isinstance(error, RingError) else error
             _log.error("Job %d failed: %s: %s", self.number, kind, error, exc_info=trace)
-            if self._timeout is not None:
+            if self._has_run:
                 stop_request.raise_if_any()  # one that came while the failed job was saving
         return error
 
     def _end_ranks(self, error: BaseException | None) -> BaseException | None:
-        assert self._timeout is not None
         background_call.lookout = None
-        ranks = family()
-        family.cache_clear()
-        self._disconnect(error, has_children=ranks.has_children)
+        ranks = child_ranks()
+        child_ranks.cache_clear()
+        self._disconnect(error, has_children=bool(ranks.processes))
         return ranks.end(error)
 
     def _disconnect(self, error: BaseException | None, *, has_children: bool) -> None:
@@ -110,39 +101,14 @@ class SweptJob:
         _clear_frames(error)
         gc.collect()
 
-    def _expect_everyone(self) -> None:
-        """Until the ranks have met, nothing else would notice that one will never come."""
-        if not dist.is_initialized():
-            family().expect_alive()
-            if self._lockstep:
-                self._lockstep.expect_no_failure()
 
-    def _keep_variables(self, names: Iterable[str]) -> None:
-        for name in set(names).difference(self._set_by_hydra):
-            if name in os.environ:
-                self._undo.callback(os.environ.update, {name: os.environ[name]})
-            else:
-                self._undo.callback(os.environ.pop, name, None)
-
-
-def _launch_stock(
-    launcher: internals.ScriptLauncher,
-    function: Callable[..., Any],
-    *args: Any,
-    trainer: object = None,
-    **kwargs: Any,
-) -> Any:
-    """So that `strategy=ring,ddp` can be one sweep."""
-    assert SweptJob.current is not None
-    SweptJob.current.run_starts(dist.default_pg_timeout)
-    run = partial(function, *args, **kwargs)
-    this_rank.set(State.RUNNING)
-    stop_request.clear()
-    try:
-        return family().launch(launcher, run, dist.default_pg_timeout, swept=True, ring=False)
-    except BaseException:
-        this_rank.set(State.RAISED)
-        raise
+def keep_variables(undo: Patches, names: Iterable[str]) -> None:
+    """Closing `undo` puts these environment variables back as they are now."""
+    for name in names:
+        if name in os.environ:
+            undo.callback(os.environ.update, {name: os.environ[name]})
+        else:
+            undo.callback(os.environ.pop, name, None)
 
 
 def _keep_torch_settings(undo: Patches) -> None:

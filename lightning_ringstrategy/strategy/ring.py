@@ -47,7 +47,13 @@ from lightning_ringstrategy.profiling import Profiling
 from lightning_ringstrategy.strategy import allocator
 from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.loops.evaluation import UnpaddedEvaluation
-from lightning_ringstrategy.strategy.loops.launchers import choose_launcher, follow_launcher
+from lightning_ringstrategy.strategy.loops.launchers import (
+    Launcher,
+    choose_launcher,
+    follow_launcher,
+    is_beside_job,
+    is_single,
+)
 from lightning_ringstrategy.strategy.loops.logging import NamedLogging
 from lightning_ringstrategy.strategy.loops.prepare_data import keep_gloo_out
 from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
@@ -200,8 +206,13 @@ class RingStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         self._launcher = choose_launcher(self)
 
+    def set_world_ranks(self) -> None:
+        if not is_beside_job(self):  # it sets `rank_zero_only.rank`
+            super().set_world_ranks()
+
     def setup_distributed(self) -> None:
-        reset_seed()
+        if not is_single(self):
+            reset_seed()
         self.set_world_ranks()
         assert self.cluster_environment is not None
         assert self.lightning_module is not None
@@ -306,9 +317,23 @@ class RingStrategy(DDPStrategy):
             return run(closure)
         return self._training.optimizer_step(run, optimizer, closure)
 
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not is_single(self):
+            super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if is_single(self) else super().broadcast(obj, src)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if group is None and is_single(self):
+            return (tensor if sync_grads else tensor.detach()).unsqueeze(0).clone()
+        return super().all_gather(tensor, group, sync_grads)
+
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """In place, except that the mean of integers is a new tensor of floats."""
         if not isinstance(tensor, Tensor) or not dist.is_initialized():
+            return tensor
+        if group is None and is_single(self):
             return tensor
         if isinstance(reduce_op, str):
             name = reduce_op.upper()
@@ -328,7 +353,8 @@ class RingStrategy(DDPStrategy):
         assert self.lightning_module is not None
         self._training.start()
         self._checkpoints.start_training(self.lightning_module.trainer)
-        this_rank.start_training(self.lightning_module.trainer, self._settings.shard_optimizer)
+        if not is_single(self):
+            this_rank.start_training(self.lightning_module.trainer, self._settings.shard_optimizer)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._training is not None and self._aggregation.average_every is not None:
@@ -353,7 +379,10 @@ class RingStrategy(DDPStrategy):
         self._end_run()
         super().teardown()
         self._is_untrained_copy = False
-        this_rank.end_run()
+        if not is_single(self):
+            this_rank.end_run()
+        if isinstance(self.launcher, Launcher):
+            self.launcher.end_run()
 
     def _report(self, error: BaseException) -> None:
         """Our launchers call it before any `on_exception` hook."""

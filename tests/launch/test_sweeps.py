@@ -259,9 +259,9 @@ def test_a_launcher_with_workers_is_refused(warm, app):
 
 
 def test_a_second_trainer_of_another_size_is_refused(warm, app):
-    status, printed = warm(app, "app.py", "trainer.devices=1", "again=true", "+more=2", children=0)
+    status, printed = warm(app, "app.py", "trainer.devices=2", "again=true", "+more=3", children=1)
     assert status == 1
-    assert "world size is 2, but the ranks have already met as a world of 1" in printed
+    assert "world size is 3, but the ranks have already met as a world of 2" in printed
 
 
 @LONG

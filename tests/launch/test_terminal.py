@@ -141,7 +141,7 @@ def test_a_signal_leaves_nothing(run, tmp_path, fault, culprit, method, transpor
     ("culprit", "text"),
     [
         (0, "ended before the ranks met"),
-        pytest.param(1, "Local rank 1 ended with status -9", marks=LONG),
+        pytest.param(1, "rank 1 was killed by signal 9 before the ranks met", marks=LONG),
     ],
 )
 def test_no_rank_waits_for_one_that_died_before_they_met(run, culprit, text):
