@@ -80,12 +80,12 @@ bool wait(Communicator& group, Work& work, std::optional<double> seconds, py::ha
 }
 
 // A rank that leaves from `except` or `finally` tells the others why.
-void close_group(Communicator& group) {
+void close_group(Communicator& group, bool aborted) {
   if (group.inherited()) return;
   if (const auto reason = python::exception_in_hand()) group.world().note_exception(*reason, false);
   {
     const py::gil_scoped_release release;
-    group.close();
+    group.close(aborted);
   }
   python::show_notices(group.world());
 }
@@ -332,7 +332,7 @@ void bind_communicator(py::module_& module) {
           },
           "work"_a, "seconds"_a = py::none())
       .def("limit", &Communicator::limit, "work"_a, "timeout"_a)
-      .def("close", &close_group)
+      .def("close", &close_group, py::kw_only(), "aborted"_a = false)
       .def_property_readonly("inherited", &Communicator::inherited);
 }
 

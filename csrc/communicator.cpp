@@ -173,7 +173,7 @@ void Communicator::abandon(const Work& work, const std::string& reason) {
   changed_.wait(lock, [&] { return work.done(); });
 }
 
-void Communicator::close() {
+void Communicator::close(bool aborted) {
   if (inherited()) return;
   linger();
   stop(local_fault("has destroyed " + caller_.group));
@@ -182,7 +182,7 @@ void Communicator::close() {
   std::thread thread = std::move(progress_thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();
-  world_->leave(*this);
+  world_->leave(*this, aborted);
 }
 
 // A finished call's last pieces may yet have to be sent again. A link that is stuck throws.

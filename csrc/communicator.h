@@ -50,7 +50,9 @@ class Communicator {
   void abandon(const Work& work, const std::string& reason);
 
   // Fails unfinished calls and closes the links. The rest of the world goes on.
-  void close();
+  // A call that another rank has made and this one has not is a fault of the world, or if `aborted`
+  // only of this group.
+  void close(bool aborted = false);
 
   int ranks() const { return ranks_; }
   World& world() { return *world_; }
@@ -94,6 +96,7 @@ class Communicator {
   const int ranks_;
   const int first_member_;
   const double timeout_;
+  bool aborted_by_peer_ = false;  // under the world's lock
 
   std::mutex mutex_;
   std::condition_variable changed_;  // a call finished, or the driver left

@@ -166,6 +166,11 @@ Fault Monitor::own_failure(const std::string& what) const {
       Fault::Kind::Local, {own_.rank}, self().label() + " cannot keep its connections: " + what};
 }
 
+std::map<std::uint64_t, Fault> Monitor::aborted_groups() const {
+  if (own_.testifies) return {};  // a verdict is on its way
+  return find_aborted_groups(scene_, own_);
+}
+
 void Monitor::pronounce(const Fault& verdict) {
   if (verdict_) return;
   verdict_ = verdict;

@@ -52,6 +52,9 @@ class Monitor {
   bool is_failing() const { return own_.failing; }
   Fault own_failure(const std::string& what) const;
 
+  // As of the last review; see find_aborted_groups.
+  std::map<std::uint64_t, Fault> aborted_groups() const;
+
   // Ends the world without an inquiry.
   void pronounce(const Fault& verdict);
   const std::optional<Fault>& verdict() const { return verdict_; }

@@ -109,13 +109,14 @@ void World::join(Communicator& group) {
   group_count_.store(groups_.size());
 }
 
-void World::leave(Communicator& group) {
+void World::leave(Communicator& group, bool aborted) {
   Lock lock(mutex_);
   if (std::erase(groups_, &group) == 0) return;
   group_count_.store(groups_.size());
   if (group.ranks_ > 1) {
     GroupReport& report = closed_groups_.emplace_back(group.status({}, {}).report);
     report.closed = true;
+    report.aborted = aborted || group.aborted_by_peer_;
     report.members.clear();
     if (closed_groups_.size() > kRememberedGroups) closed_groups_.pop_front();
   }
@@ -153,7 +154,13 @@ void World::review() {
     groups.push_back(group->status(monitor_->last_departure() + kTick, monitor_->last_bytes_due()));
   }
   monitor_->review(std::move(groups));
-  if (monitor_->verdict()) fail(*monitor_->verdict());
+  if (monitor_->verdict()) return fail(*monitor_->verdict());
+  for (const auto& [id, fault] : monitor_->aborted_groups()) {
+    const auto group = std::ranges::find(groups_, id, &Communicator::id_);
+    if (group == groups_.end()) continue;
+    (*group)->aborted_by_peer_ = true;
+    (*group)->stop(fault);
+  }
 }
 
 void World::fail(const Fault& fault) {

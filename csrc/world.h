@@ -52,7 +52,7 @@ class World {
   using Lock = std::unique_lock<std::mutex>;
 
   void join(Communicator& group);
-  void leave(Communicator& group);
+  void leave(Communicator& group, bool aborted);
   // A Local fault ends the world at once. Any other starts an inquiry, whose verdict does.
   void report(const Fault& fault);
 

@@ -185,7 +185,8 @@ class Communicator:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
     def limit(self, work: Work, timeout: float) -> None:
         """Gives a queued call a timeout of its own from now on, unless it has a shorter one."""
-    def close(self) -> None: ...
+    def close(self, *, aborted: bool = False) -> None:
+        """If `aborted`, the calls that other ranks have made in vain fail only this group."""
     @property
     def inherited(self) -> bool:
         """True in a forked child."""

@@ -158,6 +158,15 @@ Fault desertion(const Scene& scene, const Ranks& ranks, const Stand* stand) {
                    (ranks.size() == 1 ? "that rank." : "those ranks."));
 }
 
+// Whether these ranks have aborted the call's group, and are otherwise well.
+bool only_aborted(const Scene& scene, const Ranks& ranks, const Stand& stand) {
+  return std::ranges::all_of(ranks, [&](int rank) {
+    const GroupReport* const theirs = scene.group(rank, stand.group->id);
+    return theirs && theirs->aborted && !scene.report(rank)->left &&
+           !scene.has_raised(rank, *stand.rank);
+  });
+}
+
 std::string wait_of(const Scene& scene, const Stand& stand, const Ranks& late, double seconds) {
   const auto whereabouts = [&](int rank) {
     return member_of(scene, rank).label() + ": " + last_collective_of(scene, rank);
@@ -344,7 +353,7 @@ class Inquest {
 std::optional<Fault> find_trouble(const Scene& scene, const Report& own) {
   for (const Stand& stand : Scene::stands(own)) {
     const Ranks deserters = scene.deserters(stand);
-    if (!deserters.empty()) return desertion(scene, deserters, &stand);
+    if (!only_aborted(scene, deserters, stand)) return desertion(scene, deserters, &stand);
   }
   if (std::ranges::none_of(own.groups, &GroupReport::stalled)) return std::nullopt;
   if (const auto versions = scene.disagreement(); !versions.empty()) {
@@ -352,6 +361,19 @@ std::optional<Fault> find_trouble(const Scene& scene, const Report& own) {
   }
   if (const auto waits = scene.deadlock(); !waits.empty()) return deadlock_of(scene, waits);
   return std::nullopt;
+}
+
+std::map<std::uint64_t, Fault> find_aborted_groups(const Scene& scene, const Report& own) {
+  std::map<std::uint64_t, Fault> found;
+  for (const Stand& stand : Scene::stands(own)) {
+    // The calls ahead of a queued one may still end, and other ranks count on that.
+    const Call& call = stand.call->call;
+    if (!call.is_message() && call.sequence != stand.group->finished) continue;
+    const Ranks deserters = scene.deserters(stand);
+    if (deserters.empty() || !only_aborted(scene, deserters, stand)) continue;
+    found.emplace(stand.group->id, desertion(scene, deserters, &stand));
+  }
+  return found;
 }
 
 std::optional<Fault> find_absentees(const Scene& scene, const Report& own,

@@ -8,7 +8,11 @@ namespace ring {
 // What `own`, which is in the scene, can tell has gone wrong with its calls.
 std::optional<Fault> find_trouble(const Scene& scene, const Report& own);
 
-// The same, for `members` that it awaits outside any call.
+// The groups, by id, whose running call cannot end only because other ranks have aborted them.
+// That fails the group, and leaves the world whole.
+std::map<std::uint64_t, Fault> find_aborted_groups(const Scene& scene, const Report& own);
+
+// As find_trouble, for `members` that it awaits outside any call.
 std::optional<Fault> find_absentees(const Scene& scene, const Report& own,
                                     const std::vector<int>& members);
 

@@ -23,8 +23,8 @@ void fields(auto& io, Traffic& it) {
 }
 void fields(auto& io, FaultFields& it) { io(it.kind, it.ranks, it.text); }
 void fields(auto& io, GroupReport& it) {
-  io(it.id, it.name, it.members, it.closed, it.stalled, it.entered, it.finished, it.user, it.last,
-     it.turn, it.pending, it.traffic);
+  io(it.id, it.name, it.members, it.closed, it.aborted, it.stalled, it.entered, it.finished,
+     it.user, it.last, it.turn, it.pending, it.traffic);
 }
 void fields(auto& io, Report& it) {
   io(it.rank, it.version, it.testifies, it.left, it.failing, it.failures, it.exception, it.worry,

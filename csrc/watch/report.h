@@ -41,6 +41,7 @@ struct GroupReport {
   std::string name{};
   std::vector<int> members{};
   bool closed = false;
+  bool aborted = false;  // closed, and the others' unfinished calls are to fail without a fault
   bool stalled = false;
   std::uint64_t entered = 0;  // collectives
   std::uint64_t finished = 0;

@@ -87,6 +87,8 @@ class RingGroup(dist.ProcessGroup):
         self._works.close(drain=True)
 
     def abort(self) -> None:
+        """Fails this group's unfinished calls on every rank. A subgroup's end harms no other."""
+        self.communicator.close(aborted=self is not dist.group.WORLD)
         self._works.close(drain=False)
 
     def disconnect(self) -> None:

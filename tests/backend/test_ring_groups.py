@@ -1,8 +1,10 @@
 """Making and destroying groups, and what they leave behind."""
 
+import ctypes
 import gc
 import os
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -12,7 +14,8 @@ from harness.collective_checks import blank, data, same, total
 from harness.ranks import join_ring, run
 
 from lightning_ringstrategy import RingOptions
-from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.backend.group import current_fault
+from lightning_ringstrategy.errors import PeerLostError, RingError
 
 
 def check_sum(rank, size, salt=0):
@@ -171,6 +174,87 @@ def test_destroy_leaves_no_descriptor_thread_or_mapping(transport, tmp_path):
         assert busy["fd"] > before["fd"]
         assert busy["task"] > before["task"]
         assert after == before
+
+
+def heap_bytes():
+    class Mallinfo(ctypes.Structure):
+        _fields_ = [("fields", ctypes.c_size_t * 10)]
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    gc.collect()
+    fields = mallinfo().fields
+    return fields[4] + fields[7]  # mapped, and in use
+
+
+def make_many_subgroups(rank, transport):
+    def cycle(times):
+        for turn in range(times):
+            group = dist.new_group()
+            group.start_average([torch.ones(100_000)])()
+            dist.all_reduce(data(rank, 9), group=group, async_op=True).get_future().wait()
+            if turn % 2:
+                group.abort()
+            dist.destroy_process_group(group)
+        dist.barrier()
+        return weakref.ref(group.communicator)
+
+    join_ring(transport=transport)
+    dist.barrier()
+    before = resources()
+    cycle(40)  # a rank remembers its last 32 groups
+    heap = heap_bytes()
+    last = cycle(100)
+    growth = (heap_bytes() - heap) / 100
+    after = settled(before)
+    dist.barrier()
+    return before, after, growth, last() is None
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_subgroups_leave_nothing_behind(transport):
+    for before, after, growth, freed in run(make_many_subgroups, 2, transport):
+        assert after == before
+        assert freed
+        assert growth < 500
+
+
+def abort_with_calls_pending(rank, size, transport):
+    join_ring(transport=transport, peer_timeout=1)
+    for late, seconds in (None, 0), (0, 1.5), (1, 1.5):
+        group = dist.new_group()
+        dist.all_reduce(data(rank, 9), group=group)
+        if rank == 1:
+            dist.all_reduce(torch.ones(3_000_000), group=group, async_op=True)
+            group.start_average([torch.ones(9)])
+        time.sleep(seconds * (rank == late))
+        group.abort()
+        dist.destroy_process_group(group)
+        check_sum(rank, size)
+    return current_fault()
+
+
+@pytest.mark.parametrize(("size", "transport"), [(2, "shm"), (3, "tcp")])
+def test_aborting_a_subgroup_with_calls_pending_leaves_the_default_group_whole(size, transport):
+    assert run(abort_with_calls_pending, size, size, transport) == [None] * size
+
+
+def wait_in_an_aborted_subgroup(rank):
+    join_ring(timeout=600)
+    group = dist.new_group()
+    if rank == 0:
+        group.abort()
+    else:
+        with pytest.raises(PeerLostError, match="has destroyed group") as caught:
+            dist.all_reduce(data(rank, 9), group=group)
+        assert 0 in caught.value.ranks
+    dist.destroy_process_group(group)
+    check_sum(rank, 3)
+    return current_fault()
+
+
+def test_a_call_that_waits_for_a_rank_that_has_aborted_the_subgroup_fails():
+    assert run(wait_in_an_aborted_subgroup, 3) == [None] * 3
 
 
 def init_many_times(rank):
