@@ -73,7 +73,7 @@ class Route:
 
 @final
 class Recorder:
-    """The times of a world's calls and waits. strategy/profiling/recording.py names the fields."""
+    """The times of a world's calls and waits. profiling/recording.py names the fields."""
 
     @staticmethod
     def now() -> int:

@@ -90,7 +90,7 @@ def test_the_sdist_holds_all_that_a_build_reads(repository, tmp_path):
         shipped = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
     patterns = "CMakeLists.txt", "README.md", "csrc/**/*.*", "conf/**/*.yaml", "light*/**/*.py"
     needed = {path.relative_to(repository) for each in patterns for path in repository.glob(each)}
-    assert Path("csrc/bindings.cpp") in needed
+    assert Path("csrc/python/bindings.cpp") in needed
     assert needed <= shipped
 
 

@@ -6,8 +6,8 @@
 #include <array>
 #include <unordered_map>
 
-#include "ledger.h"
-#include "world.h"
+#include "group/ledger.h"
+#include "group/world.h"
 
 namespace ring::python {
 

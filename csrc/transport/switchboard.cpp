@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "transport/shm.h"
+#include "transport/shm/shm.h"
 
 namespace ring {
 

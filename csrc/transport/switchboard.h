@@ -4,8 +4,8 @@
 #include <map>
 #include <memory>
 
-#include "transport/exchange.h"
-#include "transport/tcp.h"
+#include "transport/connect/exchange.h"
+#include "transport/tcp/tcp.h"
 
 namespace ring {
 

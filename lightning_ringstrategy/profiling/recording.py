@@ -20,7 +20,7 @@ from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
 from lightning_ringstrategy.patches import Patches
 
-# As in csrc/recorder.h: kind, what, group, number, begin, end, bytes, bytes sent over TCP.
+# As in csrc/group/recorder.h: kind, what, group, number, begin, end, bytes, bytes sent over TCP.
 EVENT = struct.Struct("<8q")
 CALL, BUCKET, WAIT, BUCKET_WAIT, PHASE = range(5)
 UNKNOWN = -1  # the `what` of a call that the core did not see

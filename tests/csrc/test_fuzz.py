@@ -17,13 +17,13 @@ FOLDER = ROOT / "build" / "fuzz"
 SOURCES = [
     "csrc/call.cpp",
     "csrc/fault.cpp",
-    "csrc/transport/cable_speeds.cpp",
-    "csrc/transport/exchange.cpp",
-    "csrc/transport/handshake.cpp",
-    "csrc/transport/hmac.cpp",
+    "csrc/transport/connect/*.cpp",
     "csrc/transport/system.cpp",
-    "csrc/transport/tcp_*.cpp",
-    "csrc/watch/*.cpp",
+    "csrc/transport/tcp/*.cpp",
+    "csrc/health/diagnosis.cpp",
+    "csrc/health/gossip.cpp",
+    "csrc/health/report.cpp",
+    "csrc/health/scene.cpp",
     "tests/csrc/fuzz/*.cpp",
 ]
 BUILDS = {

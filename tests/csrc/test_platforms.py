@@ -20,7 +20,7 @@ KERNELS = {
     for name, options in re.findall(r"add_kernels\((\w+) (.*)\)", CMAKE)
 }
 SOURCES = sorted(path for path in ROOT.glob("csrc/**/*.cpp") if path.stem not in KERNELS)
-BINDINGS = [path for path in SOURCES if path.stem == "bindings" or path.parent.name == "python"]
+BINDINGS = [path for path in SOURCES if path.parent.name == "python"]
 CORE = [path for path in SOURCES if path not in BINDINGS]
 WITH_BRANCHES = [path for path in CORE if "\n#if" in path.read_text()]
 

@@ -4,8 +4,8 @@
 
 #include "check.h"
 #include "ranks.h"
-#include "transport/shm.h"
-#include "transport/tcp.h"
+#include "transport/shm/shm.h"
+#include "transport/tcp/tcp.h"
 
 namespace ring::test::links {
 namespace {

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "check.h"
-#include "communicator.h"
+#include "group/communicator.h"
 
 namespace ring::test {
 

@@ -2,9 +2,9 @@
 #include <random>
 
 #include "ranks.h"
-#include "transport/cable_speeds.h"
-#include "transport/frames.h"
-#include "transport/tcp.h"
+#include "transport/tcp/cable_speeds.h"
+#include "transport/tcp/frames.h"
+#include "transport/tcp/tcp.h"
 
 namespace ring::test::resuming {
 namespace {

@@ -1,5 +1,5 @@
 // The schedule with no memory and no links: a value is the set of ranks whose data it holds.
-#include "schedule.h"
+#include "collectives/schedule.h"
 
 #include <algorithm>
 #include <bit>

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "harness.h"
-#include "transport/frames.h"
-#include "transport/tcp.h"
+#include "transport/tcp/frames.h"
+#include "transport/tcp/tcp.h"
 
 namespace ring::fuzz {
 namespace {

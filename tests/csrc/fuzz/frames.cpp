@@ -1,8 +1,8 @@
 // The script sends frames to a TCP receiver: in any order, twice, damaged or forged.
-#include "transport/frames.h"
+#include "transport/tcp/frames.h"
 
 #include "harness.h"
-#include "transport/tcp.h"
+#include "transport/tcp/tcp.h"
 
 namespace ring::fuzz {
 namespace {

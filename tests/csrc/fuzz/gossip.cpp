@@ -1,5 +1,5 @@
 // The script stands between two ends of a gossip connection.
-#include "watch/gossip.h"
+#include "health/gossip.h"
 
 #include <cstring>
 

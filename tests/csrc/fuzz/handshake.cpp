@@ -1,5 +1,5 @@
 // The script stands between a dialler and a listener, and may alter, cut or split any record.
-#include "transport/handshake.h"
+#include "transport/connect/handshake.h"
 
 #include <cstring>
 

@@ -1,7 +1,7 @@
 // The script writes every rank's report and alters its bytes. Whatever decodes is reasoned about,
 // as the monitor would. Values are small, so that ranks often speak of the same call.
 #include "harness.h"
-#include "watch/diagnosis.h"
+#include "health/diagnosis.h"
 
 namespace ring::fuzz {
 namespace {

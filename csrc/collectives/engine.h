@@ -1,0 +1,58 @@
+// A group's links, and the choice of how each request runs over them. One thread at a time.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "collectives/executor.h"
+#include "collectives/hierarchy.h"
+#include "collectives/mailbox.h"
+#include "collectives/request.h"
+#include "transport/switchboard.h"
+
+namespace ring {
+
+// How a group's ranks are arranged. The same on every rank, apart from `rank`.
+struct Layout {
+  int rank = 0;
+  std::vector<std::vector<int>> lanes;  // a rank order each
+  Hosts hosts{};                        // for a hierarchical all-reduce; empty for a flat group
+  Geometry geometry{};
+};
+
+class Engine {
+ public:
+  Engine(const Caller& caller, const Layout& layout, Switchboard& switchboard);
+
+  // Collectives must run one after another. A receive sets `request.root` to its source.
+  std::unique_ptr<Task> start(Request& request, const Call& header);
+
+ private:
+  Plan plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const;
+  std::size_t burst() const { return geometry_.slots / 2; }
+  std::size_t cell_bytes_a_lane() const { return ranks_ * burst() * geometry_.piece_bytes; }
+  void map_cells();
+  std::unique_ptr<Task> execute(RingCall call);
+  std::unique_ptr<Task> on_ring(Request& request, const Call& header);
+  std::unique_ptr<Task> all_reduce(Request& request, const Call& header);
+  std::unique_ptr<Task> small_all_reduce(Request& request, const Call& header);
+  std::unique_ptr<Task> compressed_all_reduce(Request& request, const Call& header);
+  std::unique_ptr<Task> after_census(Request& request, const Call& header);
+  std::unique_ptr<Task> all_to_all(const Request& request, const Call& header);
+
+  const Caller& caller_;
+  const int rank_;
+  const std::size_t ranks_;
+  const Geometry geometry_;
+  Switchboard& switchboard_;
+  std::optional<Mapping> cells_;
+  std::vector<Lane> lanes_;
+  std::optional<Hierarchy> hierarchy_;
+  std::optional<bool> every_hop_is_tcp_;  // on the lanes; see after_census
+  Mailbox mailbox_;
+  std::vector<std::byte> scratch_;
+  std::vector<int> every_rank_;
+};
+
+}  // namespace ring

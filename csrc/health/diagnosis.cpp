@@ -1,0 +1,423 @@
+#include "health/diagnosis.h"
+
+#include <algorithm>
+#include <array>
+
+namespace ring {
+namespace {
+
+using Kind = Fault::Kind;
+
+Fault blame(Kind kind, const Ranks& ranks, const std::string& text) {
+  return {kind, {ranks.begin(), ranks.end()}, text};
+}
+
+const Member& member_of(const Scene& scene, int rank) {
+  return scene.members.at(static_cast<std::size_t>(rank));
+}
+
+// As in "rank 2 (node-b)" and "ranks 0, 1, 4-9".
+std::string listed(const Scene& scene, const Ranks& ranks) {
+  if (ranks.size() == 1) return member_of(scene, *ranks.begin()).label();
+  std::string text = "ranks ";
+  for (auto at = ranks.begin(); at != ranks.end(); ++at) {
+    text += (at == ranks.begin() ? "" : ", ") + std::to_string(*at);
+    int last = *at;
+    while (ranks.contains(last + 1)) ++last;
+    if (last - *at < 3) continue;
+    text.append("-").append(std::to_string(last));
+    at = ranks.find(last);
+  }
+  return text;
+}
+
+std::string source_of(const Pending& call) {
+  return call.source.empty() ? "" : " at " + call.source;
+}
+
+// As in "barrier() at train.py:88, collective 3 of the default group".
+std::string call_in(const GroupReport& group, const Pending& call) {
+  return describe(call.call) + source_of(call) + ", " + which(call.call, group.name);
+}
+
+// Rows of ranks with their call and its source line, in columns.
+class CallTable {
+ public:
+  void add(int rank, const std::string& call, const std::string& source) {
+    rows_[{call, source}].insert(rank);
+    sides_[call].insert(rank);
+  }
+
+  // All but the majority, or all if there is none.
+  Ranks at_fault() const {
+    Ranks all;
+    for (const auto& [_, side] : sides_) all.insert(side.begin(), side.end());
+    for (const auto& [_, side] : sides_) {
+      if (2 * side.size() <= all.size() || side.size() == all.size()) continue;
+      std::erase_if(all, [&ranks = side](int rank) { return ranks.contains(rank); });
+      break;
+    }
+    return all;
+  }
+
+  std::string text(const Scene& scene) const {
+    std::multimap<int, std::array<std::string, 3>> lines;
+    std::array<std::size_t, 2> widths{};
+    for (const auto& [key, ranks] : rows_) {
+      const std::array cells{listed(scene, ranks), key.first, key.second};
+      lines.emplace(*ranks.begin(), cells);
+      widths = {std::max(widths[0], cells[0].size()), std::max(widths[1], cells[1].size())};
+    }
+    std::string text;
+    for (auto& [_, cells] : lines) {
+      cells[0].resize(widths[0], ' ');
+      if (!cells[2].empty()) cells[1].resize(widths[1] + 2, ' ');
+      text += "  " + cells[0] + "  " + cells[1] + cells[2] + "\n";
+    }
+    return text;
+  }
+
+ private:
+  std::map<std::pair<std::string, std::string>, Ranks> rows_;
+  std::map<std::string, Ranks> sides_;
+};
+
+Fault disagreement_of(const Scene& scene, const std::vector<Stand>& versions) {
+  CallTable table;
+  std::map<std::string, std::vector<std::uint64_t>> partitions;
+  for (const auto& [rank, _, pending] : versions) {
+    std::string call = describe(pending->call);
+    auto& seen = partitions[call];
+    const auto index = std::ranges::find(seen, pending->call.partition) - seen.begin();
+    if (index == std::ssize(seen)) seen.push_back(pending->call.partition);
+    if (index > 0) call += hidden_difference(pending->call);
+    if (index > 1) call += " (" + std::to_string(index) + ")";
+    table.add(rank->rank, call, pending->source);
+  }
+  const Stand& first = versions.front();
+  Ranks absent(first.group->members.begin(), first.group->members.end());
+  for (const Stand& stand : versions) absent.erase(stand.rank->rank);
+  const std::string rest =
+      absent.empty() ? "" : "  " + listed(scene, absent) + " had not made it\n";
+  return blame(Kind::Mismatch, table.at_fault(),
+               "ranks disagree on " + which(first.call->call, first.group->name) + "\n" +
+                   table.text(scene) + rest + kSameCalls);
+}
+
+Fault deadlock_of(const Scene& scene, const std::vector<Stand>& waits) {
+  CallTable table;
+  for (const auto& [rank, group, pending] : waits) {
+    std::string call = describe(pending->call);
+    if (pending->peer != kNoRank) call += " with rank " + std::to_string(pending->peer);
+    table.add(rank->rank, call + ", " + which(pending->call, group->name), pending->source);
+  }
+  return blame(Kind::Mismatch, table.at_fault(),
+               "ranks wait for each other in different calls\n" + table.text(scene) + kSameCalls);
+}
+
+std::string last_collective_of(const Scene& scene, int rank) {
+  const Report* const report = scene.report(rank);
+  if (!report) return "It does not answer, so it may be frozen or cut off.";
+  // A group's first collective is part of its set-up.
+  const auto turn = [](const GroupReport& group) { return group.entered > 1 ? group.turn : 0; };
+  const auto group = std::ranges::max_element(report->groups, {}, turn);
+  if (group == report->groups.end() || turn(*group) == 0) return "It has made no collective.";
+  return "Its last collective was " + call_in(*group, group->last) + ".";
+}
+
+// A line a rank, for the first few.
+std::string about_each(const Ranks& ranks, const auto& line) {
+  constexpr std::size_t kMost = 8;
+  std::string text;
+  std::size_t count = 0;
+  for (const int rank : ranks) {
+    if (count++ == kMost) return text + "\n  and " + std::to_string(ranks.size() - kMost) + " more";
+    text += "\n  " + line(rank);
+  }
+  return text;
+}
+
+std::string fate_of(const Scene& scene, int rank, const GroupReport* group) {
+  const Report* const its = scene.report(rank);
+  const GroupReport* const theirs = group ? scene.group(rank, group->id) : nullptr;
+  const std::string who = member_of(scene, rank).label();
+  const std::string last = last_collective_of(scene, rank);
+  if (its && !its->exception.empty()) return who + " raised " + its->exception;
+  if (its && its->left) return who + " left the job while the others went on. " + last;
+  if (theirs && theirs->closed) return who + " has destroyed " + group->name + ". " + last;
+  return who + " has ended without a word: it was killed, crashed, or left by os._exit.";
+}
+
+Fault desertion(const Scene& scene, const Ranks& ranks, const Stand* stand) {
+  const auto fate = [&](int rank) { return fate_of(scene, rank, stand ? stand->group : nullptr); };
+  const std::string during =
+      stand ? " in " + call_in(*stand->group, *stand->call) : " while making a group";
+  return blame(Kind::PeerLost, ranks,
+               "lost " + listed(scene, ranks) + during + about_each(ranks, fate) +
+                   "\nLook at the output of " +
+                   (ranks.size() == 1 ? "that rank." : "those ranks."));
+}
+
+// Whether these ranks have aborted the call's group, and are otherwise well.
+bool only_aborted(const Scene& scene, const Ranks& ranks, const Stand& stand) {
+  return std::ranges::all_of(ranks, [&](int rank) {
+    const GroupReport* const theirs = scene.group(rank, stand.group->id);
+    return theirs && theirs->aborted && !scene.report(rank)->left &&
+           !scene.has_raised(rank, *stand.rank);
+  });
+}
+
+std::string wait_of(const Scene& scene, const Stand& stand, const Ranks& late, double seconds) {
+  const auto whereabouts = [&](int rank) {
+    return member_of(scene, rank).label() + ": " + last_collective_of(scene, rank);
+  };
+  return in_seconds(seconds) + " for " + listed(scene, late) + " in " +
+         call_in(*stand.group, *stand.call) + about_each(late, whereabouts);
+}
+
+class Inquest {
+ public:
+  explicit Inquest(Scene scene) : scene_(std::move(scene)) {
+    std::erase_if(scene_.reports, [](const auto& entry) {
+      const Report& report = entry.second;
+      return !report.testifies && !report.left && !report.failing;
+    });
+    for (auto& [rank, report] : scene_.reports) {
+      if (report.testifies && !report.left) heard_.insert(rank);
+    }
+    // A firewall can make a living rank look dead.
+    for (auto& [_, report] : scene_.reports) {
+      std::erase_if(report.gone, [&](int rank) {
+        const Report* const its = scene_.report(rank);
+        return heard_.contains(rank) && std::ranges::count(its->gone, rank) != 0;
+      });
+    }
+  }
+
+  // Causes come before their effects.
+  Fault verdict() const {
+    for (const auto find : {&Inquest::secret, &Inquest::corruption, &Inquest::silence,
+                            &Inquest::mismatch, &Inquest::departure, &Inquest::timeout}) {
+      if (auto fault = (this->*find)()) return *fault;
+    }
+    return first_hand();
+  }
+
+ private:
+  using Finding = std::optional<Fault>;
+
+  std::vector<const Report*> complainers(Kind kind) const {
+    std::vector<const Report*> found;
+    for (const auto& [_, report] : scene_.reports) {
+      if (report.complaint && report.complaint->kind == kind) found.push_back(&report);
+    }
+    return found;
+  }
+
+  Finding secret() const {
+    Ranks others;
+    for (const auto& [_, report] : scene_.reports) {
+      others.insert(report.other_secret.begin(), report.other_secret.end());
+    }
+    if (others.empty()) return std::nullopt;
+    const std::size_t all = scene_.present().size();
+    Ranks culprits = 2 * heard_.size() < all ? heard_ : others;
+    if (2 * heard_.size() == all) culprits.insert(heard_.begin(), heard_.end());
+    return blame(Kind::Mismatch, culprits,
+                 "ranks disagree on LIGHTNING_RING_SECRET: " + listed(scene_, heard_) + " and " +
+                     listed(scene_, others) + " hold different ones.\nGive every rank the same.");
+  }
+
+  Finding corruption() const {
+    const auto found = complainers(Kind::Corruption);
+    return found.empty() ? Finding() : found.front()->complaint;
+  }
+
+  Finding silence() const {
+    const Ranks gone = scene_.gone();
+    Ranks silent;
+    std::string evidence;
+    for (const Report* report : complainers(Kind::PeerLost)) {
+      for (const int rank : report->complaint->ranks) {
+        if (scene_.report(rank) || gone.contains(rank) || !silent.insert(rank).second) continue;
+        evidence += std::string("\n  ") + report->complaint->what();
+      }
+    }
+    if (silent.empty()) return std::nullopt;
+
+    // Only the ends of a lost host have neighbours to miss them.
+    const auto ours = hosts_of(heard_), theirs = hosts_of(silent);
+    Ranks unheard;
+    for (const Member& member : scene_.present()) {
+      if (scene_.report(member.rank) || gone.contains(member.rank)) continue;
+      unheard.insert(member.rank);
+      if (theirs.contains(member.host) && !ours.contains(member.host)) silent.insert(member.rank);
+    }
+    auto beyond = hosts_of(unheard);
+    beyond.erase(*ours.begin());
+    if (ours.size() == 1 && beyond.size() > 1) {
+      return blame(Kind::PeerLost, heard_,
+                   "lost " + listed(scene_, heard_) + ": no other host can be reached from " +
+                       *ours.begin() + evidence + "\nCheck the network of that host.");
+    }
+    return blame(Kind::PeerLost, silent,
+                 "lost " + listed(scene_, silent) + ": frozen, or cut off from the network" +
+                     evidence + "\nCheck the host and its cables, or raise `peer_timeout`.");
+  }
+
+  Finding mismatch() const {
+    const auto versions = scene_.disagreement(), waits = scene_.deadlock();
+    if (versions.empty() && waits.empty()) return std::nullopt;
+    const Fault fault =
+        versions.empty() ? deadlock_of(scene_, waits) : disagreement_of(scene_, versions);
+    // A rank that cleans up after an exception makes calls that the others do not.
+    const auto& involved = versions.empty() ? waits : versions;
+    const auto failures = [](const Stand& stand) { return stand.rank->failures; };
+    const Stand& healthy = *std::ranges::min_element(involved, {}, failures);
+    Ranks raised;
+    for (const Stand& stand : involved) {
+      const bool recovered = stand.rank->exception.empty();
+      if (!recovered && failures(stand) > failures(healthy)) raised.insert(stand.rank->rank);
+    }
+    return raised.empty() ? fault : desertion(scene_, raised, &healthy);
+  }
+
+  Finding departure() const {
+    Ranks all;
+    std::optional<Stand> first;
+    for (const Stand& stand : scene_.stands()) {
+      const Ranks deserters = scene_.deserters(stand);
+      if (!first && !deserters.empty()) first = stand;
+      all.insert(deserters.begin(), deserters.end());
+    }
+    return first ? desertion(scene_, all, &*first) : Finding();
+  }
+
+  Finding timeout() const {
+    for (const Stand& stand : scene_.stands()) {
+      if (stand.call->overdue == 0) continue;
+      const auto waits = scene_.deadlock(Scene::Proof::Timeout);
+      if (std::ranges::count(waits, stand.call, &Stand::call) != 0)
+        return deadlock_of(scene_, waits);
+      const Ranks late = scene_.latecomers(stand);
+      return blame(Kind::Timeout, late,
+                   member_of(scene_, stand.rank->rank).label() + " waited " +
+                       wait_of(scene_, stand, late, stand.call->overdue) +
+                       "\nCheck that every rank makes this call, or raise `timeout`.");
+    }
+    return std::nullopt;
+  }
+
+  // What only the ranks concerned can see: a link between two living ranks, or a message's size.
+  Fault first_hand() const {
+    const Report& report = std::ranges::find_if(scene_.reports, [](const auto& entry) {
+                             return entry.second.complaint.has_value();
+                           })->second;
+    const Fault& complaint = *report.complaint;
+    Ranks ranks(complaint.ranks.begin(), complaint.ranks.end());
+    std::string text = complaint.what();
+    const auto is_well = [&](int rank) {
+      return heard_.contains(rank) && !scene_.has_raised(rank, report);
+    };
+    if (complaint.kind == Kind::PeerLost && std::ranges::all_of(ranks, is_well)) {
+      ranks.insert(report.rank);
+      text += "\nBoth are alive, so check the network between them: run `lightning-ring doctor`.";
+    }
+    if (complaint.kind == Kind::Mismatch) text += sources_of_messages(ranks);
+    return blame(complaint.kind, ranks, text);
+  }
+
+  std::string sources_of_messages(const Ranks& ranks) const {
+    std::string text;
+    for (const auto& [rank, _, pending] : scene_.stands()) {
+      const bool between = pending->peer == kNoRank || ranks.contains(pending->peer);
+      if (!ranks.contains(rank->rank) || !between || pending->source.empty()) continue;
+      text += "\n  rank " + std::to_string(rank->rank) + " is in " + describe(pending->call) +
+              source_of(*pending);
+    }
+    return text;
+  }
+
+  std::set<std::string> hosts_of(const Ranks& ranks) const {
+    std::set<std::string> hosts;
+    for (const int rank : ranks) hosts.insert(member_of(scene_, rank).host);
+    return hosts;
+  }
+
+  Scene scene_;
+  Ranks heard_;
+};
+
+}  // namespace
+
+std::optional<Fault> find_trouble(const Scene& scene, const Report& own) {
+  for (const Stand& stand : Scene::stands(own)) {
+    const Ranks deserters = scene.deserters(stand);
+    if (!only_aborted(scene, deserters, stand)) return desertion(scene, deserters, &stand);
+  }
+  if (std::ranges::none_of(own.groups, &GroupReport::stalled)) return std::nullopt;
+  if (const auto versions = scene.disagreement(); !versions.empty()) {
+    return disagreement_of(scene, versions);
+  }
+  if (const auto waits = scene.deadlock(); !waits.empty()) return deadlock_of(scene, waits);
+  return std::nullopt;
+}
+
+std::map<std::uint64_t, Fault> find_aborted_groups(const Scene& scene, const Report& own) {
+  std::map<std::uint64_t, Fault> found;
+  for (const Stand& stand : Scene::stands(own)) {
+    // The calls ahead of a queued one may still end, and other ranks count on that.
+    const Call& call = stand.call->call;
+    if (!call.is_message() && call.sequence != stand.group->finished) continue;
+    const Ranks deserters = scene.deserters(stand);
+    if (deserters.empty() || !only_aborted(scene, deserters, stand)) continue;
+    found.emplace(stand.group->id, desertion(scene, deserters, &stand));
+  }
+  return found;
+}
+
+std::optional<Fault> find_absentees(const Scene& scene, const Report& own,
+                                    const std::vector<int>& members) {
+  const Ranks gone = scene.gone();
+  Ranks absent;
+  for (const int rank : members) {
+    const Report* const its = scene.report(rank);
+    if (gone.contains(rank) || (its && its->left) || scene.has_raised(rank, own))
+      absent.insert(rank);
+  }
+  absent.erase(own.rank);
+  if (absent.empty()) return std::nullopt;
+  return desertion(scene, absent, nullptr);
+}
+
+std::optional<Fault> find_those_who_gave_up(const Scene& scene, const Report& own) {
+  const Ranks gone = scene.gone();
+  const auto is_ahead = [&](const GroupReport& theirs) {
+    const GroupReport* const mine = own.group(theirs.id);
+    return mine && !mine->closed && mine->entered < theirs.entered;
+  };
+  for (const auto& [rank, its] : scene.reports) {
+    if (rank == own.rank || !(its.left || gone.contains(rank))) continue;
+    if (!scene.has_raised(rank, own) && std::ranges::none_of(its.groups, is_ahead)) continue;
+    return blame(Kind::PeerLost, {rank},
+                 "lost " + listed(scene, {rank}) + " while " + listed(scene, {own.rank}) +
+                     " made no call\n  " + fate_of(scene, rank, nullptr));
+  }
+  return std::nullopt;
+}
+
+Fault diagnose(Scene scene) { return Inquest(std::move(scene)).verdict(); }
+
+std::string describe_long_wait(const Scene& scene, const Stand& stand, double seconds) {
+  const Member& self = member_of(scene, stand.rank->rank);
+  const std::string text =
+      self.label() + " has waited " + wait_of(scene, stand, scene.latecomers(stand), seconds);
+  const auto goes_first = [&](const auto& entry) {
+    return entry.first < self.rank && entry.second.worry != Report::Worry::None &&
+           member_of(scene, entry.first).host == self.host;
+  };
+  if (std::ranges::any_of(scene.reports, goes_first)) return text.substr(0, text.find('\n'));
+  return text + "\nIt waits on, up to `timeout`.";
+}
+
+}  // namespace ring
