@@ -1,4 +1,4 @@
-// What a rank says it is doing. Every piece on every link carries one of these.
+// The header that describes a call. Every piece on every link carries one.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Faults end a world. Bad arguments are std::invalid_argument instead, and end nothing.
+// The errors that end a world. Bad arguments are std::invalid_argument instead, and end nothing.
 #pragma once
 
 #include <stdexcept>

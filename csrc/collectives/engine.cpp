@@ -32,13 +32,13 @@ class Then final : public Task {
 
 }  // namespace
 
-Engine::Engine(const Caller& caller, const Layout& layout, Switchboard& switchboard)
+Engine::Engine(const Caller& caller, const Layout& layout, GroupLinks& links)
     : caller_(caller),
       rank_(layout.rank),
-      ranks_(switchboard.ranks()),
+      ranks_(links.ranks()),
       geometry_(layout.geometry),
-      switchboard_(switchboard),
-      mailbox_(caller, switchboard_, rank_, static_cast<int>(ranks_), geometry_.piece_bytes),
+      links_(links),
+      mailbox_(caller, links_, rank_, static_cast<int>(ranks_), geometry_.piece_bytes),
       every_rank_(ranks_) {
   std::iota(every_rank_.begin(), every_rank_.end(), 0);
   if (geometry_.slots < 2 || geometry_.piece_bytes < 8) {
@@ -49,7 +49,7 @@ Engine::Engine(const Caller& caller, const Layout& layout, Switchboard& switchbo
       throw std::invalid_argument("a lane must visit every rank once");
     }
     const auto channel = static_cast<std::uint32_t>(lanes_.size());
-    lanes_.emplace_back(open_lane(switchboard_, order, rank_, channel)).order = order;
+    lanes_.emplace_back(open_lane(links_, order, rank_, channel)).order = order;
   }
   if (lanes_.empty()) throw std::invalid_argument("a group needs a lane");
   std::vector<int> housed;
@@ -61,10 +61,10 @@ Engine::Engine(const Caller& caller, const Layout& layout, Switchboard& switchbo
     throw std::invalid_argument("the hosts must hold every rank once");
   }
   if (Hierarchy::helps(layout.hosts, ranks_)) {
-    hierarchy_.emplace(caller_, rank_, layout.hosts, geometry_, switchboard_);
+    hierarchy_.emplace(caller_, rank_, layout.hosts, geometry_, links_);
   }
-  if (rank_ == 0 && switchboard_.all_share_memory()) {
-    switchboard_.hand_out_common_memory(lanes_.size() * cell_bytes_a_lane());
+  if (rank_ == 0 && links_.all_share_memory()) {
+    links_.hand_out_common_memory(lanes_.size() * cell_bytes_a_lane());
   }
 }
 
@@ -82,15 +82,15 @@ std::unique_ptr<Task> Engine::start(Request& request, const Call& header) {
 // The choice rests on the header and the layout alone, so ranks that agree take the same path.
 std::unique_ptr<Task> Engine::all_reduce(Request& request, const Call& header) {
   if (ranks_ == 1) return on_ring(request, header);
-  const bool compresses = header.count > 0 && wire_format(header) != Compression::None &&
-                          !switchboard_.all_share_memory();
+  const bool compresses =
+      header.count > 0 && wire_format(header) != Compression::None && !links_.all_share_memory();
   if (!compresses && header.count * size_of(header.dtype) <= geometry_.small_bytes / (ranks_ - 1)) {
     return small_all_reduce(request, header);
   }
   if (hierarchy_ && Hierarchy::can_run(header)) return hierarchy_->all_reduce(request, header);
   if (!compresses) return on_ring(request, header);
   return every_hop_is_tcp_.has_value() ? compressed_all_reduce(request, header)
-                                       : after_census(request, header);
+                                       : after_comparing_hops(request, header);
 }
 
 Plan Engine::plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const {
@@ -104,7 +104,7 @@ Plan Engine::plan(Operation operation, const Call& header, std::vector<std::size
 
 void Engine::map_cells() {
   if (cells_) return;
-  cells_.emplace(switchboard_.common_memory(), lanes_.size() * cell_bytes_a_lane());
+  cells_.emplace(links_.common_memory(), lanes_.size() * cell_bytes_a_lane());
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
     lanes_[index].cells = cells_->data() + index * cell_bytes_a_lane();
     lanes_[index].cell_bytes = geometry_.piece_bytes;
@@ -140,8 +140,8 @@ std::unique_ptr<Task> Engine::on_ring(Request& request, const Call& header) {
     call.reducer.emplace(header.dtype, header.reduction, ranks_);
   }
   if (request.gradient) call.findings = &request.gradient->findings;
-  if (operation == AllReduce && !switchboard_.all_share_memory()) fill_bursts(call.plan);
-  call.in_cells = operation == AllReduce && header.sequence > 0 && switchboard_.all_share_memory();
+  if (operation == AllReduce && !links_.all_share_memory()) fill_bursts(call.plan);
+  call.in_cells = operation == AllReduce && header.sequence > 0 && links_.all_share_memory();
   if (call.in_cells) map_cells();
   return execute(std::move(call));
 }
@@ -160,7 +160,7 @@ std::unique_ptr<Task> Engine::compressed_all_reduce(Request& request, const Call
 
 // A piece can hold more elements if no hop carries it as float32. A rank knows only its own hops,
 // so before their first compressed call the ranks tell each other.
-std::unique_ptr<Task> Engine::after_census(Request& request, const Call& header) {
+std::unique_ptr<Task> Engine::after_comparing_hops(Request& request, const Call& header) {
   const bool on_tcp = std::ranges::all_of(lanes_, [](const Lane& lane) { return lane.hops.out; });
   scratch_.assign(ranks_ * size_of(header.dtype), std::byte{on_tcp});
   RingCall call{header, plan(Operation::AllGather, header, even_bounds(ranks_, ranks_))};

@@ -9,7 +9,7 @@
 #include "collectives/hierarchy.h"
 #include "collectives/mailbox.h"
 #include "collectives/request.h"
-#include "transport/switchboard.h"
+#include "transport/group_links.h"
 
 namespace ring {
 
@@ -23,7 +23,7 @@ struct Layout {
 
 class Engine {
  public:
-  Engine(const Caller& caller, const Layout& layout, Switchboard& switchboard);
+  Engine(const Caller& caller, const Layout& layout, GroupLinks& links);
 
   // Collectives must run one after another. A receive sets `request.root` to its source.
   std::unique_ptr<Task> start(Request& request, const Call& header);
@@ -38,18 +38,18 @@ class Engine {
   std::unique_ptr<Task> all_reduce(Request& request, const Call& header);
   std::unique_ptr<Task> small_all_reduce(Request& request, const Call& header);
   std::unique_ptr<Task> compressed_all_reduce(Request& request, const Call& header);
-  std::unique_ptr<Task> after_census(Request& request, const Call& header);
+  std::unique_ptr<Task> after_comparing_hops(Request& request, const Call& header);
   std::unique_ptr<Task> all_to_all(const Request& request, const Call& header);
 
   const Caller& caller_;
   const int rank_;
   const std::size_t ranks_;
   const Geometry geometry_;
-  Switchboard& switchboard_;
+  GroupLinks& links_;
   std::optional<Mapping> cells_;
   std::vector<Lane> lanes_;
   std::optional<Hierarchy> hierarchy_;
-  std::optional<bool> every_hop_is_tcp_;  // on the lanes; see after_census
+  std::optional<bool> every_hop_is_tcp_;  // on the lanes; see after_comparing_hops
   Mailbox mailbox_;
   std::vector<std::byte> scratch_;
   std::vector<int> every_rank_;

@@ -1,4 +1,4 @@
-// Whose gradient held Inf or NaN.
+// Records which rank's gradient held Inf or NaN.
 #pragma once
 
 #include <algorithm>

@@ -30,18 +30,17 @@ class Pipeline final : public Task {
 
 }  // namespace
 
-Lane open_lane(Switchboard& switchboard, std::span<const int> ring, int rank,
-               std::uint32_t channel) {
+Lane open_lane(GroupLinks& links, std::span<const int> ring, int rank, std::uint32_t channel) {
   const std::size_t n = ring.size();
   Lane lane;
   if (n == 1) return lane;
   const auto position = static_cast<std::size_t>(std::ranges::find(ring, rank) - ring.begin());
   const int previous = ring[(position + n - 1) % n], next = ring[(position + 1) % n];
-  lane.in = switchboard.expect(previous, channel);
-  lane.out = switchboard.dial(next, channel);
+  lane.in = links.expect(previous, channel);
+  lane.out = links.dial(next, channel);
   lane.origins = {.partial = previous, .local = rank};
-  lane.hops = {.in = switchboard.transport(previous) == Transport::Tcp,
-               .out = switchboard.transport(next) == Transport::Tcp};
+  lane.hops = {.in = links.transport(previous) == Transport::Tcp,
+               .out = links.transport(next) == Transport::Tcp};
   return lane;
 }
 
@@ -54,14 +53,14 @@ bool Hierarchy::can_run(const Call& header) {
 }
 
 Hierarchy::Hierarchy(const Caller& caller, int rank, const Hosts& hosts, const Geometry& geometry,
-                     Switchboard& switchboard)
+                     GroupLinks& links)
     : caller_(caller),
       geometry_(geometry),
-      ranks_(switchboard.ranks()),
-      has_network_(!switchboard.all_share_memory()) {
+      ranks_(links.ranks()),
+      has_network_(!links.all_share_memory()) {
   // The schedule sees positions in place of ranks.
   const auto open = [&](const std::vector<int>& ring, std::uint32_t channel) {
-    Lane lane = open_lane(switchboard, ring, rank, channel);
+    Lane lane = open_lane(links, ring, rank, channel);
     lane.order.resize(ring.size());
     std::iota(lane.order.begin(), lane.order.end(), 0);
     return lane;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "collectives/executor.h"
-#include "transport/switchboard.h"
+#include "transport/group_links.h"
 
 namespace ring {
 
@@ -12,13 +12,12 @@ namespace ring {
 using Hosts = std::vector<std::vector<int>>;
 
 // A lane with links to the neighbours of `rank` in `ring`. Its order is left to the caller.
-Lane open_lane(Switchboard& switchboard, std::span<const int> ring, int rank,
-               std::uint32_t channel);
+Lane open_lane(GroupLinks& links, std::span<const int> ring, int rank, std::uint32_t channel);
 
 class Hierarchy {
  public:
   Hierarchy(const Caller& caller, int rank, const Hosts& hosts, const Geometry& geometry,
-            Switchboard& switchboard);
+            GroupLinks& links);
 
   // With one host, or one rank on each, the flat ring is the same or better.
   static bool helps(const Hosts& hosts, std::size_t ranks);

@@ -25,7 +25,7 @@ class Mailbox::Outgoing final : public Task {
       wire_.sequence = channel.next_id++;
       channel.notices.push_back(as_kind(wire_, kOffer));
     }
-    bool moved = mailbox_.exchange(peer_);
+    bool moved = mailbox_.pump(peer_);
     accepted_ = accepted_ || channel.accepted.erase(wire_.sequence) != 0;
     if (accepted_ && !last_piece_) moved = send_piece(*channel.out) || moved;
     if (last_piece_ && channel.out->settle(*last_piece_)) return Progress::Done;
@@ -65,7 +65,7 @@ class Mailbox::Incoming final : public Task {
   Progress advance(Waits& waits) override {
     if (!std::exchange(posted_, true)) mailbox_.unmatched_.push_back(this);
     bool moved = false;
-    each_source([&](int source) { moved = mailbox_.exchange(source) || moved; });
+    each_source([&](int source) { moved = mailbox_.pump(source) || moved; });
     if (complete_) return Progress::Done;
     if (moved) return Progress::Moved;
     each_source([&](int source) { await(mailbox_.channel(source), false, waits); });
@@ -113,13 +113,9 @@ class Mailbox::Incoming final : public Task {
   std::size_t received_ = 0;
 };
 
-Mailbox::Mailbox(const Caller& caller, Switchboard& switchboard, int rank, int ranks,
+Mailbox::Mailbox(const Caller& caller, GroupLinks& links, int rank, int ranks,
                  std::size_t piece_bytes)
-    : caller_(caller),
-      switchboard_(switchboard),
-      rank_(rank),
-      ranks_(ranks),
-      piece_bytes_(piece_bytes) {}
+    : caller_(caller), links_(links), rank_(rank), ranks_(ranks), piece_bytes_(piece_bytes) {}
 
 std::unique_ptr<Task> Mailbox::send(int peer, const Call& call, SpanList data) {
   return std::make_unique<Outgoing>(*this, peer, call, std::move(data));
@@ -132,14 +128,14 @@ std::unique_ptr<Task> Mailbox::receive(int& peer, const Call& call, SpanList dat
 Mailbox::Channel& Mailbox::channel(int peer) {
   Channel& found = channels_[peer];
   if (!found.out) {
-    found.out = switchboard_.dial(peer, kMailChannel);
-    found.in = switchboard_.expect(peer, kMailChannel);
+    found.out = links_.dial(peer, kMailChannel);
+    found.in = links_.expect(peer, kMailChannel);
   }
   return found;
 }
 
 // Takes in one piece from the peer and sends it what notices fit. True if anything moved.
-bool Mailbox::exchange(int peer) {
+bool Mailbox::pump(int peer) {
   Channel& with = channel(peer);
   const auto piece = with.in->peek();
   if (piece) {

@@ -12,14 +12,13 @@
 
 #include "collectives/spans.h"
 #include "collectives/task.h"
-#include "transport/switchboard.h"
+#include "transport/group_links.h"
 
 namespace ring {
 
 class Mailbox {
  public:
-  Mailbox(const Caller& caller, Switchboard& switchboard, int rank, int ranks,
-          std::size_t piece_bytes);
+  Mailbox(const Caller& caller, GroupLinks& links, int rank, int ranks, std::size_t piece_bytes);
 
   // Messages match by operation (Send with Receive, AllToAll with itself) and tag, in the order
   // in which their tasks first advance.
@@ -45,12 +44,12 @@ class Mailbox {
   };
 
   Channel& channel(int peer);
-  bool exchange(int peer);
+  bool pump(int peer);
   void match(int peer);
   static void await(Channel& channel, bool sending, Waits& waits);
 
   const Caller& caller_;
-  Switchboard& switchboard_;
+  GroupLinks& links_;
   const int rank_;
   const int ranks_;
   const std::size_t piece_bytes_;

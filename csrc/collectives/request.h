@@ -1,4 +1,4 @@
-// A call as its caller states it.
+// A call's arguments and memory, and their validation.
 #pragma once
 
 #include <optional>

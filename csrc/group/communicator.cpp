@@ -40,19 +40,19 @@ Communicator::Communicator(std::shared_ptr<World> world, const GroupConfig& conf
       ranks_(static_cast<int>(config.routes.size())),
       first_member_(config.routes.front().member.rank),
       timeout_(config.timeout),
-      ledger_(config.id, config.name, ranks_of(config.routes)) {
-  Exchange* const exchange = ranks_ > 1 ? world_->exchange_.get() : nullptr;
-  if (ranks_ > 1 && !exchange) throw local_fault("has destroyed the default group");
-  if (exchange) alarm_ = std::make_shared<Alarm>();
+      calls_(config.id, config.name, ranks_of(config.routes)) {
+  Connector* const connector = ranks_ > 1 ? world_->connector_.get() : nullptr;
+  if (ranks_ > 1 && !connector) throw local_fault("has destroyed the default group");
+  if (connector) wakeup_ = std::make_shared<Wakeup>();
   const TcpPolicy policy{.self = caller_.self,
                          .peer_timeout = config.peer_timeout,
                          .warn = [this](const Member& peer, const std::string& text) {
                            world_->notices().add_about_link(peer, text);
                          }};
-  switchboard_ = std::make_unique<Switchboard>(
-      exchange, alarm_,
-      Switchboard::Config{config.id, config.routes, config.layout.geometry, policy});
-  engine_ = std::make_unique<Engine>(caller_, config.layout, *switchboard_);
+  links_ = std::make_unique<GroupLinks>(
+      connector, wakeup_,
+      GroupLinks::Config{config.id, config.routes, config.layout.geometry, policy});
+  engine_ = std::make_unique<Engine>(caller_, config.layout, *links_);
   world_->join(*this);
 }
 
@@ -94,11 +94,11 @@ std::shared_ptr<Work> Communicator::submit(Request request, bool background, Sou
     progress_thread_ = std::thread([this] { progress_loop(); });
   }
   moved_at_.store(work->timed_from_ = Clock::now(), std::memory_order_relaxed);
-  ledger_.enter(work);
+  calls_.enter(work);
   submitted_.push_back(work);
   news_.store(true);
   if (!free_to_drive()) {
-    if (alarm_) alarm_->ring();
+    if (wakeup_) wakeup_->notify();
   } else if (ranks_ == 1) {
     drive(lock, nullptr, Clock::time_point::max());  // at most a copy
   } else if (background) {
@@ -119,7 +119,7 @@ bool Communicator::wait(const Work& work, Clock::duration patience, Waiter waite
     }
     if (work.header_.is_message() && work.awaited_at_ == Clock::time_point()) {
       moved_at_.store(work.awaited_at_ = now, std::memory_order_relaxed);
-      if (alarm_) alarm_->ring();
+      if (wakeup_) wakeup_->notify();
     }
     do {
       const auto may_act = [&] { return work.done() || free_to_drive(); };
@@ -188,8 +188,8 @@ void Communicator::close(bool aborted) {
 // A finished call's last pieces may yet have to be sent again. A link that is stuck throws.
 void Communicator::linger() {
   Lock lock(mutex_);
-  while (!fault_ && !halted_ && ledger_.idle()) {
-    if (!driven_ && (switchboard_->delivered() || fault_of([&] { tend(Clock::now()); }))) return;
+  while (!fault_ && !halted_ && calls_.idle()) {
+    if (!driven_ && (links_->delivered() || fault_of([&] { tend(Clock::now()); }))) return;
     changed_.wait_for(lock, 1ms);
   }
 }
@@ -197,14 +197,14 @@ void Communicator::linger() {
 Monitor::Status Communicator::status(Clock::time_point since, Clock::time_point last_bytes_due) {
   const std::lock_guard lock(mutex_);
   const auto moved_at = moved_at_.load(std::memory_order_relaxed);
-  using enum Ledger::Awaited;
+  using enum CallTracker::Awaited;
   const auto from = std::max(since, moved_at);
   const bool long_blocked =
       halted_ || blocked_at_ > std::max(moved_at + kLongBlocked, last_bytes_due);
-  return {ledger_.report(long_blocked         ? All
-                         : blocked_at_ > from ? OffTheWire
-                                              : None),
-          ledger_.expects_progress() ? Clock::now() - moved_at : Clock::duration()};
+  return {calls_.report(long_blocked         ? All
+                        : blocked_at_ > from ? OffTheWire
+                                             : None),
+          calls_.expects_progress() ? Clock::now() - moved_at : Clock::duration()};
 }
 
 std::optional<Fault> Communicator::tend_if_idle() {
@@ -215,7 +215,7 @@ std::optional<Fault> Communicator::tend_if_idle() {
 }
 
 void Communicator::tend(Clock::time_point now) {
-  switchboard_->tend(chargeable(now - std::exchange(tended_at_, now)));
+  links_->tend(chargeable(now - std::exchange(tended_at_, now)));
 }
 
 void Communicator::stop(const Fault& fault) {
@@ -225,8 +225,8 @@ void Communicator::stop(const Fault& fault) {
   news_.store(true);
   if (!driven_) {
     tear_down();
-  } else if (alarm_) {
-    alarm_->ring();
+  } else if (wakeup_) {
+    wakeup_->notify();
   }
 }
 
@@ -234,9 +234,9 @@ void Communicator::stop(const Fault& fault) {
 void Communicator::tear_down() {
   for (const auto& work : running_) work->task_.reset();
   engine_.reset();
-  switchboard_.reset();
-  alarm_.reset();
-  ledger_.fail_all(*fault_);
+  links_.reset();
+  wakeup_.reset();
+  calls_.fail_all(*fault_);
   submitted_.clear();
   collectives_.clear();
   running_.clear();
@@ -247,7 +247,7 @@ void Communicator::tear_down() {
 void Communicator::progress_loop() {
   Lock lock(mutex_);
   while (true) {
-    wanted_.wait(lock, [&] { return fault_ || (!ledger_.idle() && free_to_drive()); });
+    wanted_.wait(lock, [&] { return fault_ || (!calls_.idle() && free_to_drive()); });
     if (fault_) return;
     drive(lock, nullptr, Clock::time_point::max());
   }
@@ -266,7 +266,7 @@ void Communicator::drive(Lock& lock, const Work* awaited, Clock::time_point unti
   driven_ = false;
   if (fault_) return tear_down();
   changed_.notify_all();
-  if (!ledger_.idle()) wanted_.notify_one();
+  if (!calls_.idle()) wanted_.notify_one();
 }
 
 void Communicator::run(const Work* awaited, Clock::time_point until) {
@@ -302,18 +302,18 @@ void Communicator::run(const Work* awaited, Clock::time_point until) {
 // Advances every running call once. True if any moved.
 bool Communicator::sweep() {
   waits_.clear();
-  const bool ready = switchboard_->has_common_memory();
+  const bool ready = links_->has_common_memory();
   const bool recording = world_->recorder().on() && ranks_ > 1;
   bool moved = false;
   for (std::size_t index = 0; index < running_.size();) {
     Work& work = *running_[index];
     const bool fresh = work.last_progress_ == Clock::time_point();
     if (recording && fresh) work.started_ = Clock::now();
-    const std::uint64_t sent_before = recording ? switchboard_->wire_bytes() : 0;
+    const std::uint64_t sent_before = recording ? links_->wire_bytes() : 0;
     if (ready && !work.task_) work.task_ = engine_->start(work.request_, work.header_);
     const std::size_t waits_before = waits_.size();
     const Progress progress = ready ? work.task_->advance(waits_) : Progress::Blocked;
-    if (recording) work.wire_bytes_ += switchboard_->wire_bytes() - sent_before;
+    if (recording) work.wire_bytes_ += links_->wire_bytes() - sent_before;
     if (progress != Progress::Blocked) waits_.resize(waits_before);
     work.waits_end_ = waits_.size();
     moved = moved || progress != Progress::Blocked;
@@ -332,7 +332,7 @@ bool Communicator::sweep() {
     }
     {
       const std::lock_guard lock(mutex_);
-      ledger_.finish(work);
+      calls_.finish(work);
     }
     changed_.notify_all();
     running_.erase(running_.begin() + static_cast<long>(index));
@@ -378,11 +378,11 @@ Clock::time_point Communicator::deadline_of(Work& work, const Work& running,
       caller_.self.label() + " waited " + in_seconds(seconds) + " in " + describe(work.header_));
 }
 
-// Until a link or the alarm stirs. False if a signal arrived.
+// Until a link or the wakeup stirs. False if a signal arrived.
 bool Communicator::sleep(Clock::time_point now, Clock::time_point until) {
   const Waits armed = waits_;
   const auto arm = [&] {
-    std::vector<pollfd> descriptors{{alarm_->fd(), POLLIN, 0}};
+    std::vector<pollfd> descriptors{{wakeup_->fd(), POLLIN, 0}};
     for (LinkEnd* link : armed) link->arm(descriptors);
     return descriptors;
   };
@@ -396,7 +396,7 @@ bool Communicator::sleep(Clock::time_point now, Clock::time_point until) {
         std::min(until, note_waits(now)) - Clock::now());
     const auto limit = static_cast<int>(std::max<std::int64_t>(left.count(), 0));
     interrupted = poll(descriptors.data(), static_cast<nfds_t>(descriptors.size()), limit) < 0;
-    if (descriptors[0].revents != 0) alarm_->clear();
+    if (descriptors[0].revents != 0) wakeup_->clear();
   }
   for (LinkEnd* link : armed) link->disarm();
   return !interrupted;

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "collectives/engine.h"
-#include "group/ledger.h"
+#include "group/call_tracker.h"
 #include "group/world.h"
 
 namespace ring {
@@ -101,19 +101,19 @@ class Communicator {
   std::mutex mutex_;
   std::condition_variable changed_;  // a call finished, or the driver left
   std::condition_variable wanted_;   // the progress thread has something to do
-  Ledger ledger_;
+  CallTracker calls_;
   std::vector<std::shared_ptr<Work>> submitted_;
   bool driven_ = false;
   bool halted_ = false;  // by a fault, on which the world has yet to agree
   std::optional<Fault> fault_;
   Clock::time_point blocked_at_{};
-  std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<Wakeup> wakeup_;
   std::thread progress_thread_;
 
   std::atomic<bool> news_ = false;  // a submission or a fault that the driver has not seen
   std::atomic<Clock::time_point> moved_at_{Clock::now()};
 
-  std::unique_ptr<Switchboard> switchboard_;
+  std::unique_ptr<GroupLinks> links_;
   std::unique_ptr<Engine> engine_;
   Clock::time_point tended_at_ = Clock::now();
   std::deque<std::shared_ptr<Work>> collectives_;  // only the first is running

@@ -3,7 +3,7 @@
 #include <system_error>
 
 #include "group/communicator.h"
-#include "group/shortage.h"
+#include "group/descriptor_advice.h"
 
 namespace ring {
 namespace {
@@ -39,15 +39,15 @@ void World::open(Monitor::Config config, const Token& token, std::string secret)
   config.routes = by_rank(config.routes);
   const Credentials self{config.rank, static_cast<int>(config.routes.size()), token,
                          std::move(secret)};
-  alarm_ = std::make_shared<Alarm>();
-  exchange_ = std::make_unique<Exchange>(self, alarm_);
-  monitor_ = std::make_unique<Monitor>(config, *exchange_, alarm_, notices_);
+  wakeup_ = std::make_shared<Wakeup>();
+  connector_ = std::make_unique<Connector>(self, wakeup_);
+  monitor_ = std::make_unique<Monitor>(config, *connector_, wakeup_, notices_);
   thread_ = std::thread([this] { run(); });
 }
 
 void World::listen(Listener listener, std::uint64_t group) {
   const Lock lock(mutex_);
-  if (exchange_) exchange_->listen(std::move(listener), group);
+  if (connector_) connector_->listen(std::move(listener), group);
 }
 
 void World::close(Lock& lock) {
@@ -55,12 +55,12 @@ void World::close(Lock& lock) {
   monitor_->leave();
   review();
   monitor_.reset();
-  alarm_->ring();
+  wakeup_->notify();
   lock.unlock();
   thread_.join();
   lock.lock();
-  exchange_.reset();
-  alarm_.reset();
+  connector_.reset();
+  wakeup_.reset();
 }
 
 void World::check(bool heeded) {
@@ -136,15 +136,15 @@ std::string World::explain(const std::exception& error) const {
 }
 
 void World::take_up(const Fault& fault) {
-  if (fault.kind != Fault::Kind::Local && monitor_) return monitor_->complain(fault);
-  if (monitor_) monitor_->pronounce({Fault::Kind::PeerLost, fault.ranks, fault.what()});
+  if (fault.kind != Fault::Kind::Local && monitor_) return monitor_->note_symptom(fault);
+  if (monitor_) monitor_->set_verdict({Fault::Kind::PeerLost, fault.ranks, fault.what()});
   fail(fault);
 }
 
 void World::review() {
   if (!monitor_) return;
   // A peer that seems lost or late may only have been kept out.
-  if (const auto shortage = monitor_->in_inquiry() ? exchange_->shortage() : std::nullopt) {
+  if (const auto shortage = monitor_->in_inquiry() ? connector_->shortage() : std::nullopt) {
     take_up(monitor_->own_failure(explain(*shortage)));
   }
   std::vector<Monitor::Status> groups;
@@ -195,9 +195,9 @@ void World::run() {
     const auto now = Clock::now();
     const bool tick = now - ticked_at >= kTick;
     const Seconds elapsed = tick ? chargeable(now - std::exchange(ticked_at, now)) : Seconds();
-    descriptors = {{alarm_->fd(), POLLIN, 0}};
+    descriptors = {{wakeup_->fd(), POLLIN, 0}};
     try {
-      exchange_->advance(descriptors);
+      connector_->advance(descriptors);
       for (Communicator* group : groups_) {
         if (const auto fault = tick ? group->tend_if_idle() : std::nullopt) take_up(*fault);
       }
@@ -214,7 +214,7 @@ void World::run() {
         std::chrono::ceil<std::chrono::milliseconds>(ticked_at + kTick - Clock::now());
     poll(descriptors.data(), static_cast<nfds_t>(descriptors.size()),
          std::max(0, static_cast<int>(left.count())));
-    if (descriptors[0].revents != 0) alarm_->clear();
+    if (descriptors[0].revents != 0) wakeup_->clear();
   }
 }
 

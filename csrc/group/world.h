@@ -80,8 +80,8 @@ class World {
   std::optional<Fault> fault_;
   std::vector<Communicator*> groups_;
   std::deque<GroupReport> closed_groups_;
-  std::shared_ptr<Alarm> alarm_;
-  std::unique_ptr<Exchange> exchange_;
+  std::shared_ptr<Wakeup> wakeup_;
+  std::unique_ptr<Connector> connector_;
   std::unique_ptr<Monitor> monitor_;
   std::thread thread_;
 };

@@ -10,7 +10,7 @@ namespace ring {
 namespace {
 
 constexpr std::uint64_t kGossipGroup = 0;
-constexpr std::uint32_t kLifelineChannel = 1;
+constexpr std::uint32_t kLivenessChannel = 1;
 
 // After this much silence, besides the round trips, another connection is dialled. The old one may
 // be only slow, and is kept until then.
@@ -18,7 +18,7 @@ constexpr Seconds kDiallerPatience(1.5);
 // Beyond peer_timeout, until a silent connection that nothing has replaced is closed.
 constexpr Seconds kLastHope(10);
 
-// A port that refuses for this long, once the lifeline has gone, has no process behind it.
+// A port that refuses for this long, once the liveness socket has gone, has no process behind it.
 constexpr Seconds kRefusalsOfTheDead(1);
 
 std::uint32_t checksum_of_text(std::string_view text) {
@@ -40,7 +40,7 @@ void Wire::flush() {
   if (!out_.empty()) out_.erase(0, socket_.write(out_.data(), out_.size()));
 }
 
-std::vector<std::string> Wire::exchange() {
+std::vector<std::string> Wire::pump() {
   flush();
   char buffer[16 * 1024];
   for (std::size_t bytes = sizeof buffer; bytes == sizeof buffer && in_.size() < 2 * kLongest;) {
@@ -71,10 +71,10 @@ pollfd Wire::watch() const {
   return {socket_.fd(), static_cast<short>(POLLIN | (out_.empty() ? 0 : POLLOUT)), 0};
 }
 
-Gossip::Gossip(Exchange& exchange, std::shared_ptr<Alarm> alarm, int rank,
+Gossip::Gossip(Connector& connector, std::shared_ptr<Wakeup> wakeup, int rank,
                std::vector<Route> routes, std::vector<int> order, Seconds peer_timeout)
-    : exchange_(exchange),
-      alarm_(std::move(alarm)),
+    : connector_(connector),
+      wakeup_(std::move(wakeup)),
       rank_(rank),
       routes_(std::move(routes)),
       order_(std::move(order)),
@@ -94,13 +94,13 @@ void Gossip::choose_neighbours() {
         if (steps == 1) proven_addresses_.insert(route.paths.front().address);
         const bool proven = route.transport == Transport::Shm ||
                             proven_addresses_.contains(route.paths.front().address);
-        Lifeline lifeline;
+        LivenessSocket liveness;
         if (route.transport == Transport::Tcp) {
-          lifeline =
-              Lifeline(exchange_.dial({kGossipGroup, peer, kLifelineChannel}, route, nullptr));
+          liveness = LivenessSocket(
+              connector_.dial({kGossipGroup, peer, kLivenessChannel}, route, nullptr));
         }
-        neighbours_.emplace(peer, Neighbour{exchange_.dial({kGossipGroup, peer}, route, alarm_),
-                                            std::move(lifeline), proven});
+        neighbours_.emplace(peer, Neighbour{connector_.dial({kGossipGroup, peer}, route, wakeup_),
+                                            std::move(liveness), proven});
       }
       break;
     }
@@ -113,33 +113,34 @@ void Gossip::pass_over(int rank) {
   choose_neighbours();
 }
 
-std::vector<std::string> Gossip::receive(const std::map<int, std::string>& story) {
-  const auto greet = [&](int peer, Line& line, bool dialled) {
-    for (Arrival& arrival : line.take()) {
+std::vector<std::string> Gossip::receive(const std::map<int, std::string>& latest_news) {
+  const auto greet = [&](int peer, Endpoint& endpoint, bool dialled) {
+    for (Arrival& arrival : endpoint.take()) {
       for (Contact& old : contacts_) {
         if (old.peer == peer && old.cable == arrival.cable && old.dialled == dialled)
           old.replaced = true;
       }
       contacts_.push_back({peer, arrival.cable, dialled, Wire(std::move(arrival.socket))});
       contacts_.back().wire.send("");
-      for (const auto& [_, message] : story) contacts_.back().wire.send(message);
+      for (const auto& [_, message] : latest_news) contacts_.back().wire.send(message);
     }
   };
-  for (auto& [peer, neighbour] : neighbours_) greet(peer, *neighbour.line, true);
-  for (const LinkName& link : exchange_.ringing(kGossipGroup)) {
-    // A lifeline needs only to stay open, which it does in its line.
-    if (link.channel != kLifelineChannel) greet(link.peer, *exchange_.expect(link, nullptr), false);
+  for (auto& [peer, neighbour] : neighbours_) greet(peer, *neighbour.endpoint, true);
+  for (const LinkName& link : connector_.waiting_links(kGossipGroup)) {
+    // A liveness socket needs only to stay open, which it does in its endpoint.
+    if (link.channel != kLivenessChannel)
+      greet(link.peer, *connector_.expect(link, nullptr), false);
   }
 
   std::vector<std::string> news;
   for (Contact& contact : contacts_) {
-    for (std::string& message : contact.wire.exchange()) {
+    for (std::string& message : contact.wire.pump()) {
       contact.silence = {};
       if (const auto found = neighbours_.find(contact.peer); found != neighbours_.end()) {
         Neighbour& neighbour = found->second;
         neighbour.must_answer = true;
         neighbour.silence = neighbour.refusing = {};
-        if (std::exchange(contact.doubted, false)) neighbour.line->stop_dialling(contact.cable);
+        if (std::exchange(contact.doubted, false)) neighbour.endpoint->stop_dialling(contact.cable);
       }
       if (!message.empty()) news.push_back(std::move(message));
     }
@@ -153,10 +154,10 @@ void Gossip::drop_contacts() {
     if (contact.replaced) return true;
     const auto found = neighbours_.find(contact.peer);
     if (contact.dialled && found != neighbours_.end() && !contact.doubted) {
-      Line& line = *found->second.line;
+      Endpoint& endpoint = *found->second.endpoint;
       contact.doubted =
-          contact.wire.broken() || contact.silence > kDiallerPatience + 2 * line.round_trip();
-      if (contact.doubted) line.redial(contact.cable);
+          contact.wire.broken() || contact.silence > kDiallerPatience + 2 * endpoint.round_trip();
+      if (contact.doubted) endpoint.redial(contact.cable);
     }
     return contact.wire.broken() || contact.silence > peer_timeout_ + kLastHope;
   });
@@ -170,7 +171,7 @@ void Gossip::measure_round_trip() {
   }
   round_trip_ = {};
   for (const auto& [_, seconds] : round_trips_) round_trip_ = std::max(round_trip_, seconds);
-  exchange_.set_round_trip(round_trip_);
+  connector_.set_round_trip(round_trip_);
 }
 
 void Gossip::note_alive(int rank) {
@@ -186,7 +187,7 @@ std::vector<Gossip::Loss> Gossip::check(Seconds elapsed) {
   if (elapsed > Seconds()) {
     spread("");
     measure_round_trip();
-    for (auto& [_, neighbour] : neighbours_) neighbour.lifeline.tend();
+    for (auto& [_, neighbour] : neighbours_) neighbour.liveness.tend();
   }
   for (Contact& contact : contacts_) contact.silence += elapsed;
   std::vector<Loss> losses;
@@ -198,10 +199,10 @@ std::vector<Gossip::Loss> Gossip::check(Seconds elapsed) {
 }
 
 std::optional<Gossip::Loss> Gossip::examine(int rank, Neighbour& neighbour, Seconds elapsed) const {
-  const Line::Status status = neighbour.line->status();
-  if (status.state == Line::State::OtherSecret) return Loss{rank, Loss::Kind::OtherSecret};
+  const Endpoint::Status status = neighbour.endpoint->status();
+  if (status.state == Endpoint::State::OtherSecret) return Loss{rank, Loss::Kind::OtherSecret};
 
-  const bool refused = status.state == Line::State::Refused;
+  const bool refused = status.state == Endpoint::State::Refused;
   neighbour.refusing = refused ? neighbour.refusing + elapsed : Seconds();
   // Its last words may still be unread.
   const bool in_contact = std::ranges::any_of(contacts_, [&](const Contact& contact) {
@@ -209,13 +210,13 @@ std::optional<Gossip::Loss> Gossip::examine(int rank, Neighbour& neighbour, Seco
   });
   const bool local = routes_[static_cast<std::size_t>(rank)].transport == Transport::Shm;
   const bool dead =
-      local || (neighbour.refusing > kRefusalsOfTheDead && !neighbour.lifeline.holds());
+      local || (neighbour.refusing > kRefusalsOfTheDead && !neighbour.liveness.holds());
   if (refused && !in_contact && dead) {
     return Loss{rank, neighbour.must_answer ? Loss::Kind::Gone : Loss::Kind::Barred};
   }
 
   neighbour.silence += elapsed;
-  const Seconds patience = peer_timeout_ + kToRedial + 3 * neighbour.line->round_trip();
+  const Seconds patience = peer_timeout_ + kToRedial + 3 * neighbour.endpoint->round_trip();
   if (!neighbour.must_answer || neighbour.silence < patience) return std::nullopt;
   return Loss{rank, Loss::Kind::Silent, status.reason};
 }

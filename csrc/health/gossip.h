@@ -7,8 +7,8 @@
 #include <set>
 #include <string_view>
 
-#include "health/lifeline.h"
-#include "transport/connect/exchange.h"
+#include "health/liveness_socket.h"
+#include "transport/connect/connector.h"
 
 namespace ring {
 
@@ -21,7 +21,7 @@ class Wire {
 
   void send(std::string_view message);
   // Writes what is waiting, and returns the messages that have arrived.
-  std::vector<std::string> exchange();
+  std::vector<std::string> pump();
 
   bool broken() const { return broken_; }
   Seconds round_trip() const { return socket_.round_trip(); }
@@ -55,11 +55,11 @@ class Gossip {
   };
 
   // `routes` are by rank, and `order` is the ring's.
-  Gossip(Exchange& exchange, std::shared_ptr<Alarm> alarm, int rank, std::vector<Route> routes,
+  Gossip(Connector& connector, std::shared_ptr<Wakeup> wakeup, int rank, std::vector<Route> routes,
          std::vector<int> order, Seconds peer_timeout);
 
-  // A new connection is first told all of `story`, as it may have missed any of it.
-  std::vector<std::string> receive(const std::map<int, std::string>& story);
+  // A new connection is first told all of `latest_news`, as it may have missed any of it.
+  std::vector<std::string> receive(const std::map<int, std::string>& latest_news);
   void spread(std::string_view message);
 
   // Sends heartbeats if time has passed. Each loss is returned once.
@@ -76,8 +76,8 @@ class Gossip {
 
  private:
   struct Neighbour {
-    std::shared_ptr<Line> line;
-    Lifeline lifeline;
+    std::shared_ptr<Endpoint> endpoint;
+    LivenessSocket liveness;
     bool must_answer;  // set-up has proven the way to it, or it has been heard
     Seconds silence{};
     Seconds refusing{};
@@ -98,8 +98,8 @@ class Gossip {
   void measure_round_trip();
   std::optional<Loss> examine(int rank, Neighbour& neighbour, Seconds elapsed) const;
 
-  Exchange& exchange_;
-  const std::shared_ptr<Alarm> alarm_;
+  Connector& connector_;
+  const std::shared_ptr<Wakeup> wakeup_;
   const int rank_;
   const std::vector<Route> routes_;
   const std::vector<int> order_;

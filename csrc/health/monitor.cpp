@@ -13,19 +13,19 @@ constexpr Seconds kStalled(0.3);
 constexpr Seconds kLastBytes(3);
 
 // The network's lag comes on top of each of these.
-// For the reports that a worried rank has asked for.
+// For the reports that a long-waiting rank has asked for.
 constexpr Seconds kToAnswer(0.7);
 // How long an inquiry waits for a rank that is said to be lost, and for any other.
-constexpr Seconds kForSuspects(0.4), kForWitnesses(1);
+constexpr Seconds kForSuspects(0.4), kForOthers(1);
 // After this, the rank that should have decided is taken to have failed too.
 constexpr Seconds kForVerdict(2.5);
 
 constexpr std::size_t kLongestException = 2000;
 
-Scene scene_of(const std::vector<Route>& routes) {
-  Scene scene;
-  for (const Route& route : routes) scene.members.push_back(route.member);
-  return scene;
+WaitGraph graph_of(const std::vector<Route>& routes) {
+  WaitGraph graph;
+  for (const Route& route : routes) graph.members.push_back(route.member);
+  return graph;
 }
 
 std::uint64_t calls_in(const Report& report) {
@@ -40,48 +40,48 @@ std::uint64_t calls_in(const Report& report) {
 
 }  // namespace
 
-Monitor::Monitor(const Config& config, Exchange& exchange, std::shared_ptr<Alarm> alarm,
+Monitor::Monitor(const Config& config, Connector& connector, std::shared_ptr<Wakeup> wakeup,
                  Notices& notices)
     : config_(config),
-      exchange_(exchange),
+      connector_(connector),
       notices_(notices),
-      gossip_(exchange, std::move(alarm), config.rank, config.routes, config.order,
+      gossip_(connector, std::move(wakeup), config.rank, config.routes, config.order,
               config.peer_timeout),
-      scene_(scene_of(config.routes)),
-      own_(scene_.reports[config.rank] = {config.rank}) {}
+      graph_(graph_of(config.routes)),
+      own_(graph_.reports[config.rank] = {config.rank}) {}
 
 bool Monitor::listen(Seconds elapsed) {
   ticked_ = elapsed > Seconds();
-  if (own_.testifies) inquiry_ += elapsed;
+  if (own_.knows_of_fault) inquiry_ += elapsed;
   bool heard = false;
-  for (std::string& message : gossip_.receive(story_)) {
+  for (std::string& message : gossip_.receive(latest_news_)) {
     auto news = decode(message, static_cast<int>(config_.routes.size()));
     if (!news) continue;
     if (const auto* verdict = std::get_if<Fault>(&*news)) {
-      pronounce(*verdict);
+      set_verdict(*verdict);
       continue;
     }
     Report& report = std::get<Report>(*news);
-    const Report* const known = scene_.report(report.rank);
+    const Report* const known = graph_.report(report.rank);
     if (report.rank == own_.rank || (known && known->version >= report.version)) continue;
     hear(std::move(report), std::move(message));
     heard = true;
   }
-  for (const int rank : ticked_ ? exchange_.take_heard() : Ranks()) {
+  for (const int rank : ticked_ ? connector_.take_heard() : Ranks()) {
     gossip_.note_alive(rank);
-    const Report* const its = scene_.report(rank);
+    const Report* const its = graph_.report(rank);
     if (std::ranges::count(own_.gone, rank) != 0 || (its && its->left)) last_bytes_ = Clock::now();
   }
   for (const auto& loss : gossip_.check(elapsed)) act_on(loss);
   own_.round_trip = static_cast<std::uint16_t>(gossip_.round_trip() / kTick);
   // Routine news waits for the tick, or a stall of n ranks would cost each of them n reviews.
-  return ticked_ || urgent_ || (heard && own_.testifies);
+  return ticked_ || urgent_ || (heard && own_.knows_of_fault);
 }
 
 // The longest that a question and its answer may take, from one side of the ring to the other.
 Seconds Monitor::lag() const {
   Seconds sum{};
-  for (const auto& [_, report] : scene_.reports) sum += report.round_trip * kTick;
+  for (const auto& [_, report] : graph_.reports) sum += report.round_trip * kTick;
   return sum;
 }
 
@@ -92,61 +92,62 @@ Clock::time_point Monitor::last_bytes_due() const {
 
 void Monitor::hear(Report report, std::string message) {
   gossip_.spread(message);
-  story_[report.rank] = std::move(message);
-  Report& known = scene_.reports[report.rank];
-  asked_ = asked_ || (report.worry == Report::Worry::Asking && known.worry != report.worry);
+  latest_news_[report.rank] = std::move(message);
+  Report& known = graph_.reports[report.rank];
+  asked_ = asked_ ||
+           (report.long_wait == Report::LongWait::Asking && known.long_wait != report.long_wait);
   const auto newly_closed = [&](const GroupReport& group) {
     const GroupReport* const before = known.group(group.id);
     return group.closed && !(before && before->closed);
   };
   if (std::ranges::any_of(report.groups, newly_closed)) last_departure_ = Clock::now();
-  if (report.testifies && !own_.testifies) own_.testifies = urgent_ = true;
+  if (report.knows_of_fault && !own_.knows_of_fault) own_.knows_of_fault = urgent_ = true;
   if (report.left) {
     gossip_.pass_over(report.rank);
-    exchange_.forget(report.rank);
+    connector_.forget(report.rank);
   }
   known = std::move(report);
   for (const int rank : known.gone) note_gone(rank);
 }
 
 void Monitor::act_on(const Gossip::Loss& loss) {
-  const Member& peer = scene_.members[static_cast<std::size_t>(loss.rank)];
+  const Member& peer = graph_.members[static_cast<std::size_t>(loss.rank)];
   switch (loss.kind) {
     case Gossip::Loss::Kind::Gone: return note_gone(loss.rank);
     case Gossip::Loss::Kind::Barred: return;
     case Gossip::Loss::Kind::OtherSecret:
       own_.other_secret.push_back(loss.rank);
       urgent_ = true;
-      return complain(lost(self(), peer, "it holds another secret"));
+      return note_symptom(lost(self(), peer, "it holds another secret"));
     case Gossip::Loss::Kind::Silent:
-      return complain(lost(self(), peer,
-                           "no heartbeat for " + in_seconds(config_.peer_timeout.count()) +
-                               (loss.detail.empty() ? "" : " (" + loss.detail + ")")));
+      return note_symptom(lost(self(), peer,
+                               "no heartbeat for " + in_seconds(config_.peer_timeout.count()) +
+                                   (loss.detail.empty() ? "" : " (" + loss.detail + ")")));
   }
 }
 
-// Each rank repeats it, which dates its own counts after the death; see Scene::deserters.
+// Each rank repeats it, which dates its own counts after the death; see WaitGraph::departed.
 void Monitor::note_gone(int rank) {
   if (std::ranges::count(own_.gone, rank) != 0) return;
   own_.gone.push_back(rank);
   urgent_ = true;
   last_departure_ = Clock::now();
   gossip_.pass_over(rank);
-  exchange_.forget(rank);
+  connector_.forget(rank);
 }
 
-void Monitor::complain(const Fault& fault) {
-  if (own_.complaint) return;
-  own_.complaint = fault;
-  own_.testifies = urgent_ = true;
+void Monitor::note_symptom(const Fault& fault) {
+  if (own_.symptom) return;
+  own_.symptom = fault;
+  own_.knows_of_fault = urgent_ = true;
 }
 
 void Monitor::expect_alive(const std::vector<int>& members) {
-  if (const auto fault = find_absentees(scene_, own_, members)) complain(*fault);
+  if (const auto fault = find_absentees(graph_, own_, members)) note_symptom(*fault);
 }
 
 void Monitor::expect_nobody_gave_up() {
-  if (const auto fault = find_those_who_gave_up(scene_, own_)) complain(*fault);
+  if (const auto fault = find_those_who_gave_up(graph_, own_)) note_symptom(*fault);
 }
 
 void Monitor::note_exception(const std::string& text, bool announced) {
@@ -167,14 +168,14 @@ Fault Monitor::own_failure(const std::string& what) const {
 }
 
 std::map<std::uint64_t, Fault> Monitor::aborted_groups() const {
-  if (own_.testifies) return {};  // a verdict is on its way
-  return find_aborted_groups(scene_, own_);
+  if (own_.knows_of_fault) return {};  // a verdict is on its way
+  return find_aborted_groups(graph_, own_);
 }
 
-void Monitor::pronounce(const Fault& verdict) {
+void Monitor::set_verdict(const Fault& verdict) {
   if (verdict_) return;
   verdict_ = verdict;
-  gossip_.spread(story_[kNoRank] = encode(verdict));
+  gossip_.spread(latest_news_[kNoRank] = encode(verdict));
 }
 
 void Monitor::review(std::vector<Status> groups) {
@@ -185,14 +186,14 @@ void Monitor::review(std::vector<Status> groups) {
     own_.groups.push_back(status.report);
   }
   age_exception();
-  if (!own_.testifies) {
-    if (const auto trouble = find_trouble(scene_, own_)) complain(*trouble);
-    worry(groups);
+  if (!own_.knows_of_fault) {
+    if (const auto trouble = find_trouble(graph_, own_)) note_symptom(*trouble);
+    check_long_waits(groups);
   }
 
   // While all goes well, nothing is sent but heartbeats.
   const auto noteworthy = [](const Report& report) {
-    return report.testifies || report.failing ||
+    return report.knows_of_fault || report.failing ||
            std::ranges::any_of(report.groups, &GroupReport::stalled);
   };
   const auto closed = [](const Report& report) {
@@ -205,7 +206,7 @@ void Monitor::review(std::vector<Status> groups) {
   const bool changed = own_ != published_ && (noteworthy(own_) || noteworthy(published_));
   if (urgent_ || closed(own_) != closed(published_) || (ticked_ && (asked_ || changed))) publish();
   ticked_ = false;
-  if (own_.testifies && may_decide()) pronounce(diagnose(scene_));
+  if (own_.knows_of_fault && may_decide()) set_verdict(diagnose(graph_));
 }
 
 // A rank is failing until its next call. Once a later collective has ended, it has recovered.
@@ -228,59 +229,60 @@ void Monitor::publish() {
   ++own_.version;
   published_ = own_;
   urgent_ = asked_ = false;
-  gossip_.spread(story_[own_.rank] = encode(own_));
+  gossip_.spread(latest_news_[own_.rank] = encode(own_));
 }
 
-void Monitor::worry(const std::vector<Status>& groups) {
-  using enum Report::Worry;
+void Monitor::check_long_waits(const std::vector<Status>& groups) {
+  using enum Report::LongWait;
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const GroupReport& group = own_.groups[index];
     const Seconds overtime = groups[index].still - config_.warn_after;
     if (group.pending.empty() || overtime < Seconds()) continue;
-    if (own_.worry == None) own_.worry = Asking;
-    if (own_.worry != Asking || published_.worry == None || overtime < kToAnswer + 2 * lag())
+    if (own_.long_wait == None) own_.long_wait = Asking;
+    if (own_.long_wait != Asking || published_.long_wait == None ||
+        overtime < kToAnswer + 2 * lag())
       return;
 
-    own_.worry = Warned;
+    own_.long_wait = Warned;
     const auto weight = [](const Pending& call) {
       return std::pair(call.waiter != 0, !call.call.is_message());
     };
-    const Stand stand{&own_, &group, &*std::ranges::max_element(group.pending, {}, weight)};
-    return notices_.add_long_wait(describe_long_wait(scene_, stand, config_.warn_after.count()));
+    const OpenCall open{&own_, &group, &*std::ranges::max_element(group.pending, {}, weight)};
+    return notices_.add_long_wait(describe_long_wait(graph_, open, config_.warn_after.count()));
   }
-  own_.worry = None;
+  own_.long_wait = None;
 }
 
 bool Monitor::may_decide() const {
   Ranks suspects;
-  bool complained = false;
-  for (const auto& [_, report] : scene_.reports) {
-    if (!report.complaint) continue;
-    complained = true;
-    if (report.complaint->kind != Fault::Kind::PeerLost) continue;
-    suspects.insert(report.complaint->ranks.begin(), report.complaint->ranks.end());
+  bool has_symptom = false;
+  for (const auto& [_, report] : graph_.reports) {
+    if (!report.symptom) continue;
+    has_symptom = true;
+    if (report.symptom->kind != Fault::Kind::PeerLost) continue;
+    suspects.insert(report.symptom->ranks.begin(), report.symptom->ranks.end());
   }
-  if (!complained || own_.left) return false;
+  if (!has_symptom || own_.left) return false;
   if (inquiry_ > kForVerdict + 3 * lag()) return true;
 
-  const Ranks gone = scene_.gone();
+  const Ranks gone = graph_.gone();
   Seconds needed{};
-  for (const Member& member : scene_.present()) {
-    const Report* const its = scene_.report(member.rank);
+  for (const Member& member : graph_.present()) {
+    const Report* const its = graph_.report(member.rank);
     if (gone.contains(member.rank) || (its && its->left)) continue;
-    if (its && its->testifies) {
+    if (its && its->knows_of_fault) {
       if (member.rank < own_.rank) return false;
     } else {
-      needed = std::max(needed, suspects.contains(member.rank) ? kForSuspects : kForWitnesses);
+      needed = std::max(needed, suspects.contains(member.rank) ? kForSuspects : kForOthers);
     }
   }
   // The majority is plain only once every rank has made its call.
-  auto calls = scene_.disagreement();
-  if (calls.empty()) calls = scene_.deadlock();
-  const auto lacks_some = [&](const Stand& stand) {
-    return calls.size() < stand.group->members.size();
+  auto calls = graph_.disagreement();
+  if (calls.empty()) calls = graph_.deadlock();
+  const auto lacks_some = [&](const OpenCall& open) {
+    return calls.size() < open.group->members.size();
   };
-  if (std::ranges::any_of(calls, lacks_some)) needed = kForWitnesses;
+  if (std::ranges::any_of(calls, lacks_some)) needed = kForOthers;
   return needed == Seconds() || inquiry_ >= needed + 2 * lag();
 }
 

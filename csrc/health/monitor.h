@@ -1,12 +1,12 @@
-// Keeps watch for one rank: reports on it, hears the others, and brings them all to one verdict.
+// One rank's health monitor: it publishes this rank's report and hears the others'.
 //
-// A rank that sees a fault complains. Every rank that hears of it testifies, with a fresh report.
-// The lowest of them then diagnoses, and its verdict goes to all. One thread at a time.
+// A rank that sees a fault puts the symptom in its report. Every rank that hears of it answers with
+// a fresh report. The lowest of them diagnoses, and its verdict goes to all. One thread at a time.
 #pragma once
 
 #include "health/gossip.h"
 #include "health/notices.h"
-#include "health/scene.h"
+#include "health/wait_graph.h"
 
 namespace ring {
 
@@ -26,7 +26,8 @@ class Monitor {
     Seconds still{};
   };
 
-  Monitor(const Config& config, Exchange& exchange, std::shared_ptr<Alarm> alarm, Notices& notices);
+  Monitor(const Config& config, Connector& connector, std::shared_ptr<Wakeup> wakeup,
+          Notices& notices);
 
   // Takes in the news. `elapsed` is zero between ticks. True if a review is due.
   bool listen(Seconds elapsed);
@@ -40,15 +41,15 @@ class Monitor {
   Clock::time_point last_bytes_due() const;
 
   // A review must follow each of these.
-  void complain(const Fault& fault);
+  void note_symptom(const Fault& fault);
   void expect_alive(const std::vector<int>& members);
   // For a rank that has been idle for `timeout`: those who would have timed out may have gone.
   void expect_nobody_gave_up();
   void note_exception(const std::string& text, bool announced);
   void leave();
 
-  const Member& self() const { return scene_.members[static_cast<std::size_t>(own_.rank)]; }
-  bool in_inquiry() const { return own_.testifies && !verdict_; }
+  const Member& self() const { return graph_.members[static_cast<std::size_t>(own_.rank)]; }
+  bool in_inquiry() const { return own_.knows_of_fault && !verdict_; }
   bool is_failing() const { return own_.failing; }
   Fault own_failure(const std::string& what) const;
 
@@ -56,30 +57,30 @@ class Monitor {
   std::map<std::uint64_t, Fault> aborted_groups() const;
 
   // Ends the world without an inquiry.
-  void pronounce(const Fault& verdict);
+  void set_verdict(const Fault& verdict);
   const std::optional<Fault>& verdict() const { return verdict_; }
 
  private:
   void hear(Report report, std::string message);
   void act_on(const Gossip::Loss& loss);
   void note_gone(int rank);
-  void worry(const std::vector<Status>& groups);
+  void check_long_waits(const std::vector<Status>& groups);
   void age_exception();
   void publish();
   bool may_decide() const;
   Seconds lag() const;
 
   const Config config_;
-  Exchange& exchange_;
+  Connector& connector_;
   Notices& notices_;
   Gossip gossip_;
 
-  Scene scene_;
-  Report& own_;  // in the scene, and ahead of what is published
+  WaitGraph graph_;
+  Report& own_;  // in the graph, and ahead of what is published
   Report published_;
-  std::map<int, std::string> story_;  // by rank, encoded; the verdict is under kNoRank
-  bool urgent_ = false;               // publish without waiting for the tick
-  bool asked_ = false;                // a rank wants a fresh report
+  std::map<int, std::string> latest_news_;  // by rank, encoded; the verdict is under kNoRank
+  bool urgent_ = false;                     // publish without waiting for the tick
+  bool asked_ = false;                      // a rank wants a fresh report
   bool ticked_ = false;
   Clock::time_point last_departure_{};
   Clock::time_point last_bytes_{};  // from a rank that had gone

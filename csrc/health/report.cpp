@@ -27,8 +27,8 @@ void fields(auto& io, GroupReport& it) {
      it.user, it.last, it.turn, it.pending, it.traffic);
 }
 void fields(auto& io, Report& it) {
-  io(it.rank, it.version, it.testifies, it.left, it.failing, it.failures, it.exception, it.worry,
-     it.round_trip, it.gone, it.other_secret, it.complaint, it.groups);
+  io(it.rank, it.version, it.knows_of_fault, it.left, it.failing, it.failures, it.exception,
+     it.long_wait, it.round_trip, it.gone, it.other_secret, it.symptom, it.groups);
 }
 
 template <class T>
@@ -127,10 +127,10 @@ const GroupReport* Report::group(std::uint64_t id) const {
   return found == groups.end() ? nullptr : &*found;
 }
 
-// A verdict travels as the complaint of no rank.
+// A verdict travels as the symptom of no rank.
 std::string encode(const News& news) {
   const auto* verdict = std::get_if<Fault>(&news);
-  Report report = verdict ? Report{.complaint = *verdict} : std::get<Report>(news);
+  Report report = verdict ? Report{.symptom = *verdict} : std::get<Report>(news);
   Writer writer;
   writer(report);
   return std::move(writer.bytes);
@@ -142,11 +142,11 @@ std::optional<News> decode(std::string_view bytes, int ranks) {
   reader(report);
   if (!reader.succeeded()) return std::nullopt;
   if (report.rank == kNoRank) {
-    if (report.complaint) return *report.complaint;
+    if (report.symptom) return *report.symptom;
     return std::nullopt;
   }
-  // The diagnosis hears only those who testify, and needs a complaint from one of them.
-  if (report.complaint && !report.testifies) return std::nullopt;
+  // The diagnosis hears only ranks that know of the fault, and needs a symptom from one of them.
+  if (report.symptom && !report.knows_of_fault) return std::nullopt;
   return report;
 }
 

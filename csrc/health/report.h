@@ -1,4 +1,4 @@
-// What a rank tells the others about itself. A newer report replaces an older one.
+// The health report that a rank sends to the others. A newer one replaces an older one.
 #pragma once
 
 #include <optional>
@@ -57,20 +57,20 @@ struct GroupReport {
 
 struct Report {
   // Of a long wait: the rank wants fresh reports, and then says whom it waits for.
-  enum class Worry : std::uint8_t { None, Asking, Warned };
+  enum class LongWait : std::uint8_t { None, Asking, Warned };
 
   int rank = kNoRank;
   std::uint64_t version = 0;
-  bool testifies = false;  // made since the rank heard of a fault
+  bool knows_of_fault = false;  // made since the rank heard of a fault
   bool left = false;
   bool failing = false;  // it has announced a failure, and made no call since
   std::uint64_t failures = 0;
   std::string exception{};
-  Worry worry = Worry::None;
-  std::uint16_t round_trip = 0;      // in whole ticks; the longest to a neighbour
-  std::vector<int> gone{};           // ranks whose process has ended without a word
-  std::vector<int> other_secret{};   // ranks that failed this rank's challenge
-  std::optional<Fault> complaint{};  // the fault as this rank alone sees it
+  LongWait long_wait = LongWait::None;
+  std::uint16_t round_trip = 0;     // in whole ticks; the longest to a neighbour
+  std::vector<int> gone{};          // ranks whose process has ended without a word
+  std::vector<int> other_secret{};  // ranks that failed this rank's challenge
+  std::optional<Fault> symptom{};   // the fault as this rank alone sees it
   std::vector<GroupReport> groups{};
 
   const GroupReport* group(std::uint64_t id) const;

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "group/communicator.h"
-#include "group/shortage.h"
+#include "group/descriptor_advice.h"
 #include "python/caller.h"
 
 namespace py = pybind11;

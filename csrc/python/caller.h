@@ -1,4 +1,4 @@
-// What the core learns from the Python code that calls it, and tells it. All need the GIL.
+// The calling Python code's source line, exception and warnings. All of it needs the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -6,7 +6,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "group/ledger.h"
+#include "group/call_tracker.h"
 #include "group/world.h"
 
 namespace ring::python {

@@ -230,7 +230,7 @@ Descriptor::~Descriptor() {
 
 std::uint64_t fork_generation() { return open_descriptors().generation; }
 
-Alarm::Alarm() {
+Wakeup::Wakeup() {
   int ends[2] = {-1, -1};
   check(pipe(ends) == 0, "pipe");
   bell_ = {ends[0], "pipe"};
@@ -239,9 +239,9 @@ Alarm::Alarm() {
 }
 
 // A full pipe is ringing already.
-void Alarm::ring() const { std::ignore = ::write(rope_.get(), "", 1); }
+void Wakeup::notify() const { std::ignore = ::write(rope_.get(), "", 1); }
 
-void Alarm::clear() const {
+void Wakeup::clear() const {
   char rings[1024];
   std::ignore = ::read(bell_.get(), rings, sizeof rings);
 }

@@ -38,11 +38,11 @@ class Descriptor {
 std::uint64_t fork_generation();
 
 // Lets one thread end another's poll.
-class Alarm {
+class Wakeup {
  public:
-  Alarm();
+  Wakeup();
   int fd() const { return bell_.get(); }
-  void ring() const;
+  void notify() const;
   void clear() const;
 
  private:

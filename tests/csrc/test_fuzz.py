@@ -23,7 +23,7 @@ SOURCES = [
     "csrc/health/diagnosis.cpp",
     "csrc/health/gossip.cpp",
     "csrc/health/report.cpp",
-    "csrc/health/scene.cpp",
+    "csrc/health/wait_graph.cpp",
     "tests/csrc/fuzz/*.cpp",
 ]
 BUILDS = {

@@ -30,7 +30,7 @@ Function* crypto_function(const char* name) {
   if (!library) library = dlopen("libcrypto.so.1.1", RTLD_NOW);
   void* const found = library ? dlsym(library, name) : nullptr;
   if (!found) {
-    const Alarm spare;  // throws if the library could not be opened for want of a descriptor
+    const Wakeup spare;  // throws if the library could not be opened for want of a descriptor
     throw std::runtime_error(
         "LIGHTNING_RING_SECRET needs OpenSSL's libcrypto, version 3 or 1.1, which is not "
         "installed");

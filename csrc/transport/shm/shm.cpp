@@ -32,11 +32,11 @@ std::size_t slot_stride(const Geometry& geometry) {
 template <class End>
 class ShmEnd : public End {
  public:
-  ShmEnd(Member peer, std::shared_ptr<Line> line, std::shared_ptr<Mapping> memory,
+  ShmEnd(Member peer, std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Mapping> memory,
          const Geometry& geometry)
       : End(std::move(peer)),
         geometry_(geometry),
-        line_(std::move(line)),
+        endpoint_(std::move(endpoint)),
         memory_(std::move(memory)) {}
 
   void arm(std::vector<pollfd>& descriptors) override {
@@ -55,7 +55,7 @@ class ShmEnd : public End {
  protected:
   bool connected() {
     if (bell_) return true;
-    for (Arrival& arrival : line_->take()) {
+    for (Arrival& arrival : endpoint_->take()) {
       if (!memory_) memory_ = std::make_shared<Mapping>(arrival.memory, shm_link_bytes(geometry_));
       bell_ = std::move(arrival.socket);
     }
@@ -83,7 +83,7 @@ class ShmEnd : public End {
     return sender ? control().sender_asleep : control().receiver_asleep;
   }
 
-  std::shared_ptr<Line> line_;
+  std::shared_ptr<Endpoint> endpoint_;
   Socket bell_;
   std::shared_ptr<Mapping> memory_;
 };
@@ -138,15 +138,16 @@ std::size_t shm_link_bytes(const Geometry& geometry) {
   return sizeof(Control) + geometry.slots * slot_stride(geometry);
 }
 
-std::unique_ptr<Sender> make_shm_sender(Member peer, std::shared_ptr<Line> line,
+std::unique_ptr<Sender> make_shm_sender(Member peer, std::shared_ptr<Endpoint> endpoint,
                                         std::shared_ptr<Mapping> memory, const Geometry& geometry) {
-  return std::make_unique<ShmSender>(std::move(peer), std::move(line), std::move(memory), geometry);
+  return std::make_unique<ShmSender>(std::move(peer), std::move(endpoint), std::move(memory),
+                                     geometry);
 }
 
-std::unique_ptr<Receiver> make_shm_receiver(Member peer, std::shared_ptr<Line> line,
+std::unique_ptr<Receiver> make_shm_receiver(Member peer, std::shared_ptr<Endpoint> endpoint,
                                             const Geometry& geometry,
                                             std::shared_ptr<Mapping> memory) {
-  return std::make_unique<ShmReceiver>(std::move(peer), std::move(line), std::move(memory),
+  return std::make_unique<ShmReceiver>(std::move(peer), std::move(endpoint), std::move(memory),
                                        geometry);
 }
 

@@ -3,18 +3,18 @@
 
 #include <memory>
 
-#include "transport/connect/exchange.h"
+#include "transport/connect/connector.h"
 #include "transport/link.h"
 
 namespace ring {
 
 std::size_t shm_link_bytes(const Geometry& geometry);
 
-// The line takes `memory` to the receiver.
-std::unique_ptr<Sender> make_shm_sender(Member peer, std::shared_ptr<Line> line,
+// The endpoint takes `memory` to the receiver.
+std::unique_ptr<Sender> make_shm_sender(Member peer, std::shared_ptr<Endpoint> endpoint,
                                         std::shared_ptr<Mapping> memory, const Geometry& geometry);
-// Maps the memory that the line brings, unless it is given a mapping.
-std::unique_ptr<Receiver> make_shm_receiver(Member peer, std::shared_ptr<Line> line,
+// Maps the memory that the endpoint brings, unless it is given a mapping.
+std::unique_ptr<Receiver> make_shm_receiver(Member peer, std::shared_ptr<Endpoint> endpoint,
                                             const Geometry& geometry,
                                             std::shared_ptr<Mapping> memory = nullptr);
 

@@ -1,4 +1,4 @@
-// What crosses a TCP link, and the sizes on which its two ends agree.
+// The wire format of a TCP link, and the sizes on which its two ends agree.
 #pragma once
 
 #include <memory>

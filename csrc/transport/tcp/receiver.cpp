@@ -51,8 +51,8 @@ struct Inlet {
 // dead cable.
 class TcpReceiver final : public Receiver {
  public:
-  TcpReceiver(Member peer, std::shared_ptr<Line> line, const Geometry& geometry)
-      : Receiver(std::move(peer)), line_(std::move(line)), geometry_(geometry) {}
+  TcpReceiver(Member peer, std::shared_ptr<Endpoint> endpoint, const Geometry& geometry)
+      : Receiver(std::move(peer)), endpoint_(std::move(endpoint)), geometry_(geometry) {}
 
   void arm(std::vector<pollfd>& descriptors) override {
     for (const Inlet& inlet : inlets_) {
@@ -65,7 +65,7 @@ class TcpReceiver final : public Receiver {
   bool on_wire() const override { return std::ranges::any_of(inlets_, &Inlet::open); }
 
   std::optional<Piece> peek(std::span<std::byte> home) override {
-    if (line_->has_news()) pick_up();
+    if (endpoint_->has_news()) pick_up();
     for (Inlet& inlet : inlets_) {
       while (verified_ == taken_ && read_frame(inlet, home)) {
       }
@@ -100,7 +100,7 @@ class TcpReceiver final : public Receiver {
 
  private:
   void pick_up() {
-    for (Arrival& arrival : line_->take()) {
+    for (Arrival& arrival : endpoint_->take()) {
       if (inlets_.size() <= arrival.cable) inlets_.resize(arrival.cable + 1);
       Inlet& inlet = inlets_[arrival.cable] = {};
       inlet.socket = std::move(arrival.socket);
@@ -210,7 +210,7 @@ class TcpReceiver final : public Receiver {
   // The sender dials again, and its new connection takes this one's place.
   std::size_t receive(Inlet& inlet, std::byte* to, std::size_t limit) {
     const std::size_t bytes = inlet.socket.read(to, limit);
-    if (bytes > 0) line_->note_bytes();
+    if (bytes > 0) endpoint_->note_bytes();
     if (bytes == 0 && inlet.socket.ended()) inlet = {};
     return bytes;
   }
@@ -243,7 +243,7 @@ class TcpReceiver final : public Receiver {
     return buffer.holds(bytes) ? std::move(buffer) : LineAligned(geometry_.piece_bytes);
   }
 
-  const std::shared_ptr<Line> line_;
+  const std::shared_ptr<Endpoint> endpoint_;
   const Geometry geometry_;
   std::vector<Inlet> inlets_;  // by cable
   std::deque<Assembly> pieces_;
@@ -257,9 +257,9 @@ class TcpReceiver final : public Receiver {
 
 }  // namespace
 
-std::unique_ptr<Receiver> make_tcp_receiver(Member peer, std::shared_ptr<Line> line,
+std::unique_ptr<Receiver> make_tcp_receiver(Member peer, std::shared_ptr<Endpoint> endpoint,
                                             const Geometry& geometry) {
-  return std::make_unique<TcpReceiver>(std::move(peer), std::move(line), geometry);
+  return std::make_unique<TcpReceiver>(std::move(peer), std::move(endpoint), geometry);
 }
 
 }  // namespace ring

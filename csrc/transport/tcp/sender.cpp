@@ -60,10 +60,11 @@ struct Connection {
 // kernel had yet to deliver.
 class TcpSender final : public Sender {
  public:
-  TcpSender(const Route& route, std::shared_ptr<Line> line, const Geometry& shape, TcpPolicy policy)
+  TcpSender(const Route& route, std::shared_ptr<Endpoint> endpoint, const Geometry& shape,
+            TcpPolicy policy)
       : Sender(route.member),
         paths_(route.paths),
-        line_(std::move(line)),
+        endpoint_(std::move(endpoint)),
         policy_(std::move(policy)),
         full_piece_(footprint(shape.piece_bytes)),
         least_share_(std::clamp<std::size_t>(shape.piece_bytes / 8, 1, 8 * 1024)),
@@ -102,7 +103,7 @@ class TcpSender final : public Sender {
   }
 
   bool flush() override {
-    if (line_->has_news()) pick_up();
+    if (endpoint_->has_news()) pick_up();
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) write(cable);
     return std::ranges::all_of(cables_, &Connection::flushed);
   }
@@ -116,7 +117,7 @@ class TcpSender final : public Sender {
   }
 
   bool delivered() const override {
-    return verified_ == committed_ || line_->status().state != Line::State::Trying;
+    return verified_ == committed_ || endpoint_->status().state != Endpoint::State::Trying;
   }
 
   void tend(Seconds elapsed) override {
@@ -141,13 +142,14 @@ class TcpSender final : public Sender {
     }
     flush();
 
-    const bool stuck = verified_ < committed_ && line_->status().state != Line::State::Ended;
+    const bool stuck =
+        verified_ < committed_ && endpoint_->status().state != Endpoint::State::Ended;
     stuck_for_ = stuck ? stuck_for_ + elapsed : Seconds();
     // However short peer_timeout is, the other cables get their turn.
     const Seconds to_fail_over = cables_.size() > 1 ? kIdleProbe + policy_.stall : Seconds();
     const Seconds patience = std::max(policy_.peer_timeout, to_fail_over) + kToRedial;
     // Two round trips make a connection, and a third brings its first answer.
-    if (stuck_for_ > patience + 3 * line_->round_trip()) throw unreachable(why_stuck());
+    if (stuck_for_ > patience + 3 * endpoint_->round_trip()) throw unreachable(why_stuck());
     if (damaged_ >= kMostDamaged) throw corruption();
   }
 
@@ -188,7 +190,7 @@ class TcpSender final : public Sender {
   }
 
   void enqueue(const Call& call, const std::byte* payload, std::size_t bytes, bool borrowed) {
-    if (line_->has_news()) pick_up();
+    if (endpoint_->has_news()) pick_up();
     const auto up = working();
     const auto shares = speeds_.divide(bytes, up, least_share_);
     const std::size_t fastest = speeds_.fastest(up);
@@ -235,7 +237,7 @@ class TcpSender final : public Sender {
   }
 
   Seconds round_trip(const Connection& cable) const {
-    return std::max(cable.socket.round_trip(), line_->round_trip());
+    return std::max(cable.socket.round_trip(), endpoint_->round_trip());
   }
 
   void note_arrival(std::size_t index, std::uint64_t position) {
@@ -254,17 +256,18 @@ class TcpSender final : public Sender {
     Connection& cable = cables_[index];
     cable.silence = cable.unmoved = {};
     if (std::exchange(cable.doubted, false))
-      line_->stop_dialling(static_cast<std::uint32_t>(index));
+      endpoint_->stop_dialling(static_cast<std::uint32_t>(index));
   }
 
   void doubt(std::size_t index) {
     const auto moves = [&](const Connection& other) {
       return other.socket && other.unmoved < cables_[index].silence / 2;
     };
-    if (std::ranges::any_of(cables_, moves) || line_->status().state >= Line::State::Ended) {
+    if (std::ranges::any_of(cables_, moves) ||
+        endpoint_->status().state >= Endpoint::State::Ended) {
       drop(index, kSilent);
     } else if (!std::exchange(cables_[index].doubted, true)) {
-      line_->redial(static_cast<std::uint32_t>(index));
+      endpoint_->redial(static_cast<std::uint32_t>(index));
     }
   }
 
@@ -364,7 +367,7 @@ class TcpSender final : public Sender {
     const bool dialling = std::exchange(cables_[index], {}).doubted;
     // At once the first time, and up to a second later for a cable that keeps failing.
     const Seconds delay = std::min(failures_[index]++, 20) * kTick / 2;
-    if (!dialling) line_->redial(static_cast<std::uint32_t>(index), delay);
+    if (!dialling) endpoint_->redial(static_cast<std::uint32_t>(index), delay);
     last_failure_ = {index, dialling ? kSilent : std::move(reason)};
     if (!incident_) incident_ = last_failure_;
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
@@ -388,7 +391,7 @@ class TcpSender final : public Sender {
   }
 
   void pick_up() {
-    for (Arrival& arrival : line_->take()) {
+    for (Arrival& arrival : endpoint_->take()) {
       if (Connection& overtaken = cables_.at(arrival.cable); overtaken.socket) {
         overtaken.doubted = true;
         drop(arrival.cable, kSilent);
@@ -424,7 +427,7 @@ class TcpSender final : public Sender {
       text += (&path == &paths_[0] ? " to " : " or ") + path.address + " port " +
               std::to_string(path.port);
     }
-    std::string reason = line_->status().reason;
+    std::string reason = endpoint_->status().reason;
     if (reason.empty()) {
       const bool reconnected = incident_ && working().any();
       reason = reconnected ? "it connects, so check the MTU" : "no answer, or too small an MTU";
@@ -443,7 +446,7 @@ class TcpSender final : public Sender {
   }
 
   const std::vector<Path> paths_;
-  const std::shared_ptr<Line> line_;
+  const std::shared_ptr<Endpoint> endpoint_;
   const TcpPolicy policy_;
   const std::size_t full_piece_;
   const std::size_t least_share_;
@@ -472,9 +475,9 @@ class TcpSender final : public Sender {
 
 }  // namespace
 
-std::unique_ptr<Sender> make_tcp_sender(const Route& route, std::shared_ptr<Line> line,
+std::unique_ptr<Sender> make_tcp_sender(const Route& route, std::shared_ptr<Endpoint> endpoint,
                                         const Geometry& geometry, TcpPolicy policy) {
-  return std::make_unique<TcpSender>(route, std::move(line), geometry, std::move(policy));
+  return std::make_unique<TcpSender>(route, std::move(endpoint), geometry, std::move(policy));
 }
 
 }  // namespace ring

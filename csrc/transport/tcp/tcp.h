@@ -8,7 +8,7 @@
 #include <functional>
 #include <memory>
 
-#include "transport/connect/exchange.h"
+#include "transport/connect/connector.h"
 #include "transport/link.h"
 
 namespace ring {
@@ -23,9 +23,9 @@ struct TcpPolicy {
 // Beyond peer_timeout: a link that is mended just in time still needs a moment to be found.
 inline constexpr Seconds kToRedial(1);
 
-std::unique_ptr<Sender> make_tcp_sender(const Route& route, std::shared_ptr<Line> line,
+std::unique_ptr<Sender> make_tcp_sender(const Route& route, std::shared_ptr<Endpoint> endpoint,
                                         const Geometry& geometry, TcpPolicy policy);
-std::unique_ptr<Receiver> make_tcp_receiver(Member peer, std::shared_ptr<Line> line,
+std::unique_ptr<Receiver> make_tcp_receiver(Member peer, std::shared_ptr<Endpoint> endpoint,
                                             const Geometry& geometry);
 
 }  // namespace ring

@@ -20,10 +20,10 @@ struct Link {
   std::unique_ptr<Receiver> in;
 };
 
-std::shared_ptr<Line> new_line() { return std::make_shared<Line>(nullptr, nullptr); }
+std::shared_ptr<Endpoint> new_endpoint() { return std::make_shared<Endpoint>(nullptr, nullptr); }
 
 Link open_link(Transport transport, const Geometry& geometry, std::uint32_t cables = 1) {
-  const auto dialled = new_line(), answered = new_line();
+  const auto dialled = new_endpoint(), answered = new_endpoint();
   for (std::uint32_t cable = 0; cable < cables; ++cable) {
     auto [near, far] = connected(transport);
     dialled->hand_over({cable, std::move(near)});

@@ -64,7 +64,7 @@ class Rig {
   }
 
   void carry(std::size_t limit = SIZE_MAX) {
-    for (const auto& [cable, delay] : dialled_->take_wishes()) cables[cable].wanted = !!delay;
+    for (const auto& [cable, delay] : dialled_->take_requests()) cables[cable].wanted = !!delay;
     for (std::uint32_t index = 0; index < cables.size(); ++index) {
       Cable& cable = cables[index];
       if (cable.cut) continue;
@@ -145,8 +145,8 @@ class Rig {
     dialled_again_ = true;
   }
 
-  std::shared_ptr<Line> dialled_ = std::make_shared<Line>(nullptr, nullptr);
-  std::shared_ptr<Line> answered_ = std::make_shared<Line>(nullptr, nullptr);
+  std::shared_ptr<Endpoint> dialled_ = std::make_shared<Endpoint>(nullptr, nullptr);
+  std::shared_ptr<Endpoint> answered_ = std::make_shared<Endpoint>(nullptr, nullptr);
   std::optional<Bytes> lent_, home_;
   std::uint64_t lent_number_ = 0;
   std::size_t moved_ = 0;

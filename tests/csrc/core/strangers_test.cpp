@@ -1,4 +1,4 @@
-// Whom an exchange lets in.
+// Whom a connector lets in.
 #include "ranks.h"
 #include "transport/sealed.h"
 
@@ -10,7 +10,7 @@ constexpr std::uint64_t kGroup = 7;
 // Rank 0 dials rank 1.
 struct Pair {
   Pair(Transport transport, const Credentials& from, const Credentials& to)
-      : dialler(from, alarm), answerer(to, alarm) {
+      : dialler(from, wakeup), answerer(to, wakeup) {
     const bool tcp = transport == Transport::Tcp;
     const std::string name = unique_name();
     Listener listener = tcp ? Listener::tcp(kLoopback) : Listener::local(name);
@@ -34,10 +34,10 @@ struct Pair {
 
   Socket knock() const { return Socket::connect_tcp(kLoopback, route.paths[0].port); }
 
-  std::shared_ptr<Alarm> alarm = std::make_shared<Alarm>();
-  Exchange dialler, answerer;
+  std::shared_ptr<Wakeup> wakeup = std::make_shared<Wakeup>();
+  Connector dialler, answerer;
   Route route;
-  std::shared_ptr<Line> in, out;
+  std::shared_ptr<Endpoint> in, out;
 };
 
 Credentials rank(int number, const char* secret = "", Token token = {1}) {
@@ -77,7 +77,7 @@ TEST("another job's token, another secret or another rank's port gets no connect
       pair.advance_until([&] {
         const auto status = pair.out->status();
         return other.secret == "a" ? !status.reason.empty()
-                                   : status.state == Line::State::OtherSecret;
+                                   : status.state == Endpoint::State::OtherSecret;
       });
       CHECK(!pair.in->has_news() && !pair.out->has_news());
     }
@@ -118,7 +118,7 @@ TEST("a rank that dials a destroyed group is told so, and stops") {
   Pair pair(Transport::Tcp, rank(0, "a"), rank(1, "a"));
   pair.answerer.retire(kGroup);
   pair.dial();
-  pair.advance_until([&] { return pair.out->status().state == Line::State::Ended; });
+  pair.advance_until([&] { return pair.out->status().state == Endpoint::State::Ended; });
   CHECK(!pair.out->has_news());
 }
 

@@ -15,7 +15,8 @@ class AckSource {
   explicit AckSource(Script& script) : script_(script), cables_(1 + script.below(2)) {
     const Route route{{1, "there"}, Transport::Tcp, std::vector(cables_.size(), Path{"nowhere"})};
     const auto warn = [](auto&, auto&) { reached("recovery"); };
-    sender_ = make_tcp_sender(route, line_, kGeometry, {{0, "here"}, Seconds(5), Seconds(1), warn});
+    sender_ =
+        make_tcp_sender(route, endpoint_, kGeometry, {{0, "here"}, Seconds(5), Seconds(1), warn});
     for (std::uint32_t cable = 0; cable < cables_.size(); ++cable) connect(cable);
   }
 
@@ -45,11 +46,11 @@ class AckSource {
     Socket socket = cables_[cable].remote.connect();
     const int little = 1;  // so that writes stop in the middle of a frame
     setsockopt(socket.fd(), SOL_SOCKET, SO_SNDBUF, &little, sizeof little);
-    line_->hand_over({cable, std::move(socket)});
+    endpoint_->hand_over({cable, std::move(socket)});
   }
 
   void redial() {
-    for (const auto& [cable, delay] : line_->take_wishes()) {
+    for (const auto& [cable, delay] : endpoint_->take_requests()) {
       if (delay) connect(cable);
     }
   }
@@ -104,7 +105,7 @@ class AckSource {
   Script& script_;
   std::vector<Cable> cables_;
   std::map<std::uint64_t, std::string> lent_;
-  std::shared_ptr<Line> line_ = std::make_shared<Line>(nullptr, nullptr);
+  std::shared_ptr<Endpoint> endpoint_ = std::make_shared<Endpoint>(nullptr, nullptr);
   std::unique_ptr<Sender> sender_;
 };
 

@@ -34,7 +34,7 @@ class FrameSource {
     return std::array<std::uint32_t, 5>{100, 0, 9000, 7, 9000}[number % 5];
   }
 
-  void connect(std::uint32_t cable) { line_->hand_over({cable, cables_[cable].connect()}); }
+  void connect(std::uint32_t cable) { endpoint_->hand_over({cable, cables_[cable].connect()}); }
 
   void say_frame(Remote& cable) {
     FrameHeader header;
@@ -81,8 +81,8 @@ class FrameSource {
   Script& script_;
   std::array<Remote, 2> cables_;
   std::vector<std::byte> home_;
-  std::shared_ptr<Line> line_ = std::make_shared<Line>(nullptr, nullptr);
-  std::unique_ptr<Receiver> receiver_ = make_tcp_receiver({0, "there"}, line_, kGeometry);
+  std::shared_ptr<Endpoint> endpoint_ = std::make_shared<Endpoint>(nullptr, nullptr);
+  std::unique_ptr<Receiver> receiver_ = make_tcp_receiver({0, "there"}, endpoint_, kGeometry);
   std::uint64_t taken_ = 0;
   bool honest_ = true;
 };

@@ -39,7 +39,7 @@ void gossip(Script& script) {
     to.send_some(script);
     if (script.one_in(64)) to.socket = {};
 
-    for (const std::string& message : hearer.exchange()) {
+    for (const std::string& message : hearer.pump()) {
       require(received < sent.size() && message == sent[received++],
               "messages arrive once, in order and unaltered");
       reached(message.empty() ? "heartbeat" : message.size() < 20000 ? "message" : "long message");

@@ -53,13 +53,13 @@ struct Author {
   Fault fault() { return {script.below<Fault::Kind>(5), some(&Author::rank, 2), "a complaint"}; }
 
   Report report(int from) {
-    Report made{.rank = from, .testifies = !script.one_in(4), .left = script.one_in(8)};
+    Report made{.rank = from, .knows_of_fault = !script.one_in(4), .left = script.one_in(8)};
     made.failures = script.one_in(4) ? count() : 0;
     made.failing = made.failures > 0 && script.one_in(2);
     if (made.failing) made.exception = "ValueError";
     if (script.one_in(4)) made.gone = some(&Author::rank, 12);
     if (script.one_in(16)) made.other_secret = some(&Author::rank, 2);
-    if (made.testifies && script.one_in(2)) made.complaint = fault();
+    if (made.knows_of_fault && script.one_in(2)) made.symptom = fault();
     made.groups = some(&Author::group, 2);
     return made;
   }
@@ -80,16 +80,16 @@ void check_fault(const std::optional<Fault>& fault, int ranks) {
 void reports(Script& script) {
   const int ranks = script.one_in(8) ? 12 : 2 + script.below<int>(3);
   Author author{script, ranks};
-  Scene scene;
+  WaitGraph graph;
   for (int rank = 0; rank < ranks; ++rank) {
-    scene.members.push_back({rank, "host-" + std::to_string(rank % 3)});
+    graph.members.push_back({rank, "host-" + std::to_string(rank % 3)});
   }
   const int self = author.rank();
-  const Report& own = scene.reports[self] = author.report(self);
+  const Report& own = graph.reports[self] = author.report(self);
 
   for (int told = 0; told < 2 * ranks && script.goes_on(); ++told) {
     Report written = author.report(author.rank_or_none());
-    if (script.one_in(8)) written.testifies = false;
+    if (script.one_in(8)) written.knows_of_fault = false;
     std::string bytes = encode(written);
     const bool altered = script.one_in(2);
     if (altered) script.alter(bytes);
@@ -99,21 +99,21 @@ void reports(Script& script) {
     const auto news = decode(bytes, ranks);
     const Report* const report = news ? std::get_if<Report>(&*news) : nullptr;
     if (!altered && written.rank != kNoRank) {
-      const bool sound = written.testifies || !written.complaint;
+      const bool sound = written.knows_of_fault || !written.symptom;
       require(sound || !report, "a complaint comes only with a testimony");
       require(!sound || (report && *report == written), "a report decodes as it was written");
     }
     if (!news) reached("refused");
-    if (report && report->rank != self) scene.reports[report->rank] = *report;
+    if (report && report->rank != self) graph.reports[report->rank] = *report;
   }
 
-  check_fault(find_trouble(scene, own), ranks);
-  check_fault(find_absentees(scene, own, author.some(&Author::rank, 3)), ranks);
-  check_fault(find_those_who_gave_up(scene, own), ranks);
-  for (const Stand& stand : Scene::stands(own)) describe_long_wait(scene, stand, 60);
-  const auto complains = [](const auto& entry) { return entry.second.complaint.has_value(); };
-  if (own.testifies && !own.left && std::ranges::any_of(scene.reports, complains)) {
-    check_fault(diagnose(scene), ranks);
+  check_fault(find_trouble(graph, own), ranks);
+  check_fault(find_absentees(graph, own, author.some(&Author::rank, 3)), ranks);
+  check_fault(find_those_who_gave_up(graph, own), ranks);
+  for (const OpenCall& open : WaitGraph::open_calls(own)) describe_long_wait(graph, open, 60);
+  const auto complains = [](const auto& entry) { return entry.second.symptom.has_value(); };
+  if (own.knows_of_fault && !own.left && std::ranges::any_of(graph.reports, complains)) {
+    check_fault(diagnose(graph), ranks);
   }
 }
 

@@ -4,12 +4,12 @@
 #include <map>
 #include <memory>
 
-#include "transport/connect/exchange.h"
+#include "transport/connect/connector.h"
 #include "transport/tcp/tcp.h"
 
 namespace ring {
 
-class Switchboard {
+class GroupLinks {
  public:
   struct Config {
     std::uint64_t group;
@@ -18,10 +18,10 @@ class Switchboard {
     TcpPolicy policy;
   };
 
-  // `alarm` rings when a link gets a connection. A group of one rank needs neither it nor an
-  // exchange. The links must not be destroyed before the last call to this object.
-  Switchboard(Exchange* exchange, std::shared_ptr<Alarm> alarm, Config config);
-  ~Switchboard();
+  // `wakeup` fires when a link gets a connection. A group of one rank needs neither it nor a
+  // connector. The links must not be destroyed before the last call to this object.
+  GroupLinks(Connector* connector, std::shared_ptr<Wakeup> wakeup, Config config);
+  ~GroupLinks();
 
   std::size_t ranks() const { return config_.routes.size(); }
 
@@ -50,14 +50,14 @@ class Switchboard {
   LinkName name(int peer, std::uint32_t channel) const;
   std::unique_ptr<Receiver> open_receiver(int peer, std::uint32_t channel);
 
-  Exchange* const exchange_;
-  const std::shared_ptr<Alarm> alarm_;
+  Connector* const connector_;
+  const std::shared_ptr<Wakeup> wakeup_;
   const Config config_;
   std::vector<Sender*> senders_;
   std::map<LinkName, Receiver*> receivers_;
   std::map<LinkName, std::unique_ptr<Receiver>> unclaimed_;
   std::shared_ptr<const Descriptor> common_memory_;
-  std::vector<std::shared_ptr<Line>> handouts_;
+  std::vector<std::shared_ptr<Endpoint>> handouts_;
 };
 
 }  // namespace ring

@@ -1,4 +1,4 @@
-#include "transport/connect/exchange.h"
+#include "transport/connect/connector.h"
 
 #include <algorithm>
 #include <system_error>
@@ -28,127 +28,127 @@ Socket connect_by(Transport transport, const Path& path) {
 
 }  // namespace
 
-std::vector<Arrival> Line::take() {
+std::vector<Arrival> Endpoint::take() {
   if (!has_news()) return {};
   const std::lock_guard lock(mutex_);
   news_.store(false);
   return std::exchange(arrivals_, {});
 }
 
-void Line::wish(Wish wish) {
+void Endpoint::add(DialRequest request) {
   const std::lock_guard lock(mutex_);
-  wishes_.push_back(wish);
-  if (exchange_) exchange_->ring();
+  requests_.push_back(request);
+  if (connector_) connector_->notify();
 }
 
-Line::Status Line::status() const {
+Endpoint::Status Endpoint::status() const {
   const std::lock_guard lock(mutex_);
   return status_;
 }
 
-void Line::hand_over(Arrival arrival) {
+void Endpoint::hand_over(Arrival arrival) {
   const std::lock_guard lock(mutex_);
   std::erase_if(arrivals_, [&](const Arrival& old) { return old.cable == arrival.cable; });
   arrivals_.push_back(std::move(arrival));
   status_ = {};
   news_.store(true);
-  if (user_) user_->ring();
+  if (user_) user_->notify();
 }
 
-void Line::set_user(std::shared_ptr<Alarm> user) {
+void Endpoint::set_user(std::shared_ptr<Wakeup> user) {
   const std::lock_guard lock(mutex_);
   user_ = std::move(user);
 }
 
-void Line::set_status(Status status) {
+void Endpoint::set_status(Status status) {
   const std::lock_guard lock(mutex_);
   status_ = std::move(status);
 }
 
-std::vector<Line::Wish> Line::take_wishes() {
+std::vector<Endpoint::DialRequest> Endpoint::take_requests() {
   const std::lock_guard lock(mutex_);
-  return std::exchange(wishes_, {});
+  return std::exchange(requests_, {});
 }
 
-Exchange::Exchange(Credentials self, std::shared_ptr<Alarm> alarm)
-    : self_(std::move(self)), alarm_(std::move(alarm)) {
+Connector::Connector(Credentials self, std::shared_ptr<Wakeup> wakeup)
+    : self_(std::move(self)), wakeup_(std::move(wakeup)) {
   if (!self_.secret.empty()) hmac(self_.secret, self_.token);  // throws now if it cannot work
 }
 
-void Exchange::listen(Listener listener, std::uint64_t group) {
+void Connector::listen(Listener listener, std::uint64_t group) {
   const std::lock_guard lock(mutex_);
   listeners_.emplace(group, std::move(listener));
-  alarm_->ring();
+  wakeup_->notify();
 }
 
-std::shared_ptr<Line> Exchange::dial(const LinkName& link, const Route& route,
-                                     std::shared_ptr<Alarm> user,
-                                     std::shared_ptr<const Descriptor> memory) {
-  auto line = std::make_shared<Line>(std::move(user), alarm_);
+std::shared_ptr<Endpoint> Connector::dial(const LinkName& link, const Route& route,
+                                          std::shared_ptr<Wakeup> user,
+                                          std::shared_ptr<const Descriptor> memory) {
+  auto endpoint = std::make_shared<Endpoint>(std::move(user), wakeup_);
   const std::lock_guard lock(mutex_);
-  outbound_.push_back({link, route, line, std::move(memory)});
-  for (std::uint32_t cable = 0; cable < route.paths.size(); ++cable) line->redial(cable);
-  return line;
+  outbound_.push_back({link, route, endpoint, std::move(memory)});
+  for (std::uint32_t cable = 0; cable < route.paths.size(); ++cable) endpoint->redial(cable);
+  return endpoint;
 }
 
-std::shared_ptr<Line> Exchange::expect(const LinkName& link, std::shared_ptr<Alarm> user) {
+std::shared_ptr<Endpoint> Connector::expect(const LinkName& link, std::shared_ptr<Wakeup> user) {
   const std::lock_guard lock(mutex_);
-  auto line = inbound_line(link);
-  line->set_user(std::move(user));
-  return line;
+  auto endpoint = inbound_endpoint(link);
+  endpoint->set_user(std::move(user));
+  return endpoint;
 }
 
-std::shared_ptr<Line> Exchange::inbound_line(const LinkName& link) {
-  auto& line = lines_[link];
-  if (!line) line = std::make_shared<Line>(nullptr, nullptr);
-  return line;
+std::shared_ptr<Endpoint> Connector::inbound_endpoint(const LinkName& link) {
+  auto& endpoint = endpoints_[link];
+  if (!endpoint) endpoint = std::make_shared<Endpoint>(nullptr, nullptr);
+  return endpoint;
 }
 
-std::vector<LinkName> Exchange::ringing(std::uint64_t group) const {
+std::vector<LinkName> Connector::waiting_links(std::uint64_t group) const {
   const std::lock_guard lock(mutex_);
   std::vector<LinkName> links;
-  for (auto at = lines_.lower_bound({group}); at != lines_.end() && at->first.group == group;
-       ++at) {
+  for (auto at = endpoints_.lower_bound({group});
+       at != endpoints_.end() && at->first.group == group; ++at) {
     if (at->second->has_news()) links.push_back(at->first);
   }
   return links;
 }
 
-void Exchange::retire(std::uint64_t group) {
+void Connector::retire(std::uint64_t group) {
   const std::lock_guard lock(mutex_);
   retired_.insert(group);
   listeners_.erase(group);
-  alarm_->ring();  // a socket stays open for as long as a poll holds it
-  std::erase_if(lines_, [&](const auto& entry) { return entry.first.group == group; });
+  wakeup_->notify();  // a socket stays open for as long as a poll holds it
+  std::erase_if(endpoints_, [&](const auto& entry) { return entry.first.group == group; });
   outbound_.remove_if([&](const Outbound& outbound) { return outbound.link.group == group; });
 }
 
-void Exchange::forget(int peer) {
+void Connector::forget(int peer) {
   const std::lock_guard lock(mutex_);
   forgotten_.insert(peer);
 }
 
-std::set<int> Exchange::take_heard() {
+std::set<int> Connector::take_heard() {
   const std::lock_guard lock(mutex_);
   std::set<int> peers;
-  for (const auto& [link, line] : lines_) {
-    if (line->take_heard()) peers.insert(link.peer);
+  for (const auto& [link, endpoint] : endpoints_) {
+    if (endpoint->take_heard()) peers.insert(link.peer);
   }
   return peers;
 }
 
-void Exchange::set_round_trip(Seconds seconds) {
+void Connector::set_round_trip(Seconds seconds) {
   const std::lock_guard lock(mutex_);
   round_trip_ = seconds;
 }
 
-std::optional<std::system_error> Exchange::shortage() const {
+std::optional<std::system_error> Connector::shortage() const {
   const std::lock_guard lock(mutex_);
   return shortage_;
 }
 
 // What meets a shortage is not polled, or it would wake the thread at once.
-void Exchange::advance(std::vector<pollfd>& descriptors) {
+void Connector::advance(std::vector<pollfd>& descriptors) {
   const std::lock_guard lock(mutex_);
   const auto now = Clock::now();
   if (!std::exchange(shortage_, std::nullopt)) short_since_ = now;
@@ -175,7 +175,7 @@ void Exchange::advance(std::vector<pollfd>& descriptors) {
 }
 
 // A few at a turn, so that a flood of them cannot hold up the heartbeats.
-void Exchange::accept(const Listener& listener, Clock::time_point now) {
+void Connector::accept(const Listener& listener, Clock::time_point now) {
   for (std::size_t count = 0; count < kMostUnproven / 4; ++count) {
     Socket socket = listener.accept();
     if (!socket) return;
@@ -185,7 +185,7 @@ void Exchange::accept(const Listener& listener, Clock::time_point now) {
   }
 }
 
-void Exchange::drop_one_unproven() {
+void Connector::drop_one_unproven() {
   auto victim = std::ranges::find_if(
       inbound_, [](const Inbound& inbound) { return !inbound.answering.greeted(); });
   if (victim == inbound_.end()) {
@@ -196,7 +196,7 @@ void Exchange::drop_one_unproven() {
 }
 
 // These return true when there is nothing more to do.
-bool Exchange::advance(Inbound& inbound, Clock::time_point now) {
+bool Connector::advance(Inbound& inbound, Clock::time_point now) {
   using enum Answering::Outcome;
   Answering& answering = inbound.answering;
   auto outcome = Pending;
@@ -208,7 +208,7 @@ bool Exchange::advance(Inbound& inbound, Clock::time_point now) {
   const bool retired = answering.greeted() && retired_.contains(answering.link().group);
   if (outcome == Greeted) answering.challenge(retired);
   if (outcome == Admitted && !retired) {
-    inbound_line(answering.link())
+    inbound_endpoint(answering.link())
         ->hand_over({answering.cable(), std::move(answering.socket), std::move(answering.memory)});
   }
   const Seconds patience = answering.greeted() ? kLongestHandshake : kToShakeHands;
@@ -216,27 +216,28 @@ bool Exchange::advance(Inbound& inbound, Clock::time_point now) {
   return outcome == Admitted || outcome == Refused || retired || late;
 }
 
-bool Exchange::advance(Outbound& outbound, Clock::time_point now) {
-  const auto line = outbound.line.lock();
-  if (!line) return true;
-  if (forgotten_.contains(outbound.link.peer)) line->set_status({Line::State::Ended});
-  for (const Line::Wish& wish : line->take_wishes()) {
-    outbound.attempts.remove_if([&](const Attempt& old) { return old.cable == wish.cable; });
-    if (wish.delay) outbound.attempts.push_back({wish.cable, after(now, *wish.delay)});
+bool Connector::advance(Outbound& outbound, Clock::time_point now) {
+  const auto endpoint = outbound.endpoint.lock();
+  if (!endpoint) return true;
+  if (forgotten_.contains(outbound.link.peer)) endpoint->set_status({Endpoint::State::Ended});
+  for (const Endpoint::DialRequest& request : endpoint->take_requests()) {
+    outbound.attempts.remove_if([&](const Attempt& old) { return old.cable == request.cable; });
+    if (request.delay) outbound.attempts.push_back({request.cable, after(now, *request.delay)});
   }
-  if (line->status().state >= Line::State::Ended) return true;
-  if (outbound.attempts.empty()) line->set_status({});
+  if (endpoint->status().state >= Endpoint::State::Ended) return true;
+  if (outbound.attempts.empty()) endpoint->set_status({});
   outbound.attempts.remove_if(
-      [&](Attempt& attempt) { return advance(outbound, attempt, *line, now); });
-  line->set_round_trip(std::max(outbound.round_trip, round_trip_));
+      [&](Attempt& attempt) { return advance(outbound, attempt, *endpoint, now); });
+  endpoint->set_round_trip(std::max(outbound.round_trip, round_trip_));
   return false;
 }
 
 // Only one try is carried through, so both ends take the same connection.
-bool Exchange::advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now) {
+bool Connector::advance(Outbound& outbound, Attempt& attempt, Endpoint& endpoint,
+                        Clock::time_point now) {
   using enum Dialling::Outcome;
-  using State = Line::State;
-  if (now >= attempt.next_at) start_try(outbound, attempt, line, now);
+  using State = Endpoint::State;
+  if (now >= attempt.next_at) start_try(outbound, attempt, endpoint, now);
   for (auto at = attempt.tries.begin(); at != attempt.tries.end();) {
     Dialling& dialling = at->dialling;
     const Socket& socket = dialling.socket;
@@ -244,14 +245,14 @@ bool Exchange::advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::
     switch (dialling.advance(outbound.memory.get())) {
       case Connected:
         outbound.round_trip = socket.round_trip();
-        line.hand_over({attempt.cable, std::move(dialling.socket)});
+        endpoint.hand_over({attempt.cable, std::move(dialling.socket)});
         outbound.memory.reset();
         return true;
-      case Retired: line.set_status({State::Ended}); return true;
-      case OtherSecret: line.set_status({State::OtherSecret}); return true;
+      case Retired: endpoint.set_status({State::Ended}); return true;
+      case OtherSecret: endpoint.set_status({State::OtherSecret}); return true;
       case Failed:
-        line.set_status({socket.refused() ? State::Refused : State::Trying,
-                         socket.ended() ? socket.why_ended() : "something else answers there"});
+        endpoint.set_status({socket.refused() ? State::Refused : State::Trying,
+                             socket.ended() ? socket.why_ended() : "something else answers there"});
         if (newest) attempt.next_at = now + kTick / 2;
         attempt.tries.erase(newest ? attempt.tries.begin() : at, std::next(at));
         return false;
@@ -259,22 +260,23 @@ bool Exchange::advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::
         if (dialling.greeted()) outbound.round_trip = socket.round_trip();
         if (!newest) break;
         const Seconds patience = dialling.greeted() ? kToShakeHands : kToConnect;
-        attempt.next_at = after(at->began_at, patience + 3 * line.round_trip());
+        attempt.next_at = after(at->began_at, patience + 3 * endpoint.round_trip());
     }
     ++at;
   }
   return false;
 }
 
-void Exchange::start_try(const Outbound& outbound, Attempt& attempt, Line& line,
-                         Clock::time_point now) {
+void Connector::start_try(const Outbound& outbound, Attempt& attempt, Endpoint& endpoint,
+                          Clock::time_point now) {
   std::list<Try>& tries = attempt.tries;
   if (!tries.empty()) {
     const bool greeted = tries.back().dialling.greeted();
     // A refusal stands, as the next one may be only slow to come.
-    if (line.status().state != Line::State::Refused) {
-      line.set_status({Line::State::Trying, greeted ? "its host answers, but the rank does not"
-                                                    : "its host does not answer"});
+    if (endpoint.status().state != Endpoint::State::Refused) {
+      endpoint.set_status({Endpoint::State::Trying, greeted
+                                                        ? "its host answers, but the rank does not"
+                                                        : "its host does not answer"});
     }
     const bool outrun = greeted && !tries.front().dialling.greeted();
     if (outrun || now - tries.front().began_at > kLongestHandshake) tries.pop_front();
@@ -287,7 +289,7 @@ void Exchange::start_try(const Outbound& outbound, Attempt& attempt, Line& line,
                      now});
   } catch (const std::system_error& shortage) {
     shortage_ = shortage;
-    line.set_status({Line::State::Trying, shortage.what()});
+    endpoint.set_status({Endpoint::State::Trying, shortage.what()});
   }
 }
 

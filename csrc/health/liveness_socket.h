@@ -5,18 +5,18 @@
 #include <algorithm>
 #include <map>
 
-#include "transport/connect/exchange.h"
+#include "transport/connect/connector.h"
 
 namespace ring {
 
-class Lifeline {
+class LivenessSocket {
  public:
-  Lifeline() = default;
-  explicit Lifeline(std::shared_ptr<Line> line) : line_(std::move(line)) {}
+  LivenessSocket() = default;
+  explicit LivenessSocket(std::shared_ptr<Endpoint> endpoint) : endpoint_(std::move(endpoint)) {}
 
   void tend() {
-    if (!line_) return;
-    for (Arrival& arrival : line_->take()) {
+    if (!endpoint_) return;
+    for (Arrival& arrival : endpoint_->take()) {
       arrival.socket.keep_alive();
       sockets_[arrival.cable] = std::move(arrival.socket);
     }
@@ -24,7 +24,7 @@ class Lifeline {
       char nothing;
       if (!socket || socket.read(&nothing, 1) > 0 || !socket.ended()) continue;
       socket = {};
-      line_->redial(cable, kTick);
+      endpoint_->redial(cable, kTick);
     }
   }
 
@@ -35,7 +35,7 @@ class Lifeline {
   }
 
  private:
-  std::shared_ptr<Line> line_;
+  std::shared_ptr<Endpoint> endpoint_;
   std::map<std::uint32_t, Socket> sockets_;  // by cable
 };
 

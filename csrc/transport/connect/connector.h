@@ -24,7 +24,7 @@ struct Arrival {
 };
 
 // Where one end of a link picks up its connections.
-class Line {
+class Endpoint {
  public:
   enum class State { Trying, Refused, Ended, OtherSecret };
 
@@ -34,21 +34,21 @@ class Line {
     std::string reason{};
   };
 
-  // With no delay, a wish to stop dialling.
-  struct Wish {
+  // With no delay, a request to stop dialling.
+  struct DialRequest {
     std::uint32_t cable;
     std::optional<Seconds> delay;
   };
 
-  // The first alarm rings for an arrival, and the second for a wish to dial again.
-  Line(std::shared_ptr<Alarm> user, std::shared_ptr<Alarm> exchange)
-      : user_(std::move(user)), exchange_(std::move(exchange)) {}
+  // The first wakeup fires for an arrival, and the second for a request to dial again.
+  Endpoint(std::shared_ptr<Wakeup> user, std::shared_ptr<Wakeup> connector)
+      : user_(std::move(user)), connector_(std::move(connector)) {}
 
   bool has_news() const { return news_.load(); }
   std::vector<Arrival> take();
-  void redial(std::uint32_t cable, Seconds delay = {}) { wish({cable, delay}); }
+  void redial(std::uint32_t cable, Seconds delay = {}) { add({cable, delay}); }
   // A connection that is made already still arrives.
-  void stop_dialling(std::uint32_t cable) { wish({cable, std::nullopt}); }
+  void stop_dialling(std::uint32_t cable) { add({cable, std::nullopt}); }
   Status status() const;
 
   // The longest that is known of the way to a peer that is dialled.
@@ -56,43 +56,44 @@ class Line {
   // Bytes have come from the peer, which is as good as a heartbeat.
   void note_bytes() { heard_.store(true, std::memory_order_relaxed); }
 
-  // The exchange's side.
+  // The connector's side.
   void hand_over(Arrival arrival);
-  void set_user(std::shared_ptr<Alarm> user);
+  void set_user(std::shared_ptr<Wakeup> user);
   void set_status(Status status);
   void set_round_trip(Seconds seconds) { round_trip_.store(seconds); }
-  std::vector<Wish> take_wishes();
+  std::vector<DialRequest> take_requests();
   bool take_heard() { return heard_.exchange(false, std::memory_order_relaxed); }
 
  private:
-  void wish(Wish wish);
+  void add(DialRequest request);
 
   mutable std::mutex mutex_;
-  std::shared_ptr<Alarm> user_;
-  const std::shared_ptr<Alarm> exchange_;
+  std::shared_ptr<Wakeup> user_;
+  const std::shared_ptr<Wakeup> connector_;
   std::atomic<bool> news_ = false;
   std::vector<Arrival> arrivals_;
   std::atomic<bool> heard_ = false;
   std::atomic<Seconds> round_trip_{};
-  std::vector<Wish> wishes_;
+  std::vector<DialRequest> requests_;
   Status status_;
 };
 
-class Exchange {
+class Connector {
  public:
-  // `alarm` wakes the thread that calls `advance`.
-  Exchange(Credentials self, std::shared_ptr<Alarm> alarm);
+  // `wakeup` wakes the thread that calls `advance`.
+  Connector(Credentials self, std::shared_ptr<Wakeup> wakeup);
 
   // Until that group is retired. Any group's links may come in by it.
   void listen(Listener listener, std::uint64_t group);
 
-  // Dials each of the route's cables until it answers, for as long as the line is held.
-  std::shared_ptr<Line> dial(const LinkName& link, const Route& route, std::shared_ptr<Alarm> user,
-                             std::shared_ptr<const Descriptor> memory = nullptr);
-  std::shared_ptr<Line> expect(const LinkName& link, std::shared_ptr<Alarm> user);
+  // Dials each of the route's cables until it answers, for as long as the endpoint is held.
+  std::shared_ptr<Endpoint> dial(const LinkName& link, const Route& route,
+                                 std::shared_ptr<Wakeup> user,
+                                 std::shared_ptr<const Descriptor> memory = nullptr);
+  std::shared_ptr<Endpoint> expect(const LinkName& link, std::shared_ptr<Wakeup> user);
 
   // The group's links on which a connection waits to be picked up.
-  std::vector<LinkName> ringing(std::uint64_t group) const;
+  std::vector<LinkName> waiting_links(std::uint64_t group) const;
 
   // From then on, peers that dial this group are told that it has ended.
   void retire(std::uint64_t group);
@@ -101,7 +102,7 @@ class Exchange {
 
   // The peers whose links have brought bytes since the last call.
   std::set<int> take_heard();
-  // What the heartbeats show. It holds for every line, unless its own handshake took longer.
+  // What the heartbeats show. It holds for every endpoint, unless its own handshake took longer.
   void set_round_trip(Seconds seconds);
 
   // What kept the latest turn from making a connection, if this host lacks something.
@@ -127,7 +128,7 @@ class Exchange {
   struct Outbound {
     LinkName link;
     Route route;
-    std::weak_ptr<Line> line;
+    std::weak_ptr<Endpoint> endpoint;
     std::shared_ptr<const Descriptor> memory;
     std::list<Attempt> attempts{};  // one a cable at most
     Seconds round_trip{};           // of the latest connection
@@ -138,24 +139,25 @@ class Exchange {
     Clock::time_point accepted_at;
   };
 
-  std::shared_ptr<Line> inbound_line(const LinkName& link);
+  std::shared_ptr<Endpoint> inbound_endpoint(const LinkName& link);
   bool advance(Outbound& outbound, Clock::time_point now);
-  bool advance(Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now);
-  void start_try(const Outbound& outbound, Attempt& attempt, Line& line, Clock::time_point now);
+  bool advance(Outbound& outbound, Attempt& attempt, Endpoint& endpoint, Clock::time_point now);
+  void start_try(const Outbound& outbound, Attempt& attempt, Endpoint& endpoint,
+                 Clock::time_point now);
   bool advance(Inbound& inbound, Clock::time_point now);
   void accept(const Listener& listener, Clock::time_point now);
   void drop_one_unproven();
 
   const Credentials self_;
-  const std::shared_ptr<Alarm> alarm_;
+  const std::shared_ptr<Wakeup> wakeup_;
 
-  mutable std::mutex mutex_;  // taken before a line's
+  mutable std::mutex mutex_;  // taken before an endpoint's
   std::multimap<std::uint64_t, Listener> listeners_;
   std::list<Outbound> outbound_;
   std::list<Inbound> inbound_;  // yet to prove themselves, oldest first
   std::optional<std::system_error> shortage_;
   Clock::time_point short_since_{};
-  std::map<LinkName, std::shared_ptr<Line>> lines_;
+  std::map<LinkName, std::shared_ptr<Endpoint>> endpoints_;
   std::set<std::uint64_t> retired_;
   std::set<int> forgotten_;
   Seconds round_trip_{};

@@ -1,4 +1,4 @@
-#include "group/ledger.h"
+#include "group/call_tracker.h"
 
 #include <algorithm>
 
@@ -24,10 +24,10 @@ std::uint64_t this_thread_number() {
   return number;
 }
 
-Ledger::Ledger(std::uint64_t id, std::string name, std::vector<int> members)
+CallTracker::CallTracker(std::uint64_t id, std::string name, std::vector<int> members)
     : counts_{.id = id, .name = std::move(name), .members = std::move(members)} {}
 
-void Ledger::enter(const std::shared_ptr<Work>& work) {
+void CallTracker::enter(const std::shared_ptr<Work>& work) {
   Call& call = work->header_;
   counts_.user = this_thread_number();
   if (call.is_message()) {
@@ -44,7 +44,7 @@ void Ledger::enter(const std::shared_ptr<Work>& work) {
   unfinished_.push_back(work);
 }
 
-void Ledger::finish(Work& work) {
+void CallTracker::finish(Work& work) {
   if (work.header_.operation == Operation::Send) {
     ++traffic_[work.peer_].sent;
   } else if (work.header_.operation == Operation::Receive) {
@@ -58,20 +58,20 @@ void Ledger::finish(Work& work) {
       std::ranges::find(unfinished_, &work, [](const auto& each) { return each.get(); }));
 }
 
-void Ledger::fail_all(const Fault& fault) {
+void CallTracker::fail_all(const Fault& fault) {
   for (const auto& work : std::exchange(unfinished_, {})) {
     work->fault_ = fault;
     work->done_.store(true);
   }
 }
 
-bool Ledger::expects_progress() const {
+bool CallTracker::expects_progress() const {
   return std::ranges::any_of(unfinished_, [](const auto& work) {
     return !work->header_.is_message() || work->awaited_at_ != Clock::time_point();
   });
 }
 
-GroupReport Ledger::report(Awaited listed) const {
+GroupReport CallTracker::report(Awaited listed) const {
   GroupReport report = counts_;
   report.last.source = text_of(last_made_at_);
   for (const auto& [peer, counts] : traffic_) report.traffic.emplace_back(counts).peer = peer;

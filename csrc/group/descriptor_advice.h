@@ -11,7 +11,7 @@ namespace ring {
 // The limit is taken to be used up, so the advice is that and all that the ring may yet open.
 inline std::string descriptor_advice(std::size_t ranks, std::size_t groups, std::size_t cables) {
   constexpr std::size_t kSetUp = 64;  // the store, the listeners and the network's survey
-  constexpr std::size_t kWatch = 12;  // heartbeats and lifelines, some of them being dialled
+  constexpr std::size_t kWatch = 12;  // heartbeats and liveness sockets, some of them being dialled
   constexpr std::size_t kRings = 16;  // a group's, by lanes and by hosts
   constexpr std::size_t kDirect = 3;  // to and from each peer, for messages
   const std::size_t most = kSetUp + ranks + cables * (kWatch + groups * (kRings + kDirect * ranks));

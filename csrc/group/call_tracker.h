@@ -1,4 +1,4 @@
-// A group's calls as its rank reports them: which are unfinished, and how many have gone before.
+// Tracks a group's unfinished calls and counts the finished ones, for this rank's health report.
 #pragma once
 
 #include <atomic>
@@ -31,7 +31,7 @@ class Work {
 
  private:
   friend class Communicator;
-  friend class Ledger;
+  friend class CallTracker;
 
   Request request_;
   Call header_;
@@ -63,9 +63,9 @@ class Work {
 std::uint64_t this_thread_number();
 
 // Under the communicator's lock.
-class Ledger {
+class CallTracker {
  public:
-  Ledger(std::uint64_t id, std::string name, std::vector<int> members);
+  CallTracker(std::uint64_t id, std::string name, std::vector<int> members);
 
   // Gives a collective its sequence number.
   void enter(const std::shared_ptr<Work>& work);
