@@ -1,4 +1,4 @@
-"""The ProcessGroup: torch's calls, restated as the core's."""
+"""The ring's ProcessGroup, which turns torch's calls into the core's."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -16,13 +16,13 @@ from torch.distributed import ReduceOp
 from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend import calls
-from lightning_ringstrategy.backend.bootstrap.wiring import Wiring
+from lightning_ringstrategy.backend.bootstrap.connection import Connection
 from lightning_ringstrategy.backend.calls import Tensors, by_rank
-from lightning_ringstrategy.backend.device.job import Context, Gradient, Job
+from lightning_ringstrategy.backend.device.staged_call import Gradient, StagedCall, StagingContext
 from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.staging import DIRECT_CODES, NO_RANK, Staging
 from lightning_ringstrategy.backend.stuck_rank import arm_watchdog
-from lightning_ringstrategy.backend.work import FINISHED, RingWork, Works
+from lightning_ringstrategy.backend.work import FINISHED, RingWork, WorkTracker
 from lightning_ringstrategy.errors import RingError
 
 NAME = "ring"
@@ -44,19 +44,21 @@ class Purpose(IntEnum):
 
 
 class RingGroup(dist.ProcessGroup):
-    def __init__(self, wiring: Wiring, *, rank: int, size: int) -> None:
+    def __init__(self, connection: Connection, *, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.wiring = wiring
-        self.world = world = wiring.world
-        self.settings = settings = wiring.settings
-        self.communicator = communicator = wiring.communicator
-        self.crosses_network = wiring.crosses_network
-        self.links = wiring.links
-        self.description = wiring.description
+        self.connection = connection
+        self.world = world = connection.world
+        self.settings = settings = connection.settings
+        self.communicator = communicator = connection.communicator
+        self.crosses_network = connection.crosses_network
+        self.links = connection.links
+        self.description = connection.description
         global_rank = dist.get_rank() if dist.is_initialized() else rank
-        context = Context(communicator, rank, size, global_rank, settings.timeout.total_seconds())
-        self._conveyor = StagingThread(context, world)
-        self._works = Works(communicator, self._conveyor)
+        context = StagingContext(
+            communicator, rank, size, global_rank, settings.timeout.total_seconds()
+        )
+        self._staging_thread = StagingThread(context, world)
+        self._works = WorkTracker(communicator, self._staging_thread)
         self._all_reduce = communicator.bind_all_reduce()
         self._rank = rank
         self._size = size
@@ -93,7 +95,7 @@ class RingGroup(dist.ProcessGroup):
 
     def disconnect(self) -> None:
         """Fails the calls in flight. Unlike `abort`, it does not wait for their callbacks."""
-        self._conveyor.close()
+        self._staging_thread.close()
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:  # type: ignore[override]
         # The commonest call skips the general path, which costs more than a small reduction.
@@ -141,8 +143,8 @@ class RingGroup(dist.ProcessGroup):
             _core.COMPRESSIONS[compression or "none"], calls.residual_span(gradients, residual)
         )
         staging.held.append(residual)
-        if staging.device is not None or self._conveyor.collectives:
-            work = self._convey(staging, gradient=gradient)
+        if staging.device is not None or self._staging_thread.collectives:
+            work = self._run_staged(staging, gradient=gradient)
         else:
             self._works.make_way_for(staging)
             staging.load()
@@ -168,8 +170,8 @@ class RingGroup(dist.ProcessGroup):
         if not self._works.collectives:
             return self.communicator.gather_bytes(data, purpose)
         # The core keeps its own calls in order, but has yet to see those on a device.
-        if staged := self._conveyor.collectives.copy():
-            self._conveyor.wait(staged[-1])
+        if staged := self._staging_thread.collectives.copy():
+            self._staging_thread.wait(staged[-1])
         joined = self.communicator.gather_bytes(data, purpose)
         self._works.sweep()
         return joined
@@ -295,8 +297,10 @@ class RingGroup(dist.ProcessGroup):
         # torch marks an unset timeout with a negative one.
         seconds = 0 if opts is None else opts.timeout.total_seconds()
         timeout = seconds if seconds > 0 else None
-        if staging.device is not None or (self._conveyor.collectives and not staging.is_message):
-            work = self._convey(staging, root=root, tag=tag, timeout=timeout)
+        if staging.device is not None or (
+            self._staging_thread.collectives and not staging.is_message
+        ):
+            work = self._run_staged(staging, root=root, tag=tag, timeout=timeout)
             if background:
                 return work
             work.wait()
@@ -329,18 +333,18 @@ class RingGroup(dist.ProcessGroup):
         staging.finish()
         return FINISHED
 
-    def _convey(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
+    def _run_staged(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
         """For a call on a device, or a collective that must not overtake one."""
         calls.check_early(staging, root, self._rank, self._size)
         if (timeout := details.get("timeout")) is not None:
-            for earlier in self._conveyor.collectives.copy():
+            for earlier in self._staging_thread.collectives.copy():
                 earlier.limit(timeout)
         self._works.make_way_for(staging, timeout)
         staging.load()
-        job = Job(self._conveyor.context, staging, root=root, **details)
+        call = StagedCall(self._staging_thread.context, staging, root=root, **details)
         try:
-            self._conveyor.add(job)
-            return self._works.add(job, staging)
+            self._staging_thread.add(call)
+            return self._works.add(call, staging)
         except (TypeError, ValueError, RingError):
             raise
         except BaseException:

@@ -14,11 +14,11 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.bootstrap.connection import connect, verdict_first
 from lightning_ringstrategy.backend.bootstrap.descriptors import enough_descriptors
 from lightning_ringstrategy.backend.bootstrap.store import served_by_rank_0
-from lightning_ringstrategy.backend.bootstrap.wiring import connect, verdict_first
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.backend.threads import is_alone
+from lightning_ringstrategy.backend.other_threads import is_alone
 from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.options import RingOptions, resolve
 
@@ -70,17 +70,17 @@ def _make_group(request: Any, options: object, name: str) -> RingGroup:
     if options.timeout is None and request.timeout != dist.default_pg_timeout:
         options = replace(options, timeout=request.timeout)
 
-    parent = dist.group.WORLD.wiring if isinstance(dist.group.WORLD, RingGroup) else None
+    parent = dist.group.WORLD.connection if isinstance(dist.group.WORLD, RingGroup) else None
     settings = resolve(options, parent.settings if parent else None)
     rank, size = request.group_rank, request.group_size
     members = request.global_ranks_in_group or list(range(size))
     with verdict_first(parent, members), enough_descriptors(members[rank], size):
-        wiring = connect(
+        connection = connect(
             request.store, settings, parent=parent, name=name, rank=rank, members=members
         )
     if not parent and rank == 0 and size > 1:
-        _say(wiring.description)
-    group = RingGroup(wiring, rank=rank, size=size)
+        _say(connection.description)
+    group = RingGroup(connection, rank=rank, size=size)
     _groups.add(group)
     return group
 

@@ -1,4 +1,4 @@
-"""From tensors to the spans of memory that the core works on.
+"""Turns a call's tensors into the spans of memory that the core works on.
 
 The core sees elements in index order. A tensor that does not lie that way goes through a copy.
 """
@@ -46,7 +46,7 @@ DIRECT_CODES = {
 class Staging:
     """One call and its memory. `load` fills the copies, and `finish` delivers them.
 
-    On a device, the spans are the device's addresses, and the call's job makes those copies.
+    On a device, the spans are the device's addresses, and its StagedCall makes those copies.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Staging:
         if not (self.loads or earlier.copies):
             return False
         if self.device is not None and not self.is_message:
-            return False  # its job starts when the earlier ones have ended
+            return False  # it starts when the earlier ones have ended
         storages = {tensor.untyped_storage().data_ptr() for tensor in earlier.results}
         return any(tensor.untyped_storage().data_ptr() in storages for tensor in self._tensors)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.device.job import Job
+from lightning_ringstrategy.backend.device.staged_call import StagedCall
 from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.staging import Staging
 from lightning_ringstrategy.errors import RingError, RingTimeoutError
@@ -38,12 +38,16 @@ FINISHED = Finished()
 
 
 class RingWork(dist.Work):
-    def __init__(self, owner: "Works", native: _core.Work | Job, staging: Staging) -> None:
+    def __init__(
+        self, owner: "WorkTracker", native: _core.Work | StagedCall, staging: Staging
+    ) -> None:
         super().__init__()
         self.native = native
         self.is_message = staging.is_message
         self._owner = owner
-        self._carrier: Any = owner.conveyor if type(native) is Job else owner.communicator
+        self._runner: Any = (
+            owner.staging_thread if type(native) is StagedCall else owner.communicator
+        )
         self._staging: Staging | None = staging
         self._results = staging.results
         self._future: Future[Any] | None = None
@@ -51,7 +55,7 @@ class RingWork(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         # torch says "no timeout" with zero, and "unset" with less.
         seconds = 0 if timeout is None else timeout.total_seconds()
-        if not self._carrier.wait(self.native, seconds if seconds > 0 else None):
+        if not self._runner.wait(self.native, seconds if seconds > 0 else None):
             raise RingTimeoutError(f"the call is still running after wait({seconds:g} s)")
         self._owner.retire(self)
         return True
@@ -64,7 +68,7 @@ class RingWork(dist.Work):
         if self._staging is None:
             return
         try:
-            self._carrier.wait(self.native)
+            self._runner.wait(self.native)
         except RingError:
             pass  # whoever holds the call hears of it from `wait`
         else:
@@ -108,20 +112,20 @@ class RingWork(dist.Work):
         return self._future
 
 
-class Works:
+class WorkTracker:
     """A group's calls in flight: it keeps their memory alive, and completes their futures."""
 
-    def __init__(self, communicator: _core.Communicator, conveyor: StagingThread) -> None:
+    def __init__(self, communicator: _core.Communicator, staging_thread: StagingThread) -> None:
         self.communicator = communicator
-        self.conveyor = conveyor
+        self.staging_thread = staging_thread
         self.collectives: deque[RingWork] = deque()
         self._messages: set[RingWork] = set()
         self._lock = threading.RLock()
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._completer: threading.Thread | None = None
         self._threads: list[threading.Thread] = []
 
-    def add(self, native: _core.Work | Job, staging: Staging) -> RingWork:
+    def add(self, native: _core.Work | StagedCall, staging: Staging) -> RingWork:
         work = RingWork(self, native, staging)
         with self._lock:
             if work.is_message:
@@ -155,8 +159,8 @@ class Works:
             work.deliver()
             self._messages.discard(work)
 
-    def run_when_done(self, work: RingWork, job: Callable[[], None]) -> None:
-        """`job` itself waits for `work`, so this only picks a thread for it.
+    def run_when_done(self, work: RingWork, callback: Callable[[], None]) -> None:
+        """`callback` itself waits for `work`, so this only picks a thread for it.
 
         Callbacks of collectives run in order, on one thread, since they may start others.
         Messages finish in any order, so each has a thread of its own.
@@ -164,16 +168,16 @@ class Works:
         with self._lock:
             if work.is_message:
                 if not work.native.done:
-                    self._start(job)
+                    self._start(callback)
                     return
             elif self._completer is None and work.native.done:
                 pass  # nothing to wait for, and no earlier callback to overtake
-            # A callback that waited for this job to leave the queue would wait for ever.
+            # A callback that waited for this one to leave the queue would wait for ever.
             elif threading.current_thread() is not self._completer:
                 self._completer = self._completer or self._start(self._complete)
-                self._jobs.put(job)
+                self._callbacks.put(callback)
                 return
-        job()
+        callback()
 
     def close(self, *, drain: bool) -> None:
         """With `drain`, queued collectives finish first: the peers are counting on them."""
@@ -187,11 +191,11 @@ class Works:
         except RingError:
             pass  # whoever holds the call hears of it from `wait`
         finally:
-            self.conveyor.close()
+            self.staging_thread.close()
             with self._lock:
                 self.sweep()
-                self._jobs.put(None)
-                self._completer = None  # every call is done now, so later jobs run at once
+                self._callbacks.put(None)
+                self._completer = None  # every call is done now, so later callbacks run at once
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
@@ -207,6 +211,6 @@ class Works:
         return thread
 
     def _complete(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # it holds the call's tensors
+        while callback := self._callbacks.get():
+            callback()
+            del callback  # it holds the call's tensors

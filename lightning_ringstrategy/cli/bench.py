@@ -23,7 +23,7 @@ _TURN_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figure:
+class Measurement:
     backend: str
     bytes: int
     latency: float  # seconds a call: the median of the rounds
@@ -76,7 +76,7 @@ def _open_gloo(group: RingGroup, cards: Sequence[Card]) -> dist.ProcessGroup:
     return made
 
 
-def _time(groups: Mapping[str, dist.ProcessGroup], size: int, rounds: int) -> list[Figure]:
+def _time(groups: Mapping[str, dist.ProcessGroup], size: int, rounds: int) -> list[Measurement]:
     ranks, count = dist.get_world_size(), size // 4
     calls = {}
     for name, group in groups.items():
@@ -93,7 +93,7 @@ def _time(groups: Mapping[str, dist.ProcessGroup], size: int, rounds: int) -> li
         for name in list(groups)[:: -1 if index % 2 else 1]:
             samples[name].append(_turn(groups[name], tensor, calls[name]))
     return [
-        Figure(
+        Measurement(
             backend=name,
             bytes=size,
             latency=median(times),
@@ -115,7 +115,7 @@ def _turn(group: dist.ProcessGroup, tensor: torch.Tensor, calls: int) -> float:
     return float(seconds)
 
 
-def _table(by_size: Sequence[Sequence[Figure]]) -> list[str]:
+def _table(by_size: Sequence[Sequence[Measurement]]) -> list[str]:
     rows = [["size"]]
     for figure in by_size[0]:
         rows[0] += [f"{figure.backend} latency", "spread", "bus bandwidth"]

@@ -1,4 +1,4 @@
-"""The steps up to a running ring. They are a job's own, with a look at each stage between."""
+"""The steps that `doctor` and `bench` share: they set up a ring as a job does, and report."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.store import open_store
 from lightning_ringstrategy.backend.bootstrap.tunnels import is_tunnel
 from lightning_ringstrategy.backend.group import NAME, RingGroup
-from lightning_ringstrategy.cli.place import RankLocation
+from lightning_ringstrategy.cli.location import RankLocation
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
 from lightning_ringstrategy.options import RingOptions, Settings, resolve
@@ -43,42 +43,46 @@ _PACKAGE = "lightning-ringstrategy"
 _PROBE_BYTES = [2**power for power in range(9, 17)]
 
 
-def join(place: RankLocation, options: RingOptions, report: Report) -> tuple[RingGroup, list[Card]]:
+def join(
+    location: RankLocation, options: RingOptions, report: Report
+) -> tuple[RingGroup, list[Card]]:
     """The default group, and a card that describes each rank."""
     with report.step("environment") as step:
         settings = resolve(options)
-        step.summary = _environment(place, settings, report)
+        step.summary = _environment(location, settings, report)
     with report.step("store") as step:
-        store = open_store(place.address, place.port, place.rank, place.world_size, settings)
-        cards = _roll_call(store, place, settings)
-        step.summary = f"{labels(cards)} met at {place.address}, port {store.port}"
+        store = open_store(
+            location.address, location.port, location.rank, location.world_size, settings
+        )
+        cards = _meet_at_store(store, location, settings)
+        step.summary = f"{labels(cards)} met at {location.address}, port {store.port}"
     with report.step("versions") as step:
         one_release = partial(_expect_one_version, _PACKAGE)
-        cards = _meet(store, place, _describe_this_rank(), settings, one_release)
+        cards = _meet(store, location, _describe_this_rank(), settings, one_release)
         report.facts["ranks"] = cards
         step.summary = _compare_versions(cards, report)
     with report.step("ring") as step:
-        os.environ.update(MASTER_ADDR=place.address, MASTER_PORT=str(store.port))
-        group = bounded("the ring's set-up", settings, lambda: _open_ring(store, place, options))
+        os.environ.update(MASTER_ADDR=location.address, MASTER_PORT=str(store.port))
+        group = bounded("the ring's set-up", settings, lambda: _open_ring(store, location, options))
         step.summary = group.description.removeprefix("ring: ")
-        if group.wiring.tunnels:
-            step.summary += f"\n{_way_out_of_tunnel(group.wiring.tunnels, cards)}"
+        if group.connection.tunnels:
+            step.summary += f"\n{_way_out_of_tunnel(group.connection.tunnels, cards)}"
     return group, cards
 
 
 def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
     """For calls that wait on the store, which has no deadline once its host has dropped off."""
     seconds = 2 * (settings.timeout + settings.peer_timeout).total_seconds() + 10
-    with BackgroundCall(lambda _: function()) as errand:
-        if not errand.ends_by(seconds):
+    with BackgroundCall(lambda _: function()) as call:
+        if not call.ends_by(seconds):
             raise RingTimeoutError(
                 f"{what} is still running on {socket.gethostname()} after {seconds:g} s.\n"
                 "Check that no host is frozen or cut off, starting with rank 0's."
             )
-        return errand.result()
+        return call.result()
 
 
-def _environment(place: RankLocation, settings: Settings, report: Report) -> str:
+def _environment(location: RankLocation, settings: Settings, report: Report) -> str:
     host = socket.gethostname()
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_PREFIX) and v}
     for name in variables.keys() - _VARIABLES:
@@ -88,10 +92,10 @@ def _environment(place: RankLocation, settings: Settings, report: Report) -> str
         report.warn(f"{name} is set on {host}, but nothing reads it.{hint}")
     addresses = [f"{a.interface} {a.ip}" for a in offered(own_addresses(), None) if a.up]
     lines = [
-        f"rank {place.rank} of {place.world_size} on {host}, started by {place.launcher}",
+        f"rank {location.rank} of {location.world_size} on {host}, started by {location.launcher}",
         f"addresses: {', '.join(addresses) or 'only loopback'}",
     ]
-    if place.launcher != "--ranks" and place.address == "127.0.0.1":
+    if location.launcher != "--ranks" and location.address == "127.0.0.1":
         lines.append("MASTER_ADDR is unset or 127.0.0.1, so only this host's ranks can meet")
     lines.append(f"it has {secret.find_secret(trust_network=settings.trust_network).origin}")
     for name in _VARIABLES:
@@ -103,19 +107,19 @@ def _environment(place: RankLocation, settings: Settings, report: Report) -> str
 
 def _meet(
     store: dist.Store,
-    place: RankLocation,
+    location: RankLocation,
     facts: Card,
     settings: Settings,
     check: Callable[[list[Card]], None],
 ) -> list[Card]:
     """Every rank's facts. What `check` raises, all ranks raise before the store can close."""
-    card = {"rank": place.rank, "host": socket.gethostname(), **facts}
+    card = {"rank": location.rank, "host": socket.gethostname(), **facts}
     _, cards = meet(
         dist.PrefixStore("lightning-ring", store),
         card,
         secret=secret.find_secret(trust_network=settings.trust_network),
-        rank=place.rank,
-        members=range(place.world_size),
+        rank=location.rank,
+        members=range(location.world_size),
         timeout=settings.timeout,
         check=check,
         watch=lambda: None,
@@ -123,14 +127,14 @@ def _meet(
     return [{key: other.get(key) for key in card} for other in cards]
 
 
-def _roll_call(store: dist.TCPStore, place: RankLocation, settings: Settings) -> list[Card]:
-    if lost := _first_size_lost(store, place.rank, settings):
+def _meet_at_store(store: dist.TCPStore, location: RankLocation, settings: Settings) -> list[Card]:
+    if lost := _first_size_lost(store, location.rank, settings):
         # Its short card tells the others. Their reply may well be too long to arrive.
         with suppress(RingError):
             briefly = replace(settings, timeout=timedelta(seconds=1))
-            _meet(store, place, {"lost": lost}, briefly, _expect_no_black_hole)
-        _expect_no_black_hole([{"rank": place.rank, "host": socket.gethostname(), "lost": lost}])
-    return _meet(store, place, {}, settings, _expect_no_black_hole)
+            _meet(store, location, {"lost": lost}, briefly, _expect_no_black_hole)
+        _expect_no_black_hole([{"rank": location.rank, "host": socket.gethostname(), "lost": lost}])
+    return _meet(store, location, {}, settings, _expect_no_black_hole)
 
 
 def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int | None:
@@ -148,9 +152,9 @@ def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int
 
     # Rank 0 has to hear of a loss before it gives up.
     patience = min(settings.peer_timeout, settings.timeout / 2).total_seconds()
-    with BackgroundCall(probe) as errand:
+    with BackgroundCall(probe) as call:
         latest = 0.0
-        while not errand.ends_by(latest + patience):
+        while not call.ends_by(latest + patience):
             if not passed:  # any other trouble with the store is the meeting's to name
                 return None
             if latest == passed[-1][1]:
@@ -222,11 +226,11 @@ def _compare_versions(cards: Sequence[Card], report: Report) -> str:
     return ", ".join(f"{name} {number}" for name, number in cards[0]["versions"].items())
 
 
-def _open_ring(store: dist.Store, place: RankLocation, options: RingOptions) -> RingGroup:
-    # The step's summary takes the place of the start-up line.
+def _open_ring(store: dist.Store, location: RankLocation, options: RingOptions) -> RingGroup:
+    # The step's summary replaces the start-up line.
     logging.getLogger("lightning_ringstrategy").setLevel(logging.WARNING)
     dist.init_process_group(
-        NAME, store=store, rank=place.rank, world_size=place.world_size, pg_options=options
+        NAME, store=store, rank=location.rank, world_size=location.world_size, pg_options=options
     )
     dist.new_group()  # as a Trainer does for its gradients
     assert isinstance(dist.group.WORLD, RingGroup)

@@ -21,7 +21,7 @@ from lightning_ringstrategy.cli.arguments import parse
 from lightning_ringstrategy.cli.bench import bench
 from lightning_ringstrategy.cli.doctor import examine
 from lightning_ringstrategy.cli.joining import join
-from lightning_ringstrategy.cli.place import RankLocation, places
+from lightning_ringstrategy.cli.location import RankLocation, locations
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import CorruptionError
 
@@ -40,7 +40,7 @@ def main(words: Sequence[str] | None = None) -> int:
     """0 if the ring works, even with warnings, and 1 if not. A bad command line exits with 2."""
     arguments = parse(words)
     try:
-        own, *others = places(arguments.ranks, arguments.hosts)
+        own, *others = locations(arguments.ranks, arguments.hosts)
     except ValueError as error:
         report = Report(speaks=True, as_json=arguments.json)
         with suppress(ValueError), report.step("environment"):
@@ -52,7 +52,7 @@ def main(words: Sequence[str] | None = None) -> int:
     handover.current = told = replace(told, command=["lightning-ring", arguments.command])
     # Forking saves each rank the seconds that torch takes to load, but macOS does not bear it.
     process = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn").Process  # type: ignore[attr-defined]
-    children = [process(target=_run_child, args=(told, place, arguments)) for place in others]
+    children = [process(target=_run_child, args=(told, location, arguments)) for location in others]
     try:
         for child in children:
             child.start()
@@ -66,26 +66,26 @@ def main(words: Sequence[str] | None = None) -> int:
             child.join()
 
 
-def _run_child(told: Handover, place: RankLocation, arguments: Namespace) -> NoReturn:
+def _run_child(told: Handover, location: RankLocation, arguments: Namespace) -> NoReturn:
     handover.current = told
-    os._exit(_run_rank(place, arguments))
+    os._exit(_run_rank(location, arguments))
 
 
-def _run_rank(place: RankLocation, arguments: Namespace) -> int:
+def _run_rank(location: RankLocation, arguments: Namespace) -> int:
     torch.set_num_threads(1)
-    report = Report(speaks=place.speaks, as_json=arguments.json)
-    report.facts.update(rank=place.rank, world_size=place.world_size)
+    report = Report(speaks=location.speaks, as_json=arguments.json)
+    report.facts.update(rank=location.rank, world_size=location.world_size)
     try:
-        _run_steps(place, arguments, report)
+        _run_steps(location, arguments, report)
     except Exception as error:
         if report.failure is None:
             raise
         _leave(error)
     report.conclude()
-    if (failure := report.failure) and not place.speaks and place.launcher != "--ranks":
+    if (failure := report.failure) and not location.speaks and location.launcher != "--ranks":
         # The others know only that this rank is missing, or the one that would speak is lost.
         if failure.step in ("environment", "store") or 0 in failure.ranks:
-            print(f"[rank {place.rank}] {failure.error}: {failure.message}", file=sys.stderr)
+            print(f"[rank {location.rank}] {failure.error}: {failure.message}", file=sys.stderr)
         time.sleep(_LINGER_SECONDS)
     return 1 if failure else 0
 
@@ -98,8 +98,8 @@ def _leave(error: Exception) -> None:
         dist.group.WORLD.world.announce_failure(f"{type(error).__name__}: {error}")
 
 
-def _run_steps(place: RankLocation, arguments: Namespace, report: Report) -> None:
-    group, cards = join(place, arguments.options, report)
+def _run_steps(location: RankLocation, arguments: Namespace, report: Report) -> None:
+    group, cards = join(location, arguments.options, report)
     if arguments.command == "doctor":
         examine(group, cards, report)
     else:

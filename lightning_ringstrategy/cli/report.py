@@ -1,4 +1,4 @@
-"""What each step found, as text while it happens or as JSON at the end."""
+"""Prints the result of each step, as text while it happens or as JSON at the end."""
 
 import json
 import sys

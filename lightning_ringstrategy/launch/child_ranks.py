@@ -113,8 +113,8 @@ class ChildRanks:
             self._run_ended.clear()
             self._watcher = threading.Thread(target=self._watch, name="ring-children", daemon=True)
             self._watcher.start()
-        outer = background_call.lookout
-        background_call.lookout = partial(self._expect_alive, outer)
+        outer = background_call.wait_hook
+        background_call.wait_hook = partial(self._expect_alive, outer)
         try:
             yield
             self.stop_watching()
@@ -124,7 +124,7 @@ class ChildRanks:
                 os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints it, not the hook
             raise
         finally:
-            background_call.lookout = outer
+            background_call.wait_hook = outer
             if self._states is not None and not self._hooked:
                 self._hooked = True
                 sys.excepthook = partial(self._print_once, sys.excepthook)

@@ -63,7 +63,7 @@ class SweptJob:
         self.undo.callback(atexit.unregister, self._end_ranks)
         if meet:
             self._lockstep = meet(self.number)
-            background_call.lookout = self._lockstep.expect_no_failure
+            background_call.wait_hook = self._lockstep.expect_no_failure
 
     def end(self, error: BaseException | None) -> BaseException | None:
         """Waits for every rank. Returns this rank's error, or else one for any other's."""
@@ -82,7 +82,7 @@ class SweptJob:
         return error
 
     def _end_ranks(self, error: BaseException | None) -> BaseException | None:
-        background_call.lookout = None
+        background_call.wait_hook = None
         ranks = child_ranks()
         child_ranks.cache_clear()
         self._disconnect(error, has_children=bool(ranks.processes))

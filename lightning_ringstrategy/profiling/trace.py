@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.bootstrap.wiring import machine
+from lightning_ringstrategy.backend.bootstrap.launch_info import machine
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.profiling import chrome, clocks
 from lightning_ringstrategy.profiling.recording import EVENT

@@ -27,7 +27,7 @@ from lightning_ringstrategy import (
     RingOptions,
     RingTimeoutError,
 )
-from lightning_ringstrategy.backend.bootstrap import wiring
+from lightning_ringstrategy.backend.bootstrap import connection
 
 RANKS = 4
 # Beyond the runner's deadline: a test that ends only by this timeout fails as a hang.
@@ -127,7 +127,7 @@ def test_a_rank_is_frozen_and_learns_of_it_when_it_thaws(transport):
 
 
 def be_slow(rank, transport):
-    wiring.WARN_AFTER_SECONDS = 1.5
+    connection.WARN_AFTER_SECONDS = 1.5
     warnings.simplefilter("ignore")
     join_ring(transport=transport, timeout=3600, peer_timeout=2)
     line = next_line()

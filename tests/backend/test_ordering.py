@@ -11,7 +11,7 @@ import torch.distributed as dist
 from harness import ranks
 
 from lightning_ringstrategy import MismatchError, PeerLostError, RingTimeoutError
-from lightning_ringstrategy.backend.bootstrap import wiring
+from lightning_ringstrategy.backend.bootstrap import connection
 from lightning_ringstrategy.backend.group import Purpose
 
 
@@ -110,7 +110,7 @@ def lose_the_store_before_the_verdict(rank):
     ranks.join_ring(timeout=600)
     if rank == 2:
         os._exit(1)
-    with mock.patch.object(wiring, "meet", side_effect=PeerLostError("lost the store", [0])):
+    with mock.patch.object(connection, "meet", side_effect=PeerLostError("lost the store", [0])):
         dist.new_group()
 
 

@@ -18,7 +18,7 @@ from harness.late_device import Late, install
 from harness.ranks import join_ring, outcomes, run
 
 from lightning_ringstrategy import RingOptions
-from lightning_ringstrategy.backend.work import Works
+from lightning_ringstrategy.backend.work import WorkTracker
 from lightning_ringstrategy.errors import (
     MismatchError,
     PeerLostError,
@@ -241,7 +241,7 @@ def press_ctrl_c_as_a_call_is_queued(rank):
     join_ring(timeout=PATIENT)
     if rank == 0:
         with (
-            mock.patch.object(Works, "add", side_effect=KeyboardInterrupt),
+            mock.patch.object(WorkTracker, "add", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             dist.irecv(blank(2**20), 1)

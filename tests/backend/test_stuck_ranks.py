@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import RingOptions, RingTimeoutError
 from lightning_ringstrategy.backend import stuck_rank
-from lightning_ringstrategy.backend.bootstrap import wiring
+from lightning_ringstrategy.backend.bootstrap import connection
 
 BEYOND_THE_WATCHDOG = 20
 long = partial(pytest.param, marks=pytest.mark.long)
@@ -193,7 +193,7 @@ def test_a_rank_that_is_left_alone_is_stuck_only_if_the_other_was_waiting(waits)
 
 
 def poll(rank, folder):
-    wiring.WARN_AFTER_SECONDS = 0.3
+    connection.WARN_AFTER_SECONDS = 0.3
     join(rank, folder)
     log = folder / "stderr0"
     end = time.monotonic() + 30

@@ -10,8 +10,8 @@ from harness.programs import ROOT, attempt, succeed
 from harness.ranks import free_port
 
 from lightning_ringstrategy.cli.arguments import parse
+from lightning_ringstrategy.cli.location import locations
 from lightning_ringstrategy.cli.main import main
-from lightning_ringstrategy.cli.place import places
 from lightning_ringstrategy.options import resolve
 
 
@@ -95,7 +95,7 @@ def test_ranks_are_placed_as_a_jobs_would_be(
     variables, ranks, hosts, expected, size, speakers, port, environment
 ):
     environment(variables)
-    found = places(ranks, hosts)
+    found = locations(ranks, hosts)
     assert [place.rank for place in found] == expected
     assert [place.rank for place in found if place.speaks] == speakers
     assert {(p.world_size, p.address, p.port) for p in found} == {(size, "first", port)}

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy.backend import group, staging
-from lightning_ringstrategy.backend.device import job
 from lightning_ringstrategy.backend.device import runtime as device
+from lightning_ringstrategy.backend.device import staged_call
 
 BUFFER_BYTES = 512
 
@@ -63,7 +63,7 @@ class Late(device.Device):
         self.callers, self.side = Stream(), Stream()
         self.buffers = []  # weak references to all that it ever made
 
-    def mark(self):
+    def record_event(self):
         return self.callers.later()
 
     def host_buffer(self, size):
@@ -81,12 +81,12 @@ class HostMps(device.Mps):
     def __init__(self):
         super().__init__(torch.device("cpu"))
         torch.mps._host_alias_storage = lambda storage: storage
-        self.mark = Stream().later
+        self.record_event = Stream().later
 
 
 def install(stand_in, buffer_bytes=BUFFER_BYTES):
     """From now on, this process's CPU tensors are on the stand-in."""
-    job.BUFFER_BYTES = buffer_bytes
+    staged_call.BUFFER_BYTES = buffer_bytes
     group.DIRECT_CODES = {}
     staging.locate = lambda tensors: device.locate(tensors) or (stand_in if tensors else None)
     return stand_in

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ringstrategy import MismatchError, PeerLostError, RingTimeoutError
-from lightning_ringstrategy.backend.bootstrap import wiring
+from lightning_ringstrategy.backend.bootstrap import connection
 
 RANKS = 4
 LONG = pytest.mark.long
@@ -96,7 +96,7 @@ class Dawdles(Regression):
 
 
 def dawdle(rank, transport):
-    wiring.WARN_AFTER_SECONDS = 2
+    connection.WARN_AFTER_SECONDS = 2
     module, trainer = Dawdles(), make_trainer(RANKS, ring(transport=transport, peer_timeout=3))
     with redirect_stderr(io.StringIO()) as said:
         trainer.fit(module, loader(12, 3))

@@ -13,13 +13,15 @@ _STRAGGLER_SECONDS = 0.5
 
 
 class Admission:
-    """A claim lies under `prefix` and its mark, with a pulse that rises while its process lives."""
+    """A claim lies under `prefix` and its mark, with a heartbeat that counts up."""
 
     def __init__(self, store: SignedStore, prefix: str, card: Card) -> None:
         self._store, self._prefix, self._own = store, prefix, card
         self._claims = {card["mark"]: card}
         self._latest = time.monotonic()
-        self._pulses: dict[str, int | None] | None = None  # at the latest claim, if they conflict
+        self._heartbeats: dict[str, int | None] | None = (
+            None  # at the latest claim, if they conflict
+        )
 
     def admit(self) -> list[Card] | None:
         """The roster, once there is nobody left to wait for."""
@@ -28,7 +30,7 @@ class Admission:
         quiet = time.monotonic() - self._latest
         if has_stragglers and quiet < _STRAGGLER_SECONDS:
             return None
-        if self._pulses is None:
+        if self._heartbeats is None:
             return self.close() if full else None
         if quiet > _GRACE_SECONDS:
             cards = self.close()
@@ -60,13 +62,13 @@ class Admission:
         if len(self._claims) > known:
             self._latest = time.monotonic()
             if roster.conflict(list(self._claims.values())):
-                self._pulses = {mark: self._pulse(mark) for mark in self._claims}
+                self._heartbeats = {mark: self._heartbeat(mark) for mark in self._claims}
         return len(arrivals) > len(self._claims) - known
 
     def _is_alive(self, card: Card) -> bool:
-        before = (self._pulses or {}).get(card["mark"])
-        return card is self._own or self._pulse(card["mark"]) not in (before, None)
+        before = (self._heartbeats or {}).get(card["mark"])
+        return card is self._own or self._heartbeat(card["mark"]) not in (before, None)
 
-    def _pulse(self, mark: str) -> int | None:
+    def _heartbeat(self, mark: str) -> int | None:
         claim = self._store.get(f"{self._prefix}/{mark}")
         return claim[1] if claim else None

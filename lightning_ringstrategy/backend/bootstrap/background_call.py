@@ -12,7 +12,7 @@ _STARTING_SECONDS = 55  # for ranks that are known to be on their way
 _TICK_SECONDS = 0.05
 
 # Called during every wait. A launcher that knows a rank will never come sets one that raises.
-lookout: Callable[[], None] | None = None
+wait_hook: Callable[[], None] | None = None
 
 
 class WaitingWarning(RuntimeWarning):
@@ -54,8 +54,8 @@ class BackgroundCall(Generic[T]):
         """Waits until it ends or is `seconds` old. `watch` may raise to end the wait."""
         for _ in self._attempts(seconds):
             watch()
-            if lookout:
-                lookout()
+            if wait_hook:
+                wait_hook()
         return self._ended
 
     def result(self) -> T:

@@ -1,4 +1,4 @@
-"""What a process that starts ranks tells them. It never travels on a command line."""
+"""The secret and command that a launcher hands to the ranks it starts, off the command line."""
 
 import json
 import secrets

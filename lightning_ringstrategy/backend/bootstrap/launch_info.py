@@ -1,4 +1,4 @@
-"""Which rank this process is, and what is known of the others, by its launcher's environment."""
+"""Reads this process's rank and world size from its launcher's environment variables."""
 
 import os
 import re

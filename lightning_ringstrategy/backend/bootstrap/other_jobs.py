@@ -1,4 +1,4 @@
-"""Says why a process cannot join the job that it has found at the store, and how to mend that.
+"""Error messages for a process that finds another job, or another secret, at the store.
 
 A record that another key signed may be anyone's. It can explain a rank's absence, but nothing of it
 is parsed or shown.

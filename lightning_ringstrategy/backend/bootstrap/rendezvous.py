@@ -36,7 +36,7 @@ from lightning_ringstrategy.backend.bootstrap.background_call import (
     warning_delay,
 )
 from lightning_ringstrategy.backend.bootstrap.job_identity import identify, is_same_job
-from lightning_ringstrategy.backend.bootstrap.roll_call import RollCall
+from lightning_ringstrategy.backend.bootstrap.presence import Presence
 from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 from lightning_ringstrategy.backend.bootstrap.store import (
@@ -78,19 +78,19 @@ def meet(
     """
     seconds = timeout.total_seconds()
     card = {**card, "mark": secrets.token_hex(16), "seat": roster.seat(rank, members)}
-    visit = _Visit(store, secret, card, members, seconds)
+    participant = _Participant(store, secret, card, members, seconds)
 
     def watch_and_warn() -> None:
         watch()
-        visit.warn_if_due()
+        participant.warn_if_due()
 
     # The store's calls ignore Ctrl-C, and never return if its host freezes or drops off.
-    with BackgroundCall(visit.run) as errand:
-        if not errand.ends_by(seconds + _STORE_SECONDS, watch_and_warn):
+    with BackgroundCall(participant.run) as call:
+        if not call.ends_by(seconds + _STORE_SECONDS, watch_and_warn):
             raise silent_store(labels([card["seat"]]))
-        cards = errand.result()
+        cards = call.result()
     if rank == 0:
-        with BackgroundCall(partial(visit.await_readers, cards)) as lingering:
+        with BackgroundCall(partial(participant.await_readers, cards)) as lingering:
             lingering.ends_by(_READ_SECONDS)
     roster.check_roster(cards)
     check(cards)
@@ -106,7 +106,7 @@ def silent_store(who: str) -> PeerLostError:
     )
 
 
-class _Visit:
+class _Participant:
     """One process's part in a meeting."""
 
     def __init__(
@@ -120,9 +120,9 @@ class _Visit:
         # A fresh secret, or a default group that has met, already proves the job.
         proven = is_initialized() or secret.source is Source.LAUNCHER
         self._job = None if proven else identify(secret, members[self._index])
-        self._roll = RollCall(self._store, self._index, members, self._job)
+        self._presence = Presence(self._store, self._index, members, self._job)
         self._start = time.monotonic()
-        self._roll_call_seconds = min(0.5, seconds / 8)
+        self._check_seconds = min(0.5, seconds / 8)
         self._round_trip = math.inf
         self._meetings: dict[str, bool] = {}  # the others' that it has seen, and if they are open
         self._own_meeting = secrets.token_hex(8) if self._index == 0 else None
@@ -137,10 +137,10 @@ class _Visit:
             raise self._store_lost(error) from error
 
     def warn_if_due(self) -> None:
-        # Before the first roll call is answered, it is the store's host that is awaited.
-        absent = self._absent() if self._roll.called else [0]
+        # Before the first check of presence has ended, it is the store's host that is awaited.
+        absent = self._absent() if self._presence.checked else [0]
         advice = self._explanation()
-        delay = warning_delay(self._seconds, starting=not advice and self._roll.started(absent))
+        delay = warning_delay(self._seconds, starting=not advice and self._presence.started(absent))
         if absent and advice not in self._warned and time.monotonic() - self._start >= delay:
             self._warned.add(advice)
             message = (
@@ -153,7 +153,7 @@ class _Visit:
         """The store may die with rank 0, which therefore stays until the others have the roster."""
         meeting, start = self._own_meeting, time.monotonic()
         if any(self._meetings.values()):  # a rival rank 0's roster may be the one that they read
-            abandoned.wait(self._roll_call_seconds)
+            abandoned.wait(self._check_seconds)
             return
         unread = [card["mark"] for card in cards if card["mark"] != self._card["mark"]]
         with suppress(DistError):
@@ -167,16 +167,16 @@ class _Visit:
         meeting = self._own_meeting
         admission = Admission(self._store, f"{meeting}/card", self._card)
         owns_store = not is_initialized() and is_served_here(self._plain_store)
-        for pulse, is_roll_call in self._polls(abandoned):
-            if cards := self._claim(pulse, is_roll_call):
+        for heartbeat, was_checked in self._polls(abandoned):
+            if cards := self._claim(heartbeat, was_checked):
                 return cards
-            notice = {"name": meeting, "job": self._job, "pulse": pulse}
+            notice = {"name": meeting, "job": self._job, "heartbeat": heartbeat}
             self._store.put("meeting", notice)
             if owns_store:
                 self._root.put(_OWNER, notice)
             if cards := admission.admit():
                 break
-            if is_roll_call and (lacking := self._lacking_the_secret()):
+            if was_checked and (lacking := self._lacking_the_secret()):
                 cards = admission.close(
                     no_secret=[lacking, other_jobs.unshared(lacking, self._secret)]
                 )
@@ -191,15 +191,15 @@ class _Visit:
 
     def _attend(self, abandoned: threading.Event) -> list[Card]:
         self._store.append("arrivals", self._card["mark"])
-        for pulse, is_roll_call in self._polls(abandoned):
-            if cards := self._claim(pulse, is_roll_call):
+        for heartbeat, was_checked in self._polls(abandoned):
+            if cards := self._claim(heartbeat, was_checked):
                 return cards
-            if is_roll_call and self._job and not any(self._meetings.values()):
+            if was_checked and self._job and not any(self._meetings.values()):
                 self._expect_own_job()
         absent = self._absent() or self._members[:1]
         raise roster.lateness(self._seconds, absent, self._explanation())
 
-    def _claim(self, pulse: int, is_roll_call: bool) -> list[Card] | None:
+    def _claim(self, heartbeat: int, was_checked: bool) -> list[Card] | None:
         """Claims this seat at the job's open meetings. Returns a roster that has the claim."""
         store, mark = self._store, self._card["mark"]
         asked = time.monotonic()
@@ -219,8 +219,8 @@ class _Visit:
             self._meetings[notice["name"]], self._advice = True, ""
         card = {**self._card, "round_trip": round(self._round_trip, 3)}
         for meeting in self._open_meetings():
-            store.put(f"{meeting}/card/{mark}", [card, pulse])
-        if is_new or (is_roll_call and self._open_meetings() and not self._is_listed()):
+            store.put(f"{meeting}/card/{mark}", [card, heartbeat])
+        if is_new or (was_checked and self._open_meetings() and not self._is_listed()):
             store.append("arrivals", mark)
         return None
 
@@ -234,19 +234,19 @@ class _Visit:
         return not self._job or not notice["job"] or is_same_job(self._job, notice["job"])
 
     def _polls(self, abandoned: threading.Event) -> Iterator[tuple[int, bool]]:
-        """Yields a rising number, and whether the roll has just been called."""
-        pulse, next_call = 0, self._roll_call_seconds
+        """Yields a rising number, and whether presence has just been checked."""
+        heartbeat, next_check = 0, self._check_seconds
         while True:
-            pulse += 1
-            self._roll.answer(pulse)
+            heartbeat += 1
+            self._presence.answer(heartbeat)
             waited = time.monotonic() - self._start
-            is_due = waited >= min(next_call, self._seconds)
-            # On a slow link the roll takes long, and a healthy meeting is over in a few trips.
+            is_due = waited >= min(next_check, self._seconds)
+            # On a slow link that check takes long, and a healthy meeting is over in a few trips.
             if is_due := is_due and (waited >= self._seconds or waited > 8 * self._round_trip):
-                self._roll.call()
+                self._presence.check()
                 took = time.monotonic() - self._start - waited
-                next_call = waited + max(self._roll_call_seconds, 3 * took)
-            yield pulse, is_due
+                next_check = waited + max(self._check_seconds, 3 * took)
+            yield heartbeat, is_due
             if waited >= self._seconds:
                 return
             if abandoned.wait(_pause(waited)):
@@ -282,10 +282,10 @@ class _Visit:
         """A file that was never copied is the likely cause. Else it is a stranger, and no fault."""
         if not self._secret.may_be_unshared:
             return []
-        return self._roll.from_other_hosts(min(_NO_SECRET_SECONDS, self._seconds / 2))
+        return self._presence.from_other_hosts(min(_NO_SECRET_SECONDS, self._seconds / 2))
 
     def _explanation(self) -> str:
-        if turned_away := self._roll.turned_away():
+        if turned_away := self._presence.turned_away():
             return self._advice or other_jobs.turned_away(turned_away)
         return self._advice
 
@@ -295,14 +295,14 @@ class _Visit:
         return not begun and served_by_rank_0(self._plain_store)
 
     def _absent(self) -> list[int]:
-        silent = self._roll.silent()
+        silent = self._presence.silent()
         if len(silent) > 1 and self._held_in_torch():
             return [rank for rank in silent if rank != 0]
         return silent
 
     def _store_lost(self, error: DistError) -> RingError:
         waited, absent = time.monotonic() - self._start, self._absent()
-        if self._held_in_torch() and waited > 3 * self._roll_call_seconds and any(absent):
+        if self._held_in_torch() and waited > 3 * self._check_seconds and any(absent):
             return roster.lateness(round(waited, 1), absent, "Then rank 0 closed its store.")
         advice = self._obstacle[0] if self._obstacle else self._advice
         return PeerLostError(

@@ -1,4 +1,4 @@
-"""The secret by which a job's ranks tell each other from strangers, and where it comes from."""
+"""Finds the job's secret, by which its ranks tell each other from strangers."""
 
 import codecs
 import hashlib

@@ -64,16 +64,16 @@ def open_store(address: str, port: int, rank: int, world_size: int, settings: Se
     # torch's constructor ignores Ctrl-C, overruns its timeout, and waits for good on a silent port.
     with (
         enough_descriptors(rank, world_size, at_least=spare),
-        BackgroundCall(opening.run) as errand,
+        BackgroundCall(opening.run) as call,
     ):
-        if not errand.ends_by(warning_delay(seconds, starting=starting)):
+        if not call.ends_by(warning_delay(seconds, starting=starting)):
             message = f"{who} is waiting for {whose} at {where}: {opening.obstacle()}"
             warnings.warn(message, WaitingWarning, stacklevel=2)
-        if not errand.ends_by(seconds):
+        if not call.ends_by(seconds):
             raise RingTimeoutError(
                 f"{who} waited {seconds:g} s for {whose} at {where}: {opening.obstacle()}", [0]
             )
-        return errand.result()
+        return call.result()
 
 
 def root(store: Store) -> Store:

@@ -1,4 +1,4 @@
-"""How a group's ranks are arranged, given where they are. Pure, and the same on every rank."""
+"""Works out a group's ring order, hosts and links. Pure, and the same on every rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

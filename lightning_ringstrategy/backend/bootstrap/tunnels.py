@@ -1,4 +1,4 @@
-"""Whether the user pointed MASTER_ADDR at a tunnel, such as WireGuard's or Tailscale's."""
+"""Detects a MASTER_ADDR that lies in a tunnel, such as WireGuard's or Tailscale's."""
 
 import re
 from collections.abc import Iterable, Sequence

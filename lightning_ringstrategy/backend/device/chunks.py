@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     stores: Copies
 
 
-class Cutter:
+class Chunker:
     def __init__(self, staging: Staging, *, size: int, is_root: bool, buffer_bytes: int) -> None:
         operation, blocks = staging.operation, staging.blocks
         self._blocks = blocks

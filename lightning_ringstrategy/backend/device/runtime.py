@@ -1,4 +1,4 @@
-"""All that the backend asks of a device."""
+"""The streams, events and copies that staging needs, for CUDA and MPS."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Event(Protocol):
 
 
 class Device(ABC):
-    """`view` and `mark` run on the caller's thread, and the others on a conveyor's."""
+    """`view` and `record_event` run on the caller's thread, and the others on the staging thread."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -27,7 +27,7 @@ class Device(ABC):
         return tensor
 
     @abstractmethod
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         """Follows the work that is queued on the caller's stream."""
 
     def enter(self) -> None:  # noqa: B027
@@ -47,7 +47,7 @@ class Cuda(Device):
         # torch hands out a few streams in turn. Computation rarely takes those of high priority.
         self._side = torch.cuda.Stream(device, priority=-1)
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         if torch.cuda.is_current_stream_capturing():
             raise ValueError("a CUDA graph cannot capture the ring backend's calls")
         return torch.cuda.current_stream(self.device).record_event()  # type: ignore[no-any-return]
@@ -83,7 +83,7 @@ class Mps(Device):
         alias = alias.conj() if tensor.is_conj() else alias
         return torch._neg_view(alias) if tensor.is_neg() else alias
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         event = torch.mps.Event()
         event.record()  # also commits the queued work
         return event

@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.device.job import Context, Job
+from lightning_ringstrategy.backend.device.staged_call import StagedCall, StagingContext
 from lightning_ringstrategy.errors import RingError, RingTimeoutError
 
 # A device's events can only be polled. The pause is a share of the time since anything moved.
@@ -19,10 +19,10 @@ _TICK = 0.05
 class StagingThread:
     """Runs collectives one after another, and messages beside them."""
 
-    def __init__(self, context: Context, world: _core.World) -> None:
+    def __init__(self, context: StagingContext, world: _core.World) -> None:
         self.context = context
-        self.collectives: deque[Job] = deque()
-        self._messages: list[Job] = []
+        self.collectives: deque[StagedCall] = deque()
+        self._messages: list[StagedCall] = []
         self._world = world
         self._fault: RingError | None = None  # one that began here
         self._closed = False
@@ -31,35 +31,35 @@ class StagingThread:
         self._alarm = threading.Lock()
         self._thread: threading.Thread | None = None
 
-    def add(self, job: Job) -> None:
+    def add(self, call: StagedCall) -> None:
         with self._lock:
             self._check()
-            job.post()
-            (self._messages if job.is_message else self.collectives).append(job)
+            call.post()
+            (self._messages if call.is_message else self.collectives).append(call)
             if self._thread is None:
-                thread = threading.Thread(target=self._run, name="ring-conveyor", daemon=True)
+                thread = threading.Thread(target=self._run, name="ring-staging", daemon=True)
                 thread.start()
                 self._thread = thread
         self._wake()
 
-    def wait(self, job: Job, seconds: float | None = None) -> bool:
+    def wait(self, call: StagedCall, seconds: float | None = None) -> bool:
         """As the communicator's: False if `seconds` pass first, and an interrupt is a fault."""
-        job.awaited = True
+        call.awaited = True
         end = time.monotonic() + (float("inf") if seconds is None else seconds)
         try:
-            while not job.done and (left := end - time.monotonic()) > 0:
+            while not call.done and (left := end - time.monotonic()) > 0:
                 if self.context.communicator.inherited:
                     self._check()
-                job.ended.wait(min(left, _TICK))
+                call.ended.wait(min(left, _TICK))
         except BaseException:
             self.close()
             raise
-        if job.error is not None:
-            raise job.error
-        return job.done
+        if call.error is not None:
+            raise call.error
+        return call.done
 
     def close(self) -> None:
-        """Closes the communicator too. Unfinished jobs have failed when it returns."""
+        """Closes the communicator too. Unfinished calls have failed when it returns."""
         self.context.communicator.close()
         if self.context.communicator.inherited:
             return
@@ -91,24 +91,24 @@ class StagingThread:
         self._free_pools()
 
     def _turn(self) -> float | None:
-        """Advances every running job. Gives the time to pause, or None if no job is left."""
+        """Advances every running call. Gives the time to pause, or None if no call is left."""
         if not (self.collectives or self._messages):
             return 0 if self._closed else None
         try:
             self._check()
             while self.collectives and self.collectives[0].advance():
-                job = self.collectives.popleft()
-                job.end()
+                call = self.collectives.popleft()
+                call.end()
                 if self.collectives:
                     self.collectives[0].moved_at = time.monotonic()
-            for job in self._messages.copy():
-                if job.advance():
-                    self._messages.remove(job)
-                    job.end()
+            for call in self._messages.copy():
+                if call.advance():
+                    self._messages.remove(call)
+                    call.end()
         except Exception as error:
             self._fail(error)
         running = [self.collectives[0], *self._messages] if self.collectives else self._messages
-        still = time.monotonic() - max((job.moved_at for job in running), default=float("inf"))
+        still = time.monotonic() - max((call.moved_at for call in running), default=float("inf"))
         return min(max(still * _PAUSE_SHARE, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _fail(self, error: Exception) -> None:
@@ -117,15 +117,15 @@ class StagingThread:
             rank = self.context.global_rank
             error = self._fault = kind(f"rank {rank} failed to carry a call: {error}", [rank])
             self.context.communicator.close()  # which the peers notice
-        jobs = self._messages.copy()
-        del self._messages[: len(jobs)]
+        calls = self._messages.copy()
+        del self._messages[: len(calls)]
         while self.collectives:
-            jobs.append(self.collectives.popleft())
-        for job in jobs:
-            job.settle()
+            calls.append(self.collectives.popleft())
+        for call in calls:
+            call.settle()
         self._free_pools()
-        for job in jobs:
-            job.end(error)
+        for call in calls:
+            call.end(error)
 
     def _free_pools(self) -> None:
         for pool in self.context.collectives, self.context.sends, self.context.receives:

@@ -83,7 +83,7 @@ def lose_the_store(rank, host):
     def late(search, hops, work_seconds):
         if rank == 1:
             host.drop("meta length > 1400")
-        search._board.share(None, 60)  # a barrier, so that both start their clocks together
+        search._rounds.share(None, 60)  # a barrier, so that both start their clocks together
         share(search, hops, 0)
 
     Search._share = late

@@ -12,7 +12,12 @@ import surveying
 from harness import hosts
 
 from lightning_ringstrategy import PeerLostError, RingError
-from lightning_ringstrategy.backend.bootstrap.survey import Attempt, NoRingError, Outcome, board
+from lightning_ringstrategy.backend.bootstrap.survey import (
+    Attempt,
+    NoRingError,
+    Outcome,
+    store_rounds,
+)
 from lightning_ringstrategy.backend.bootstrap.survey.attempts import cables, choose
 from lightning_ringstrategy.backend.bootstrap.survey.probes import Prober
 
@@ -262,7 +267,7 @@ def test_strangers_do_not_disturb_it(cluster):
 
 
 def die_while_probing(rank):
-    board._MOST_GRACE = 1.0
+    store_rounds._MOST_GRACE = 1.0
     if rank == 2:
         Prober.reach = lambda *_: os._exit(1)
 

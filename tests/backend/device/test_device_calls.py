@@ -21,10 +21,10 @@ from test_refused_arguments import REFUSALS
 from lightning_ringstrategy import MismatchError, RingError, RingTimeoutError
 from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend.device import staging_thread
-from lightning_ringstrategy.backend.device.job import _ENVELOPE, BUFFERS
+from lightning_ringstrategy.backend.device.staged_call import _ENVELOPE, BUFFERS
 from lightning_ringstrategy.backend.group import Purpose
 from lightning_ringstrategy.backend.staging import Staging
-from lightning_ringstrategy.backend.work import Works
+from lightning_ringstrategy.backend.work import WorkTracker
 
 SIZE = 3
 CHUNK = BUFFER_BYTES // 4  # elements
@@ -148,7 +148,7 @@ def copies_overlap_with_the_ring(rank, gpu):
 
 @case
 def a_pause_that_is_over_before_it_begins(rank, gpu):
-    """As when the conveyor's thread loses its core at that moment."""
+    """As when the staging thread loses its core at that moment."""
     with mock.patch.object(staging_thread, "_LONGEST_PAUSE", 1e-8):
         dist.all_reduce(tensor := data(rank, 3))
     same(tensor, total(SIZE, 3))
@@ -346,7 +346,7 @@ def interrupt_an_average(rank, name):
     tensor = data(rank, 9 * CHUNK)
     if rank == 0:
         with (
-            mock.patch.object(Works, "add", side_effect=KeyboardInterrupt),
+            mock.patch.object(WorkTracker, "add", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             dist.group.WORLD.start_average([tensor])
@@ -380,7 +380,7 @@ def a_device_that_never_finishes(rank, gpu):
 def a_receive_has_a_deadline_only_once_it_is_awaited(rank, gpu):
     if rank == 0:
         group = dist.group.WORLD
-        job = group._convey(Staging(Operation.RECEIVE, outputs=[blank(3)]), root=1, timeout=0.2)
+        job = group._run_staged(Staging(Operation.RECEIVE, outputs=[blank(3)]), root=1, timeout=0.2)
         time.sleep(0.5)
         assert not job.is_completed()
         with pytest.raises(RingTimeoutError):
@@ -394,7 +394,7 @@ def destroying_a_group_finishes_its_collectives_and_ends_its_thread(rank, gpu):
     async_sum(tensor)
     dist.destroy_process_group()
     same(tensor, total(SIZE, 9 * CHUNK))
-    assert "ring-conveyor" not in [thread.name for thread in threading.enumerate()]
+    assert "ring-staging" not in [thread.name for thread in threading.enumerate()]
     eventually(lambda: all(buffer() is None for buffer in gpu.buffers))
 
 

@@ -14,7 +14,7 @@ from harness.late_device import Late, install
 from harness.ranks import join_ring, run
 from torch.utils.data import DataLoader
 
-from lightning_ringstrategy.backend.device import job
+from lightning_ringstrategy.backend.device import staged_call
 
 SIZE = 2
 
@@ -50,7 +50,7 @@ def communicate(rank, device):
     join_ring()
     peer = 1 - rank
     # The second count uses every buffer more than once.
-    for count in 6, (2 * job.BUFFERS + 1) * job.BUFFER_BYTES // 4 + 2:
+    for count in 6, (2 * staged_call.BUFFERS + 1) * staged_call.BUFFER_BYTES // 4 + 2:
         own, everyones = data(rank, count), total(SIZE, count)
         dist.all_reduce(tensor := late(own, device))
         same((tensor + 1).cpu(), everyones + 1)
@@ -87,8 +87,8 @@ def use_streams_and_graphs(rank):
         work = dist.all_reduce(tensor := late(data(rank, 2**22), "cuda"), async_op=True)
     work.wait()
     same(tensor.cpu(), total(SIZE, 2**22))
-    pool = dist.group.WORLD._conveyor.context.collectives.buffers
-    assert [buffer.is_pinned() for buffer in pool.values()] == [True] * job.BUFFERS
+    pool = dist.group.WORLD._staging_thread.context.collectives.buffers
+    assert [buffer.is_pinned() for buffer in pool.values()] == [True] * staged_call.BUFFERS
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         tensor.add_(1)
         with pytest.raises(ValueError, match="CUDA graph"):

@@ -1,4 +1,4 @@
-"""Finds the way between a group's ranks: the ring's order, and how each rank dials the others."""
+"""Probes the network for the ring's order, and for the addresses by which ranks dial."""
 
 import errno
 import socket
@@ -74,10 +74,10 @@ def survey(
         settings = replace(settings, interfaces=tunnels or None)
     round_trip = min(max(card.get("round_trip", 0) for card in cards), _LONGEST_ROUND_TRIP)
     delay = _ROUND_TRIPS * round_trip
-    board = StoreRounds(store, cards, rank, token, watch, settings.timeout.total_seconds())
+    rounds = StoreRounds(store, cards, rank, token, watch, settings.timeout.total_seconds())
 
     with ExitStack() as on_failure:
-        post = _introduce(settings, own, alone=alone) | {"grace": board.grace}
+        post = _introduce(settings, own, alone=alone) | {"grace": rounds.grace}
         post["tunnels"] = tunnels
         post["patience"] += delay
         addresses = loopbacks if alone else _addresses_to_listen_on(settings, own, loopbacks)
@@ -91,11 +91,11 @@ def survey(
                 f"cannot listen on port_range={settings.port_range!r}: {error.strerror}.\n"
                 "Widen it: each rank of a host needs a free port of its own."
             )
-        posts = board.share(post, post["patience"])
-        board.grace = max(other["grace"] for other in posts)
+        posts = rounds.share(post, post["patience"])
+        rounds.grace = max(other["grace"] for other in posts)
         for card, other in zip(cards, posts, strict=True):
             if "problem" in other:
-                board.leave()
+                rounds.leave()
                 culprit = f"rank {card['rank']} ({card['host']})"
                 raise RingError(f"{culprit} {other['problem']}", [card["rank"]])
 
@@ -113,15 +113,15 @@ def survey(
         patience = max(other["patience"] for other in posts)
         with Prober(listeners, token, cards[rank]["rank"], watch) as prober:
             search = Search(
-                board, prober, hosts, rank=rank, own=own, patience=patience, delay=delay
+                rounds, prober, hosts, rank=rank, own=own, patience=patience, delay=delay
             )
             try:
                 ring = search.find_ring()
             except NoRingError:
-                board.leave()
+                rounds.leave()
                 raise
             search.measure(ring)
-        board.share(None, patience)  # every rank has stopped accepting
+        rounds.share(None, patience)  # every rank has stopped accepting
 
         for host, ways in zip(hosts, search.ways(), strict=True):
             for member in host.members:

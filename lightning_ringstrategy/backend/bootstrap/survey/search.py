@@ -1,6 +1,6 @@
 """Probes in rounds until the hosts make a ring. Each host's first rank probes for all of its ranks.
 
-Every rank reads the same results from the board, and so comes to the same order or the same error.
+Every rank reads the same results from the store, and so comes to the same order or the same error.
 """
 
 from collections import defaultdict
@@ -35,7 +35,7 @@ class Search:
 
     def __init__(
         self,
-        board: StoreRounds,
+        rounds: StoreRounds,
         prober: Prober,
         hosts: Sequence[Host],
         *,
@@ -45,7 +45,7 @@ class Search:
         delay: float,
     ) -> None:
         self._first_wait = FIRST_WAIT + delay
-        self._board, self._prober, self._hosts, self._patience = board, prober, hosts, patience
+        self._rounds, self._prober, self._hosts, self._patience = rounds, prober, hosts, patience
         self.here = next(index for index, host in enumerate(hosts) if rank in host.members)
         self._probes = rank == hosts[self.here].members[0]
         self._planner = Planner(hosts[self.here], own, hosts)
@@ -140,7 +140,7 @@ class Search:
 
     def _share(self, hops: Sequence[tuple[int, int]], work_seconds: float) -> None:
         post = [(*hop, [asdict(attempt) for attempt in self._tried[hop]]) for hop in hops]
-        for results in self._board.share(post, work_seconds + self._patience):
+        for results in self._rounds.share(post, work_seconds + self._patience):
             for source, target, attempts in results:
                 self._tried[source, target] = [Attempt(**fields) for fields in attempts]
 

@@ -1,4 +1,4 @@
-"""Rounds in which every rank posts a value in the store and reads everyone's."""
+"""An all-gather through the c10d store, for use before the ring is connected."""
 
 import json
 import math
@@ -26,7 +26,7 @@ _REPOST_SECONDS = 1.0
 class StoreRounds:
     """The group's first rank collects each round, so the others poll and read one key.
 
-    The store's calls never return if its host freezes or drops off, so each is part of an errand.
+    The store's calls never return if its host freezes or drops off, so they run in the background.
     """
 
     def __init__(
@@ -52,10 +52,10 @@ class StoreRounds:
         self._round += 1
         self._answered = time.monotonic()
         try:
-            with BackgroundCall(partial(self._exchange, value, wait)) as errand:
+            with BackgroundCall(partial(self._exchange, value, wait)) as call:
                 # A rank that is cut off from the store says so before the first gives up on it.
-                errand.ends_by(math.inf, partial(self._expect_answers, wait + self.grace / 2))
-                result = errand.result()
+                call.ends_by(math.inf, partial(self._expect_answers, wait + self.grace / 2))
+                result = call.result()
         except DistError as error:
             raise PeerLostError(
                 f"{self._who} lost the store during set-up: {error}\n"
@@ -85,12 +85,12 @@ class StoreRounds:
                     if self._rank != 0 or all(map(self._store.get, awaited)):
                         return
 
-        with BackgroundCall(linger) as errand:
-            errand.ends_by(self.grace)
+        with BackgroundCall(linger) as call:
+            call.ends_by(self.grace)
 
     def _expect_answers(self, seconds: float) -> None:
         silence = time.monotonic() - self._answered
-        if silence > 1:  # the errand is stuck, and no longer keeps watch itself
+        if silence > 1:  # the call is stuck, and no longer keeps watch itself
             self._watch()
         if silence > seconds:
             raise silent_store(self._who)

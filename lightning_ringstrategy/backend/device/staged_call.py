@@ -1,4 +1,4 @@
-"""The steps of one call on a conveyor. They are generators, which yield while they wait."""
+"""One call on device tensors, staged through host buffers. Its steps yield while they wait."""
 
 import hashlib
 import itertools
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
-from lightning_ringstrategy.backend.device.chunks import Chunk, Cutter, end_to_end
+from lightning_ringstrategy.backend.device.chunks import Chunk, Chunker, end_to_end
 from lightning_ringstrategy.backend.device.runtime import Copies, Device, Event
 from lightning_ringstrategy.backend.staging import NO_RANK, Span, Staging
 from lightning_ringstrategy.errors import MismatchError, RingError
@@ -55,8 +55,8 @@ class Pool:
 
 
 @dataclass
-class Context:
-    """What a group's jobs share."""
+class StagingContext:
+    """What a group's staged calls share."""
 
     communicator: _core.Communicator
     rank: int
@@ -70,12 +70,12 @@ class Context:
     serials: Iterator[int] = field(default_factory=itertools.count)
 
 
-class Job:
-    """Stands where the core's Work would, with its `done`, `source` and `findings`."""
+class StagedCall:
+    """A call that the staging thread runs. Like the core's Work, it has `done` and `source`."""
 
     def __init__(
         self,
-        context: Context,
+        context: StagingContext,
         staging: Staging,
         *,
         root: int = NO_RANK,
@@ -104,7 +104,7 @@ class Job:
         if device is None:
             self._steps = self._on_cpu()
             return
-        self._ready = device.mark()
+        self._ready = device.record_event()
         self._steps = self._message(device) if self.is_message else self._collective(device)
 
     @property
@@ -159,20 +159,20 @@ class Job:
         self._note_findings((yield from self._finish()), 0)
 
     def _collective(self, device: Device) -> Steps[None]:
-        cutter = self._cutter()
-        count = cutter.count
+        chunker = self._chunker()
+        count = chunker.count
         if count > 1 or self._staging.operation == Operation.ALL_TO_ALL:
-            count = yield from self._agree(cutter)
+            count = yield from self._agree(chunker)
         yield from self._await(self._ready)
-        yield from self._carry(device, cutter, count, self._context.collectives)
+        yield from self._carry(device, chunker, count, self._context.collectives)
 
-    def _agree(self, cutter: Cutter) -> Steps[int]:
+    def _agree(self, chunker: Chunker) -> Steps[int]:
         """Compares whole calls, as different ones can begin with like chunks. Gives the count."""
         staging, compression = self._staging, self._gradient.compression if self._gradient else 0
         call = staging.operation.name, staging.dtype, staging.reduction, self.source, compression
-        text = repr((call, cutter.sizes, BUFFER_BYTES)).encode()
+        text = repr((call, chunker.sizes, BUFFER_BYTES)).encode()
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-        words = torch.tensor([digest, -digest, cutter.count], dtype=torch.int64, device="cpu")
+        words = torch.tensor([digest, -digest, chunker.count], dtype=torch.int64, device="cpu")
         spans = [(self._keep(words), words.nbytes)]
         self._announcing = True
         header = Operation.ALL_REDUCE, _INT64, _MAX, NO_RANK, 0
@@ -205,7 +205,7 @@ class Job:
             yield from self._expose()
         yield from self._await(self._ready)
 
-        pool, cutter = context.sends if sending else context.receives, self._cutter()
+        pool, chunker = context.sends if sending else context.receives, self._chunker()
         if not sending:
             self._pass_bytes(operation, (0, 0))
             yield from self._finish()
@@ -215,7 +215,7 @@ class Job:
         if sending:
             self._pass_bytes(operation, (0, 0))
             yield from self._finish()
-        yield from self._carry(device, cutter, cutter.count, pool)
+        yield from self._carry(device, chunker, chunker.count, pool)
         pool.taken = False
 
     def _expose(self) -> Steps[None]:
@@ -231,7 +231,7 @@ class Job:
         yield from self._finish()
         raise RuntimeError("the ranks cut their calls differently; do they have the same version?")
 
-    def _carry(self, device: Device, cutter: Cutter, count: int, pool: Pool) -> Steps[None]:
+    def _carry(self, device: Device, chunker: Chunker, count: int, pool: Pool) -> Steps[None]:
         """Each chunk is loaded, goes round the ring and is stored, while its neighbours do too."""
         loading: deque[tuple[Chunk, Event]] = deque()
         travelling: deque[Chunk] = deque()
@@ -251,7 +251,7 @@ class Job:
                 storing.popleft()
                 stored += 1
             elif started < min(count, stored + BUFFERS):
-                chunk = cutter.cut(started, pool.buffer(device, started))
+                chunk = chunker.cut(started, pool.buffer(device, started))
                 loading.append((chunk, self._copy(device, chunk.loads)))
                 started += 1
             else:
@@ -262,10 +262,10 @@ class Job:
         if self._staging.copies:
             yield from self._await(self._copy(device, self._staging.copies))
 
-    def _cutter(self) -> Cutter:
+    def _chunker(self) -> Chunker:
         is_root = self.source == self._context.rank
         size = self._context.size
-        return Cutter(self._staging, size=size, is_root=is_root, buffer_bytes=BUFFER_BYTES)
+        return Chunker(self._staging, size=size, is_root=is_root, buffer_bytes=BUFFER_BYTES)
 
     def _submit(
         self, input: list[Span], output: list[Span], blocks: Sequence[int], residual: Span

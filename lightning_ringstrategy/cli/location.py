@@ -1,4 +1,4 @@
-"""Which ranks this process stands for, and where they meet: just what a job would find."""
+"""Finds this process's ranks and the store's address, just as a job would."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,14 +22,14 @@ class RankLocation:
         return (self.rank if self.launcher in ("mpirun", "srun") else self.local_rank) == 0
 
 
-def places(ranks: int | None, hosts: int) -> list[RankLocation]:
-    """This process's own place, and then those of the processes that it has to start."""
+def locations(ranks: int | None, hosts: int) -> list[RankLocation]:
+    """This process's own location, and then those of the processes that it has to start."""
     environment, launch = choose_environment(hosts), launched()
-    place = partial(RankLocation, address=environment.main_address, port=environment.main_port)
+    location = partial(RankLocation, address=environment.main_address, port=environment.main_port)
     if (size := environment.world_size()) > 1 or (launch and launch.world_size == 1 and not ranks):
         rank, local = environment.global_rank(), environment.local_rank()
         launcher = launch.launcher if launch else "a scheduler"
-        return [place(rank=rank, world_size=size, local_rank=local, launcher=launcher)]
+        return [location(rank=rank, world_size=size, local_rank=local, launcher=launcher)]
     if ranks is None:
         raise ValueError(
             "nothing has given this process a rank.\n"
@@ -45,5 +45,5 @@ def places(ranks: int | None, hosts: int) -> list[RankLocation]:
         own, launcher = [number("LOCAL_RANK")], "hand"
         if own[0] >= ranks:
             raise ValueError(f"LOCAL_RANK={own[0]} must be below --ranks {ranks}.")
-    place = partial(place, world_size=hosts * ranks, launcher=launcher)
-    return [place(rank=host * ranks + local, local_rank=local) for local in own]
+    location = partial(location, world_size=hosts * ranks, launcher=launcher)
+    return [location(rank=host * ranks + local, local_rank=local) for local in own]

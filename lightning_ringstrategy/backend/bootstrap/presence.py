@@ -14,7 +14,7 @@ from lightning_ringstrategy.backend.bootstrap.launch_info import machine, starte
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 
 
-class RollCall:
+class Presence:
     """`index` is this process's in `members`. The ranks that it returns are global."""
 
     def __init__(
@@ -30,18 +30,18 @@ class RollCall:
             "started": [min(own), max(own)] if own else None,
         }
         self._described = False
-        self.called = False
+        self.checked = False
         # Another thread reads the frozen sets.
         self._silent = frozenset(range(len(members))) - {index}
         self._outsiders: frozenset[int] = frozenset()
         self._first_seen: dict[int, object] = {}
         self._from_afar: dict[int, float] = {}  # when another host first came without the secret
 
-    def answer(self, pulse: int) -> None:
-        self._store.put(f"alive/{self._index}", self._sign | {"pulse": pulse})
+    def answer(self, heartbeat: int) -> None:
+        self._store.put(f"alive/{self._index}", self._sign | {"heartbeat": heartbeat})
 
-    def call(self) -> None:
-        """A seat's first sign may be an earlier meeting's, so only a change in it counts."""
+    def check(self) -> None:
+        """A rank's first sign may be an earlier meeting's, so only a change in it counts."""
         if self._job and not self._described:
             self._store.put(f"job/{self._sign['process']}", self._job)
             self._described = True
@@ -58,7 +58,7 @@ class RollCall:
                 self._outsiders |= {index}
                 if foreign and self._machine.encode() not in foreign:
                     self._from_afar.setdefault(index, time.monotonic())
-        self.called = True
+        self.checked = True
 
     def silent(self) -> list[int]:
         return [self._members[index] for index in sorted(self._silent)]

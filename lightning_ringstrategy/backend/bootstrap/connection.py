@@ -1,4 +1,4 @@
-"""From a store and options to a connected communicator."""
+"""Sets up a group: the rendezvous, the network's survey, and then the core's communicator."""
 
 import os
 import secrets
@@ -32,7 +32,7 @@ _VERDICT_SECONDS = 3  # the longest that an inquiry takes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wiring:
+class Connection:
     communicator: _core.Communicator
     world: _core.World
     settings: Settings
@@ -51,11 +51,11 @@ def connect(
     store: Store,
     settings: Settings,
     *,
-    parent: Wiring | None,
+    parent: Connection | None,
     name: str,
     rank: int,
     members: Sequence[int],
-) -> Wiring:
+) -> Connection:
     """`members` are the group's global ranks, and `rank` is this one's index in them."""
     world = parent.world if parent else _core.World()
     world.check()
@@ -135,7 +135,7 @@ def connect(
     except BaseException:
         communicator.close()
         raise
-    return Wiring(
+    return Connection(
         communicator=communicator,
         world=world,
         settings=settings,
@@ -151,7 +151,7 @@ def connect(
 
 
 @contextmanager
-def verdict_first(parent: Wiring | None, members: Sequence[int]) -> Iterator[None]:
+def verdict_first(parent: Connection | None, members: Sequence[int]) -> Iterator[None]:
     """The store is lost when rank 0 ends, which may be only the effect of the world's fault."""
     try:
         yield
@@ -164,7 +164,11 @@ def verdict_first(parent: Wiring | None, members: Sequence[int]) -> Iterator[Non
 
 
 def _card(
-    settings: Settings, members: Sequence[int], rank: int, local_name: str, parent: Wiring | None
+    settings: Settings,
+    members: Sequence[int],
+    rank: int,
+    local_name: str,
+    parent: Connection | None,
 ) -> Card:
     def network(of: Settings) -> object:
         return of.interfaces, of.port_range, of.advertise

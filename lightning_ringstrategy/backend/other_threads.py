@@ -1,4 +1,4 @@
-"""Whether a rank that waits could still make a call, and so is in no deadlock."""
+"""Tells the deadlock detector whether another thread of this rank could still make a call."""
 
 import os
 import site
