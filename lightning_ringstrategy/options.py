@@ -110,6 +110,10 @@ _RULES: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
     "peer_timeout": (duration, timedelta(seconds=30)),
 }
 
+PREFIX = "LIGHTNING_RING_"
+# Every environment variable that this package reads.
+VARIABLES = tuple(PREFIX + name.upper() for name in (*_RULES, "job", "secret"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -175,10 +179,10 @@ def given(options: RingOptions) -> dict[str, Any]:
 
 def refuse_stray_variables(options: Iterable[str]) -> None:
     """Only those much like an option: Kubernetes sets others for a service of our name."""
-    read = [*_RULES, "secret", "job"]
+    read = [variable.removeprefix(PREFIX).lower() for variable in VARIABLES]
     for variable, value in os.environ.items():
-        name = variable.removeprefix("LIGHTNING_RING_")
-        if name == variable or not value or name in map(str.upper, read):
+        name = variable.removeprefix(PREFIX)
+        if name == variable or not value or variable in VARIABLES:
             continue
         for near in get_close_matches(name.lower(), {*read, *options}, n=1, cutoff=0.85):
             cure = f"Pass {near} to RingStrategy."

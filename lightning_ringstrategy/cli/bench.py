@@ -9,8 +9,8 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend.bootstrap.agreement import Card
 from lightning_ringstrategy.backend.bootstrap.interfaces import LOOPBACK
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.topology import counted
 from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.cli import units
@@ -33,7 +33,7 @@ class Measurement:
 
 def bench(
     group: RingGroup,
-    cards: Sequence[Card],
+    infos: Sequence[RankInfo],
     report: Report,
     *,
     sizes: Sequence[int],
@@ -43,7 +43,7 @@ def bench(
     groups: dict[str, dist.ProcessGroup] = {NAME: group}
     if compare:
         with report.step(compare) as step:
-            groups[compare] = _open_gloo(group, cards)
+            groups[compare] = _open_gloo(group, infos)
             step.summary = f"over {os.environ['GLOO_SOCKET_IFNAME']}"
     with report.step("bench") as step:
         by_size = [_time(groups, size, rounds) for size in sizes]
@@ -53,13 +53,13 @@ def bench(
     report.say("\n" + "\n".join(_table(by_size)))
 
 
-def _open_gloo(group: RingGroup, cards: Sequence[Card]) -> dist.ProcessGroup:
+def _open_gloo(group: RingGroup, infos: Sequence[RankInfo]) -> dist.ProcessGroup:
     # Left alone, Gloo takes the address of the host's name, which is often 127.0.1.1.
-    here = cards[group.rank()]["machine"]
+    here = infos[group.rank()].machine
     outward = [
         link.interfaces[0]
         for link in group.links
-        if cards[link.source]["machine"] == here != cards[link.target]["machine"]
+        if infos[link.source].machine == here != infos[link.target].machine
     ]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", outward[0] if outward else LOOPBACK)
     timeout = group.settings.timeout

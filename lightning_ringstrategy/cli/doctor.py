@@ -7,7 +7,8 @@ from textwrap import fill
 
 import torch.distributed as dist
 
-from lightning_ringstrategy.backend.bootstrap.agreement import Card, labels
+from lightning_ringstrategy.backend.bootstrap.agreement import labels
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.cli import collectives, links, units
 from lightning_ringstrategy.cli.collectives import sample, verify
@@ -22,14 +23,14 @@ _TRANSFER_SECONDS = 1.0  # on the slowest link
 _COUNTS = (7, 300_007)
 
 
-def examine(group: RingGroup, cards: Sequence[Card], report: Report) -> None:
+def examine(group: RingGroup, infos: Sequence[RankInfo], report: Report) -> None:
     with report.step("links") as step:
-        timings = links.measure(group.links, {card["rank"]: card["machine"] for card in cards})
+        timings = links.measure(group.links, {info.rank: info.machine for info in infos})
         slow = links.slow(timings)
         report.facts["links"] = [asdict(timing) | {"slow": timing in slow} for timing in timings]
         if slow:
-            report.warn(*_advice(slow, cards))
-        step.summary = _table(timings, slow, cards) if timings else "one rank has none"
+            report.warn(*_advice(slow, infos))
+        step.summary = _table(timings, slow, infos) if timings else "one rank has none"
     with report.step("transfer") as step:
         step.summary = _transfer(timings)
     with report.step("collectives") as step:
@@ -37,14 +38,14 @@ def examine(group: RingGroup, cards: Sequence[Card], report: Report) -> None:
         report.pool_warnings()
     # Last, as its failure ends the ring.
     with report.step("all-to-all") as step:
-        step.summary = _run_all_to_all(group, cards, report)
+        step.summary = _run_all_to_all(group, infos, report)
 
 
-def _table(timings: Sequence[Timing], slow: Mapping[Timing, str], cards: Sequence[Card]) -> str:
+def _table(timings: Sequence[Timing], slow: Mapping[Timing, str], infos: Sequence[RankInfo]) -> str:
     rows = [
         [
-            labels([cards[timing.source]]),
-            labels([cards[timing.target]]),
+            labels([infos[timing.source]]),
+            labels([infos[timing.target]]),
             f"{timing.transport} {'+'.join(timing.interfaces)}",
             units.interval(timing.latency),
             units.rate(timing.bandwidth),
@@ -56,21 +57,21 @@ def _table(timings: Sequence[Timing], slow: Mapping[Timing, str], cards: Sequenc
     return "\n".join(units.table([heading, *rows], labels=3))
 
 
-def _advice(slow: Mapping[Timing, str], cards: Sequence[Card]) -> tuple[str, list[int]]:
+def _advice(slow: Mapping[Timing, str], infos: Sequence[RankInfo]) -> tuple[str, list[int]]:
     lines = ["the ring is only as fast as its slowest link"]
     for link, reason in slow.items():
-        lines.append(f"  {labels([cards[link.source]])} to {labels([cards[link.target]])} {reason}")
+        lines.append(f"  {labels([infos[link.source]])} to {labels([infos[link.target]])} {reason}")
     # A host that is on every slow link is the likely cause.
-    ends = [{cards[link.source]["machine"], cards[link.target]["machine"]} for link in slow]
+    ends = [{infos[link.source].machine, infos[link.target].machine} for link in slow]
     common = set.intersection(*ends) or set.union(*ends)
     ranks = {rank for link in slow for rank in (link.source, link.target)}
-    suspects = [cards[rank] for rank in sorted(ranks) if cards[rank]["machine"] in common]
-    hosts = ", ".join(dict.fromkeys(card["host"] for card in suspects))
+    suspects = [infos[rank] for rank in sorted(ranks) if infos[rank].machine in common]
+    hosts = ", ".join(dict.fromkeys(info.host for info in suspects))
     lines.append(
         f"Check the cable, the switch port and the negotiated speed (`ethtool`) on {hosts}.\n"
         "If the speed is as it should be, `compression` sends fewer bytes."
     )
-    return "\n".join(lines), [card["rank"] for card in suspects]
+    return "\n".join(lines), [info.rank for info in suspects]
 
 
 def _transfer(timings: Sequence[Timing]) -> str:
@@ -102,15 +103,15 @@ def _run_ring_collectives(group: RingGroup) -> str:
     return fill(f"exact: {', '.join(names)}")
 
 
-def _run_all_to_all(group: RingGroup, cards: Sequence[Card], report: Report) -> str:
+def _run_all_to_all(group: RingGroup, infos: Sequence[RankInfo], report: Report) -> str:
     try:
         dist.barrier()  # so that no rank is still in the last step when this one fails
         for count in _COUNTS:
-            verify("all_to_all", collectives.all_to_all(dist.get_rank(), len(cards), count))
+            verify("all_to_all", collectives.all_to_all(dist.get_rank(), len(infos), count))
     except PeerLostError as error:
         # A missing route names both of its ends. Anything else would end a job too.
-        ends = {cards[rank]["machine"] for rank in error.ranks}
-        hops = [{cards[hop.source]["machine"], cards[hop.target]["machine"]} for hop in group.links]
+        ends = {infos[rank].machine for rank in error.ranks}
+        hops = [{infos[hop.source].machine, infos[hop.target].machine} for hop in group.links]
         if len(error.ranks) != 2 or len(ends) != 2 or ends in hops:
             raise
         report.warn(

@@ -8,22 +8,26 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import timedelta
 from difflib import get_close_matches
-from functools import partial
 from importlib.metadata import version
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.bootstrap import job_identity, secret
-from lightning_ringstrategy.backend.bootstrap.agreement import Card, expect_same, labels
+from lightning_ringstrategy.backend.bootstrap import secret
+from lightning_ringstrategy.backend.bootstrap.agreement import (
+    SAME_VERSION,
+    check_version,
+    expect_same,
+    labels,
+)
 from lightning_ringstrategy.backend.bootstrap.background_call import BackgroundCall
 from lightning_ringstrategy.backend.bootstrap.interfaces import Address, offered, own_addresses
-from lightning_ringstrategy.backend.bootstrap.launch_info import machine
+from lightning_ringstrategy.backend.bootstrap.rank_info import PACKAGE, RankInfo, own_version
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.store import open_store
 from lightning_ringstrategy.backend.bootstrap.tunnels import is_tunnel
@@ -31,22 +35,18 @@ from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.cli.location import RankLocation
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
-from lightning_ringstrategy.options import RingOptions, Settings, resolve
+from lightning_ringstrategy.options import PREFIX, VARIABLES, RingOptions, Settings, resolve
 
 T = TypeVar("T")
 
-_PREFIX = "LIGHTNING_RING_"
-_OPTIONS = [_PREFIX + field.name.upper() for field in fields(RingOptions)]
-_VARIABLES = [*_OPTIONS, job_identity.VARIABLE, secret.VARIABLE]
-_PACKAGE = "lightning-ringstrategy"
 # From less than any packet to more than any.
 _PROBE_BYTES = [2**power for power in range(9, 17)]
 
 
 def join(
     location: RankLocation, options: RingOptions, report: Report
-) -> tuple[RingGroup, list[Card]]:
-    """The default group, and a card that describes each rank."""
+) -> tuple[RingGroup, list[RankInfo]]:
+    """The default group, and a description of each rank."""
     with report.step("environment") as step:
         settings = resolve(options)
         step.summary = _environment(location, settings, report)
@@ -54,20 +54,22 @@ def join(
         store = open_store(
             location.address, location.port, location.rank, location.world_size, settings
         )
-        cards = _meet_at_store(store, location, settings)
-        step.summary = f"{labels(cards)} met at {location.address}, port {store.port}"
+        infos = _meet_at_store(store, location, settings)
+        step.summary = f"{labels(infos)} met at {location.address}, port {store.port}"
     with report.step("versions") as step:
-        one_release = partial(_expect_one_version, _PACKAGE)
-        cards = _meet(store, location, _describe_this_rank(), settings, one_release)
-        report.facts["ranks"] = cards
-        step.summary = _compare_versions(cards, report)
+        infos = _meet(store, location, settings, check_version, _describe_this_rank())
+        report.facts["ranks"] = [
+            {"rank": info.rank, "host": info.host, "machine": info.machine} | info.extra
+            for info in infos
+        ]
+        step.summary = _compare_versions(infos, report)
     with report.step("ring") as step:
         os.environ.update(MASTER_ADDR=location.address, MASTER_PORT=str(store.port))
         group = bounded("the ring's set-up", settings, lambda: _open_ring(store, location, options))
         step.summary = group.description.removeprefix("ring: ")
         if group.connection.tunnels:
-            step.summary += f"\n{_way_out_of_tunnel(group.connection.tunnels, cards)}"
-    return group, cards
+            step.summary += f"\n{_way_out_of_tunnel(group.connection.tunnels, infos)}"
+    return group, infos
 
 
 def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
@@ -84,11 +86,11 @@ def bounded(what: str, settings: Settings, function: Callable[[], T]) -> T:
 
 def _environment(location: RankLocation, settings: Settings, report: Report) -> str:
     host = socket.gethostname()
-    variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_PREFIX) and v}
-    for name in variables.keys() - _VARIABLES:
-        names = [known.removeprefix(_PREFIX) for known in _VARIABLES]
-        near = get_close_matches(name.removeprefix(_PREFIX).upper(), names, n=1)
-        hint = "".join(f" Did you mean {_PREFIX}{known}?" for known in near)
+    variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(PREFIX) and v}
+    for name in variables.keys() - set(VARIABLES):
+        names = [known.removeprefix(PREFIX) for known in VARIABLES]
+        near = get_close_matches(name.removeprefix(PREFIX).upper(), names, n=1)
+        hint = "".join(f" Did you mean {PREFIX}{known}?" for known in near)
         report.warn(f"{name} is set on {host}, but nothing reads it.{hint}")
     addresses = [f"{a.interface} {a.ip}" for a in offered(own_addresses(), None) if a.up]
     lines = [
@@ -98,7 +100,7 @@ def _environment(location: RankLocation, settings: Settings, report: Report) -> 
     if location.launcher != "--ranks" and location.address == "127.0.0.1":
         lines.append("MASTER_ADDR is unset or 127.0.0.1, so only this host's ranks can meet")
     lines.append(f"it has {secret.find_secret(trust_network=settings.trust_network).origin}")
-    for name in _VARIABLES:
+    for name in VARIABLES:
         if name in variables:
             is_secret = name == secret.VARIABLE
             lines.append(f"{name} is set" if is_secret else f"{name}={variables[name]}")
@@ -108,33 +110,34 @@ def _environment(location: RankLocation, settings: Settings, report: Report) -> 
 def _meet(
     store: dist.Store,
     location: RankLocation,
-    facts: Card,
     settings: Settings,
-    check: Callable[[list[Card]], None],
-) -> list[Card]:
-    """Every rank's facts. What `check` raises, all ranks raise before the store can close."""
-    card = {"rank": location.rank, "host": socket.gethostname(), **facts}
-    _, cards = meet(
+    check: Callable[[list[RankInfo]], None],
+    facts: dict[str, Any],
+) -> list[RankInfo]:
+    """What `check` raises, all ranks raise before the store can close."""
+    return meet(
         dist.PrefixStore("lightning-ring", store),
-        card,
+        _rank_info(location, facts),
         secret=secret.find_secret(trust_network=settings.trust_network),
-        rank=location.rank,
-        members=range(location.world_size),
         timeout=settings.timeout,
         check=check,
-        watch=lambda: None,
-    )
-    return [{key: other.get(key) for key in card} for other in cards]
+    )[1]
 
 
-def _meet_at_store(store: dist.TCPStore, location: RankLocation, settings: Settings) -> list[Card]:
+def _rank_info(location: RankLocation, facts: dict[str, Any]) -> RankInfo:
+    return RankInfo.here(location.rank, range(location.world_size), extra=facts)
+
+
+def _meet_at_store(
+    store: dist.TCPStore, location: RankLocation, settings: Settings
+) -> list[RankInfo]:
     if lost := _first_size_lost(store, location.rank, settings):
-        # Its short card tells the others. Their reply may well be too long to arrive.
+        # Its short claim tells the others. Their reply may well be too long to arrive.
         with suppress(RingError):
             briefly = replace(settings, timeout=timedelta(seconds=1))
-            _meet(store, location, {"lost": lost}, briefly, _expect_no_black_hole)
-        _expect_no_black_hole([{"rank": location.rank, "host": socket.gethostname(), "lost": lost}])
-    return _meet(store, location, {}, settings, _expect_no_black_hole)
+            _meet(store, location, briefly, _expect_no_black_hole, {"lost": lost})
+        _expect_no_black_hole([_rank_info(location, {"lost": lost})])
+    return _meet(store, location, settings, _expect_no_black_hole, {})
 
 
 def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int | None:
@@ -163,26 +166,25 @@ def _first_size_lost(store: dist.TCPStore, rank: int, settings: Settings) -> int
     return None
 
 
-def _expect_no_black_hole(cards: Sequence[Card]) -> None:
-    if victims := [card for card in cards if "lost" in card]:
-        lost = min(card["lost"] for card in victims)
+def _expect_no_black_hole(infos: Sequence[RankInfo]) -> None:
+    if victims := [info for info in infos if "lost" in info.extra]:
+        lost = min(info.extra["lost"] for info in victims)
         raise PeerLostError(
             f"between {labels(victims)} and rank 0's store, messages of {lost // 2} bytes pass and "
             f"those of {lost} vanish (an MTU black hole).\n"
             "Give the interfaces and switches on that path the same MTU, or lower it on the hosts, "
             "as with `ip link set eth0 mtu 1280`.",
-            [card["rank"] for card in victims],
+            [info.rank for info in victims],
         )
 
 
-def _describe_this_rank() -> Card:
+def _describe_this_rank() -> dict[str, Any]:
     return {
-        "machine": machine(),
         "open_links": {a.subnet: a.ip for a in _open_addresses()},
         "platform": f"{platform.system()} {platform.machine()}",
         "kernels": _core.KERNELS,
         "versions": {
-            _PACKAGE: f"{version(_PACKAGE)} (protocol {_core.PROTOCOL_VERSION})",
+            PACKAGE: own_version(),
             "torch": torch.__version__.partition("+")[0],  # builds for any device work together
             "lightning": version("lightning"),
             "Python": ".".join(platform.python_version_tuple()[:2]),
@@ -195,8 +197,8 @@ def _open_addresses() -> list[Address]:
     return [a for a in addresses if a.up and not a.link_local and not is_tunnel(a.interface)]
 
 
-def _way_out_of_tunnel(tunnels: Sequence[str], cards: Sequence[Card]) -> str:
-    hosts = list({card["machine"]: card["open_links"] for card in cards}.values())
+def _way_out_of_tunnel(tunnels: Sequence[str], infos: Sequence[RankInfo]) -> str:
+    hosts = list({info.machine: info.extra["open_links"] for info in infos}.values())
     # An address that two hosts have is on a bridge of each, such as Docker's.
     shared = [
         subnet
@@ -212,18 +214,15 @@ def _way_out_of_tunnel(tunnels: Sequence[str], cards: Sequence[Card]) -> str:
     return "\n".join(lines)
 
 
-def _expect_one_version(name: str, cards: Sequence[Card]) -> None:
-    found = [card["versions"][name] for card in cards]
-    expect_same(f"the version of {name}", cards, found, "Install the same on every host.")
-
-
-def _compare_versions(cards: Sequence[Card], report: Report) -> str:
-    for name in cards[0]["versions"]:
+def _compare_versions(infos: Sequence[RankInfo], report: Report) -> str:
+    versions = [info.extra["versions"] for info in infos]
+    for name in versions[0]:
         try:
-            _expect_one_version(name, cards)
+            found = [each[name] for each in versions]
+            expect_same(f"the version of {name}", infos, found, SAME_VERSION)
         except MismatchError as error:
             report.warn(str(error), error.ranks)
-    return ", ".join(f"{name} {number}" for name, number in cards[0]["versions"].items())
+    return ", ".join(f"{name} {number}" for name, number in versions[0].items())
 
 
 def _open_ring(store: dist.Store, location: RankLocation, options: RingOptions) -> RingGroup:

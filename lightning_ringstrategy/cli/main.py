@@ -99,10 +99,10 @@ def _leave(error: Exception) -> None:
 
 
 def _run_steps(location: RankLocation, arguments: Namespace, report: Report) -> None:
-    group, cards = join(location, arguments.options, report)
+    group, infos = join(location, arguments.options, report)
     if arguments.command == "doctor":
-        examine(group, cards, report)
+        examine(group, infos, report)
     else:
         sizes, rounds, compare = arguments.sizes, arguments.rounds, arguments.compare
-        bench(group, cards, report, sizes=sizes, rounds=rounds, compare=compare)
+        bench(group, infos, report, sizes=sizes, rounds=rounds, compare=compare)
     dist.destroy_process_group()

@@ -10,7 +10,7 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.backend.bootstrap.interfaces import LOOPBACK
-from lightning_ringstrategy.backend.bootstrap.launch_info import machine
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.secret import find_secret
 from lightning_ringstrategy.backend.bootstrap.store import open_store
@@ -155,17 +155,13 @@ def _meet_for_other_backend(
     store: dist.Store, rank: int, size: int, settings: Settings
 ) -> dist.Store:
     """Keeps two jobs apart, and a job on one machine to loopback. Returns the backend's store."""
-    _, cards = meet(
+    _, infos = meet(
         dist.PrefixStore("ring meeting", store),
-        {"machine": machine()},
+        RankInfo.here(rank, range(size)),
         secret=find_secret(trust_network=settings.trust_network),
-        rank=rank,
-        members=range(size),
         timeout=settings.timeout,
-        check=lambda cards: None,
-        watch=lambda: None,
     )
-    if len({card["machine"] for card in cards}) == 1:
+    if len({info.machine for info in infos}) == 1:
         for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(variable, LOOPBACK)
-    return dist.PrefixStore(cards[0]["mark"], store)
+    return dist.PrefixStore(infos[0].nonce, store)

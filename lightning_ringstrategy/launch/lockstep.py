@@ -14,6 +14,7 @@ from torch.distributed import DistError, PrefixStore, Store, is_initialized
 
 from lightning_ringstrategy.backend.bootstrap.agreement import labels
 from lightning_ringstrategy.backend.bootstrap.background_call import BackgroundCall
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.secret import find_secret
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
@@ -40,26 +41,18 @@ class Lockstep:
         store = PrefixStore("ring sweep", _stores[address, port])
         self._rank, self._size, self._seconds = rank, size, timeout.total_seconds()
         while True:
-            token, cards = meet(
-                store,
-                {"job": job},
-                secret=secret,
-                rank=rank,
-                members=range(size),
-                timeout=timeout,
-                check=lambda cards: None,
-                watch=lambda: None,
-            )
-            if ahead := [card["seat"] for card in cards if card["job"] > job]:
+            own = RankInfo.here(rank, range(size), extra={"job": job})
+            token, infos = meet(store, own, secret=secret, timeout=timeout)
+            if ahead := [info for info in infos if info.extra["job"] > job]:
                 raise PeerLostError(
                     f"{labels(ahead)} left job {job} of the sweep before its Trainer started.\n"
                     "Look at the output there.",
-                    [seat["rank"] for seat in ahead],
+                    [info.rank for info in ahead],
                 )
-            if all(card["job"] == job for card in cards):
+            if all(info.extra["job"] == job for info in infos):
                 break
         self._store = SignedStore.of_meeting(store, token)
-        self._seats = [card["seat"] for card in cards]
+        self._infos = infos
 
     def expect_no_failure(self) -> None:
         """Until the ranks have met, nothing else would notice that one will never come."""
@@ -107,4 +100,4 @@ class Lockstep:
         if not (failures := self._store.entries("failures")):
             return None
         rank, text = failures[0]
-        return PeerLostError(f"{labels([self._seats[rank]])} failed: {text}", [rank])
+        return PeerLostError(f"{labels([self._infos[rank]])} failed: {text}", [rank])

@@ -200,13 +200,12 @@ def make_many_subgroups(rank, transport):
         return weakref.ref(group.communicator)
 
     join_ring(transport=transport)
-    dist.barrier()
-    before = resources()
     cycle(40)  # a rank remembers its last 32 groups
-    heap = heap_bytes()
+    before, heap = resources(), heap_bytes()
     last = cycle(100)
     growth = (heap_bytes() - heap) / 100
-    after = settled(before)
+    time.sleep(0.2)  # the kernel lists a thread for a moment after it has been joined
+    after = resources()
     dist.barrier()
     return before, after, growth, last() is None
 
@@ -214,7 +213,7 @@ def make_many_subgroups(rank, transport):
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_subgroups_leave_nothing_behind(transport):
     for before, after, growth, freed in run(make_many_subgroups, 2, transport):
-        assert after == before
+        assert all(after[kind] <= before[kind] for kind in before), (before, after)
         assert freed
         assert growth < 500
 

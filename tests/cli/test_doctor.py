@@ -11,6 +11,7 @@ import torch.distributed as dist
 from commands import command, together, unlaunched
 from harness.ranks import free_port, join_ring, outcomes, run
 
+from lightning_ringstrategy.backend.bootstrap import rank_info
 from lightning_ringstrategy.cli import collectives, doctor, joining
 from lightning_ringstrategy.errors import CorruptionError
 
@@ -54,6 +55,7 @@ def test_one_rank_is_a_ring():
 def with_versions(rank, versions, variables):
     real = joining.version
     joining.version = lambda name: (versions if rank == 2 else {}).get(name) or real(name)
+    rank_info.RELEASE = joining.version(rank_info.PACKAGE)
     return command(rank, "doctor --json", variables)
 
 

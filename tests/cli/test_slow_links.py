@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.cli import units
 from lightning_ringstrategy.cli.doctor import _advice
 from lightning_ringstrategy.cli.links import Timing, batches, slow
@@ -47,8 +48,8 @@ def test_a_link_between_hosts_is_slow_beside_the_others_or_beside_a_gigabit(
     ("mbits", "suspects"), [((940, 94, 94, 940), [2]), ((94, 940, 94, 940), [0, 1, 2, 3])]
 )
 def test_the_host_on_every_slow_link_is_the_suspect(mbits, suspects):
-    cards = [{"rank": rank, "host": f"node{rank}", "machine": rank} for rank in range(4)]
-    text, ranks = _advice(slow(ring(*mbits)), cards)
+    infos = [RankInfo(rank=rank, host=f"node{rank}", machine=str(rank)) for rank in range(4)]
+    text, ranks = _advice(slow(ring(*mbits)), infos)
     assert ranks == suspects
     assert f"on {', '.join(f'node{rank}' for rank in suspects)}." in text
 

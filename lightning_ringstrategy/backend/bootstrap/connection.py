@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +12,8 @@ from torch.distributed import Store
 
 from lightning_ringstrategy import _core
 from lightning_ringstrategy.backend.bootstrap import topology
-from lightning_ringstrategy.backend.bootstrap.agreement import Card, check_cards
-from lightning_ringstrategy.backend.bootstrap.launch_info import machine
+from lightning_ringstrategy.backend.bootstrap.agreement import check_options
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source, find_secret
 from lightning_ringstrategy.backend.bootstrap.store import close_to_other_hosts, dialled_address
@@ -61,46 +60,54 @@ def connect(
     world.check()
     watch = partial(world.expect_alive, members)
     local_name = parent.local_name if parent else f"ring-{secrets.token_hex(12)}"
-    card = _card(settings, members, rank, local_name, parent)
-    token, cards = secrets.token_bytes(16), [card]
+    own = RankInfo.here(
+        rank,
+        members,
+        transport=settings.transport,
+        topology=settings.topology,
+        local_name=local_name,
+        dialled=dialled_address(store),
+        inherits_network=bool(
+            parent and parent.crosses_network and _network(parent.settings) == _network(settings)
+        ),
+    )
+    token, infos = secrets.token_bytes(16), [own]
     secret = parent.secret if parent else None
     listeners = []
-    card["dialled"] = dialled_address(store)
     if len(members) > 1:
         secret = secret or find_secret(trust_network=settings.trust_network)
         if not parent:
             listeners.append(_core.Listener.local(local_name))
-        token, cards = meet(
+        token, infos = meet(
             store,
-            card,
+            own,
             secret=secret,
-            rank=rank,
-            members=members,
             timeout=settings.timeout,
-            check=check_cards,
+            check=check_options,
             watch=watch,
+            clean_up=parent is not None and len(members) == len(parent.order),
         )
 
-    one_machine = len({other["machine"] for other in cards}) == 1
+    one_machine = len({other.machine for other in infos}) == 1
     if one_machine and not parent and rank == 0 and not settings.advertise:
-        close_to_other_hosts(store, [other["dialled"] for other in cards])
+        close_to_other_hosts(store, [other.dialled for other in infos])
     if secret and not one_machine:
         secret.note_shared()
 
-    crosses_network = topology.crosses_network(cards)
+    crosses_network = topology.crosses_network(infos)
     tunnels: tuple[str, ...] = ()
-    order = list(range(len(cards)))
-    paths: list[list[Path]] = [[] for _ in cards]
-    if crosses_network and parent and all(other["inherits_network"] for other in cards):
+    order = list(range(len(infos)))
+    paths: list[list[Path]] = [[] for _ in infos]
+    if crosses_network and parent and all(other.inherits_network for other in infos):
         order.sort(key=lambda index: parent.order.index(members[index]))
         paths = [parent.paths[member] for member in members]
     elif crosses_network:
-        network = survey(store, cards, rank=rank, settings=settings, token=token, watch=watch)
+        network = survey(store, infos, rank=rank, settings=settings, token=token, watch=watch)
         listeners += [_core.Listener.adopt(each.detach()) for each in network.listeners]
         order, paths, tunnels = network.order, network.paths, network.tunnels
 
-    layout = Layout(cards, order)
-    routes = [_route(card, other, ways) for other, ways in zip(cards, paths, strict=True)]
+    layout = Layout(infos, order)
+    routes = [_route(own, other, ways) for other, ways in zip(infos, paths, strict=True)]
     peer_timeout = settings.peer_timeout.total_seconds()
     if secret and not parent:
         # A handshake shows the token, so a network needs a proof that cannot be played back.
@@ -163,48 +170,27 @@ def verdict_first(parent: Connection | None, members: Sequence[int]) -> Iterator
         raise
 
 
-def _card(
-    settings: Settings,
-    members: Sequence[int],
-    rank: int,
-    local_name: str,
-    parent: Connection | None,
-) -> Card:
-    def network(of: Settings) -> object:
-        return of.interfaces, of.port_range, of.advertise
-
-    return {
-        "protocol": _core.PROTOCOL_VERSION,
-        "size": len(members),
-        "transport": settings.transport,
-        "topology": settings.topology,
-        "rank": members[rank],
-        "host": socket.gethostname(),
-        "machine": machine(),
-        "local_name": local_name,
-        "inherits_network": bool(
-            parent and parent.crosses_network and network(parent.settings) == network(settings)
-        ),
-    }
+def _network(settings: Settings) -> object:
+    return settings.interfaces, settings.port_range, settings.advertise
 
 
-def _route(card: Card, other: Card, paths: Sequence[Path]) -> _core.Route:
-    if transport_between(card, other) == "tcp":
+def _route(own: RankInfo, other: RankInfo, paths: Sequence[Path]) -> _core.Route:
+    if transport_between(own, other) == "tcp":
         transport, ways = _core.Transport.TCP, [_core.Path(**asdict(path)) for path in paths]
     else:
-        transport, ways = _core.Transport.SHM, [_core.Path(address=other["local_name"])]
-    return _core.Route(rank=other["rank"], host=other["host"], transport=transport, paths=ways)
+        transport, ways = _core.Transport.SHM, [_core.Path(address=other.local_name)]
+    return _core.Route(rank=other.rank, host=other.host, transport=transport, paths=ways)
 
 
 def _prove_links(
     communicator: _core.Communicator, layout: Layout, rank: int, paths: Sequence[Sequence[Path]]
 ) -> tuple[Link, ...]:
     """The group's first call, in which each rank tells the others which interfaces it sends by."""
-    cards, hops = layout.cards, layout.hops()
+    infos, hops = layout.infos, layout.hops()
     if not hops:
         return ()
-    own = [paths[target] for source, target in hops if source == rank]
-    text = " ".join(",".join(dict.fromkeys(path.interface for path in ways)) for ways in own)
+    outward = [paths[target] for source, target in hops if source == rank]
+    text = " ".join(",".join(dict.fromkeys(path.interface for path in ways)) for ways in outward)
     size = _INTERFACES_BYTES * len(layout.lanes)
     joined = communicator.gather_bytes(
         os.fsencode(text)[:size].ljust(size), _core.PURPOSES["set_up"]
@@ -214,7 +200,7 @@ def _prove_links(
     ]
     links = []
     for source, target in hops:
-        transport = transport_between(cards[source], cards[target])
+        transport = transport_between(infos[source], infos[target])
         names = next(told[source], "").split(",")
         links.append(Link(source, target, transport, tuple(names) if transport == "tcp" else ()))
     return tuple(links)

@@ -1,16 +1,16 @@
-"""Ranks meet through the c10d store, and each leaves with every rank's card.
+"""The rendezvous: ranks meet through the c10d store, and each gets every rank's RankInfo.
 
 Anyone may read or write the store, so every value is signed with the job's secret. Keys also
 outlive a process group. Rank 0 therefore names each meeting afresh, and a rank believes only a
-roster that holds the random mark on its own card. A process counts as present only while it is
-seen to advance a counter.
+roster that holds its own nonce. A process counts as present only while it is seen to advance a
+counter.
 
     meeting                    rank 0's notice: the meeting's name, and which job it is for
-    arrivals                   the marks of those who wait
-    <meeting>/card/<mark>      a claim to a seat
+    arrivals                   the nonces of those who wait
+    <meeting>/claim/<nonce>    a process's RankInfo, which claims a rank
     <meeting>/roster           the claims that rank 0 has taken
-    <meeting>/read/<mark>      that process has the roster
-    alive/<index>              a sign of life, for naming the absent
+    <meeting>/read/<nonce>     that process has the roster
+    alive/<index>              a heartbeat, for naming the absent
 """
 
 import math
@@ -18,18 +18,18 @@ import secrets
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from torch.distributed import DistError, Store, is_initialized
 
-from lightning_ringstrategy.backend.bootstrap import other_jobs, roster
+from lightning_ringstrategy.backend.bootstrap import other_jobs
 from lightning_ringstrategy.backend.bootstrap.admission import Admission
-from lightning_ringstrategy.backend.bootstrap.agreement import Card as Card
-from lightning_ringstrategy.backend.bootstrap.agreement import labels, numbered
+from lightning_ringstrategy.backend.bootstrap.agreement import check_version, labels, numbered
 from lightning_ringstrategy.backend.bootstrap.background_call import (
     BackgroundCall,
     WaitingWarning,
@@ -37,6 +37,8 @@ from lightning_ringstrategy.backend.bootstrap.background_call import (
 )
 from lightning_ringstrategy.backend.bootstrap.job_identity import identify, is_same_job
 from lightning_ringstrategy.backend.bootstrap.presence import Presence
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
+from lightning_ringstrategy.backend.bootstrap.roster import Roster, lateness
 from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 from lightning_ringstrategy.backend.bootstrap.store import (
@@ -53,7 +55,7 @@ _READ_SECONDS = 5.0
 _STORE_SECONDS = 2.0
 # How long a rank bears with another job's notice, and with its own job's full roster.
 _OTHER_JOB_SECONDS, _SURPLUS_SECONDS = 2.0, 10.0
-# How long rank 0 keeps a seat for which only a host without its secret file has come.
+# How long rank 0 keeps a rank open for which only a host without its secret file has come.
 _NO_SECRET_SECONDS = 30.0
 
 # The notice again, where every prefix of the store finds it. Only the process that serves the store
@@ -63,22 +65,21 @@ _OWNER = "ring/owner"
 
 def meet(
     store: Store,
-    card: Card,
+    own: RankInfo,
     *,
     secret: Secret,
-    rank: int,
-    members: Sequence[int],
     timeout: timedelta,
-    check: Callable[[list[Card]], None],
-    watch: Callable[[], None],
-) -> tuple[bytes, list[Card]]:
-    """Returns the group's secret token and the cards by rank. `members` are the global ranks.
+    check: Callable[[list[RankInfo]], None] = check_version,
+    watch: Callable[[], None] = lambda: None,
+    clean_up: bool = False,
+) -> tuple[bytes, list[RankInfo]]:
+    """Returns the group's secret token, and its ranks' descriptions in order.
 
-    `check` raises if the cards do not make a group, and `watch` if there is no point in waiting.
+    `check` raises if those do not make a group, and `watch` if there is no point in waiting.
+    `clean_up` deletes the keys afterwards, which would have told a latecomer why it is left out.
     """
     seconds = timeout.total_seconds()
-    card = {**card, "mark": secrets.token_hex(16), "seat": roster.seat(rank, members)}
-    participant = _Participant(store, secret, card, members, seconds)
+    participant = _Participant(store, secret, replace(own, nonce=secrets.token_hex(16)), seconds)
 
     def watch_and_warn() -> None:
         watch()
@@ -87,14 +88,15 @@ def meet(
     # The store's calls ignore Ctrl-C, and never return if its host freezes or drops off.
     with BackgroundCall(participant.run) as call:
         if not call.ends_by(seconds + _STORE_SECONDS, watch_and_warn):
-            raise silent_store(labels([card["seat"]]))
-        cards = call.result()
-    if rank == 0:
-        with BackgroundCall(partial(participant.await_readers, cards)) as lingering:
+            raise silent_store(labels([own]))
+        roster = call.result()
+    if own.index == 0:
+        with BackgroundCall(partial(participant.await_readers, roster, clean_up)) as lingering:
             lingering.ends_by(_READ_SECONDS)
-    roster.check_roster(cards)
-    check(cards)
-    return secret.derive(f"token {cards[0]['mark']}")[:16], cards
+    if error := roster.error():
+        raise error
+    check(roster.infos)
+    return secret.derive(f"token {roster.infos[0].nonce}")[:16], roster.infos
 
 
 def silent_store(who: str) -> PeerLostError:
@@ -109,28 +111,26 @@ def silent_store(who: str) -> PeerLostError:
 class _Participant:
     """One process's part in a meeting."""
 
-    def __init__(
-        self, store: Store, secret: Secret, card: Card, members: Sequence[int], seconds: float
-    ) -> None:
+    def __init__(self, store: Store, secret: Secret, own: RankInfo, seconds: float) -> None:
         self._plain_store, self._store = store, SignedStore(store, secret.key)
         self._root = SignedStore(root(store), secret.key)
-        self._secret, self._card, self._members, self._seconds = secret, card, members, seconds
-        self._index: int = card["seat"]["index"]
-        self._who = labels([card["seat"]])
+        self._secret, self._own, self._seconds = secret, own, seconds
+        self._members = own.members
+        self._who = labels([own])
         # A fresh secret, or a default group that has met, already proves the job.
         proven = is_initialized() or secret.source is Source.LAUNCHER
-        self._job = None if proven else identify(secret, members[self._index])
-        self._presence = Presence(self._store, self._index, members, self._job)
+        self._job = None if proven else identify(secret, own.rank)
+        self._presence = Presence(self._store, own.index, own.members, self._job)
         self._start = time.monotonic()
         self._check_seconds = min(0.5, seconds / 8)
         self._round_trip = math.inf
         self._meetings: dict[str, bool] = {}  # the others' that it has seen, and if they are open
-        self._own_meeting = secrets.token_hex(8) if self._index == 0 else None
+        self._own_meeting = secrets.token_hex(8) if own.index == 0 else None
         self._advice = ""
         self._warned: set[str] = set()
         self._obstacle: tuple[str, float, object] | None = None  # its text, first time and record
 
-    def run(self, abandoned: threading.Event) -> list[Card]:
+    def run(self, abandoned: threading.Event) -> Roster:
         try:
             return self._host(abandoned) if self._own_meeting else self._attend(abandoned)
         except DistError as error:
@@ -149,86 +149,93 @@ class _Participant:
             )
             warnings.warn(message.rstrip(), WaitingWarning, stacklevel=1)
 
-    def await_readers(self, cards: list[Card], abandoned: threading.Event) -> None:
+    def await_readers(self, roster: Roster, clean_up: bool, abandoned: threading.Event) -> None:
         """The store may die with rank 0, which therefore stays until the others have the roster."""
         meeting, start = self._own_meeting, time.monotonic()
         if any(self._meetings.values()):  # a rival rank 0's roster may be the one that they read
             abandoned.wait(self._check_seconds)
             return
-        unread = [card["mark"] for card in cards if card["mark"] != self._card["mark"]]
+        unread = others = [info.nonce for info in roster.infos if info.nonce != self._own.nonce]
         with suppress(DistError):
-            while unread := [m for m in unread if not self._store.get(f"{meeting}/read/{m}")]:
+            while unread := [n for n in unread if not self._store.get(f"{meeting}/read/{n}")]:
                 if abandoned.wait(_pause(time.monotonic() - start)):
                     return
-                self._store.put(f"{meeting}/roster", cards)  # in case it has been overwritten
+                self._store.put(f"{meeting}/roster", roster.encode())  # it may be overwritten
+        if clean_up and not unread:
+            keys = [f"{meeting}/{kind}/{nonce}" for kind in ("claim", "read") for nonce in others]
+            keys += [f"alive/{index}" for index in range(self._own.size)]
+            for key in "meeting", "arrivals", f"{meeting}/roster", *keys:
+                if not abandoned.is_set():
+                    self._plain_store.delete_key(key)
 
-    def _host(self, abandoned: threading.Event) -> list[Card]:
+    def _host(self, abandoned: threading.Event) -> Roster:
         """Where two processes claim rank 0, each holds a meeting and comes to the other's."""
         meeting = self._own_meeting
-        admission = Admission(self._store, f"{meeting}/card", self._card)
+        admission = Admission(self._store, f"{meeting}/claim", self._own)
         owns_store = not is_initialized() and is_served_here(self._plain_store)
         for heartbeat, was_checked in self._polls(abandoned):
-            if cards := self._claim(heartbeat, was_checked):
-                return cards
+            if roster := self._claim(heartbeat, was_checked):
+                return roster
             notice = {"name": meeting, "job": self._job, "heartbeat": heartbeat}
             self._store.put("meeting", notice)
             if owns_store:
                 self._root.put(_OWNER, notice)
-            if cards := admission.admit():
+            if infos := admission.admit():
+                roster = Roster(infos)
                 break
             if was_checked and (lacking := self._lacking_the_secret()):
-                cards = admission.close(
-                    no_secret=[lacking, other_jobs.unshared(lacking, self._secret)]
-                )
+                text = other_jobs.unshared(lacking, self._secret)
+                roster = Roster(admission.close(), no_secret=(text, lacking))
                 break
         else:
-            absent = [self._members[index] for index in admission.empty_seats()]
-            lateness = {"ranks": absent, "seconds": self._seconds, "advice": self._explanation()}
-            cards = admission.close(absent=lateness if absent else None)
+            ranks = [self._members[index] for index in admission.unclaimed()]
+            absent = (self._seconds, ranks, self._explanation()) if ranks else None
+            roster = Roster(admission.close(), absent)
         self._store.clear("arrivals")
-        self._store.put(f"{meeting}/roster", cards)
-        return cards
+        self._store.put(f"{meeting}/roster", roster.encode())
+        return roster
 
-    def _attend(self, abandoned: threading.Event) -> list[Card]:
-        self._store.append("arrivals", self._card["mark"])
+    def _attend(self, abandoned: threading.Event) -> Roster:
+        self._store.append("arrivals", self._own.nonce)
         for heartbeat, was_checked in self._polls(abandoned):
-            if cards := self._claim(heartbeat, was_checked):
-                return cards
+            if roster := self._claim(heartbeat, was_checked):
+                return roster
             if was_checked and self._job and not any(self._meetings.values()):
                 self._expect_own_job()
         absent = self._absent() or self._members[:1]
-        raise roster.lateness(self._seconds, absent, self._explanation())
+        raise lateness(self._seconds, absent, self._explanation())
 
-    def _claim(self, heartbeat: int, was_checked: bool) -> list[Card] | None:
-        """Claims this seat at the job's open meetings. Returns a roster that has the claim."""
-        store, mark = self._store, self._card["mark"]
+    def _claim(self, heartbeat: int, was_checked: bool) -> Roster | None:
+        """Claims this rank at the job's open meetings. Returns a roster that has the claim."""
+        store, nonce = self._store, self._own.nonce
         asked = time.monotonic()
         notice = store.get("meeting")
         self._round_trip = min(self._round_trip, time.monotonic() - asked)
         # Rosters first: the notice may be of the meeting after the one that took this claim.
         for meeting in self._open_meetings():
-            if cards := store.get(f"{meeting}/roster"):
-                if any(other["mark"] == mark for other in cards):
-                    store.put(f"{meeting}/read/{mark}", True)
-                    return list(cards)
+            if posted := store.get(f"{meeting}/roster"):
+                roster = Roster.decode(posted)
+                if any(other.nonce == nonce for other in roster.infos):
+                    store.put(f"{meeting}/read/{nonce}", True)
+                    return roster
                 self._meetings[meeting] = False
                 if not self._own_meeting:
-                    self._advice = roster.left_out(self._card["seat"], cards)
+                    self._advice = roster.advice_to(self._own)
         known = (*self._meetings, self._own_meeting)
         if is_new := bool(notice) and notice["name"] not in known and self._is_own_job(notice):
             self._meetings[notice["name"]], self._advice = True, ""
-        card = {**self._card, "round_trip": round(self._round_trip, 3)}
+        claim = replace(self._own, round_trip=round(self._round_trip, 3)).encode()
         for meeting in self._open_meetings():
-            store.put(f"{meeting}/card/{mark}", [card, heartbeat])
+            store.put(f"{meeting}/claim/{nonce}", [claim, heartbeat])
         if is_new or (was_checked and self._open_meetings() and not self._is_listed()):
-            store.append("arrivals", mark)
+            store.append("arrivals", nonce)
         return None
 
     def _open_meetings(self) -> list[str]:
         return [name for name, is_open in self._meetings.items() if is_open]
 
     def _is_listed(self) -> bool:
-        return self._card["mark"] in self._store.entries("arrivals")
+        return self._own.nonce in self._store.entries("arrivals")
 
     def _is_own_job(self, notice: dict[str, Any]) -> bool:
         return not self._job or not notice["job"] or is_same_job(self._job, notice["job"])
@@ -253,11 +260,11 @@ class _Participant:
                 raise InterruptedError
 
     def _expect_own_job(self) -> None:
-        """Raises once it is sure that a running job has the store, and no seat for this process."""
+        """Raises once it is sure that a running job has the store, and no rank for this process."""
         notice, foreign = self._root.inspect(_OWNER)
         if not (is_owner := bool(notice or foreign)):
             notice, foreign = self._store.inspect("meeting")
-        rank, (host, where) = self._members[self._index], endpoint(self._plain_store)
+        rank, (host, where) = self._own.rank, endpoint(self._plain_store)
         patience = _OTHER_JOB_SECONDS
         if foreign:
             error = other_jobs.other_secret(self._who, rank, self._secret, host, where)
@@ -303,7 +310,7 @@ class _Participant:
     def _store_lost(self, error: DistError) -> RingError:
         waited, absent = time.monotonic() - self._start, self._absent()
         if self._held_in_torch() and waited > 3 * self._check_seconds and any(absent):
-            return roster.lateness(round(waited, 1), absent, "Then rank 0 closed its store.")
+            return lateness(round(waited, 1), absent, "Then rank 0 closed its store.")
         advice = self._obstacle[0] if self._obstacle else self._advice
         return PeerLostError(
             f"{self._who} lost the store during set-up: {str(error).splitlines()[0]}\n"

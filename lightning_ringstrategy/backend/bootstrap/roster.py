@@ -1,10 +1,11 @@
-"""Whether the processes that came to a meeting make a group: one for each seat, and no more."""
+"""The result of a rendezvous, and the check that it has one process for each rank."""
 
-import os
-import socket
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from lightning_ringstrategy.backend.bootstrap.agreement import Card, expect_same, numbered
+from lightning_ringstrategy.backend.bootstrap.agreement import expect_same, numbered
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.errors import MismatchError, RingTimeoutError
 
 _FIND_THE_ABSENT = (
@@ -13,60 +14,71 @@ _FIND_THE_ABSENT = (
 )
 
 
-def seat(rank: int, members: Sequence[int]) -> Card:
-    """What a process claims. `rank` is its index in `members`."""
-    whole = list(members) == list(range(len(members)))
-    return {
-        "index": rank,
-        "size": len(members),
-        "members": None if whole else list(members),
-        "rank": members[rank],
-        "host": socket.gethostname(),
-        "process": os.getpid(),
-    }
+@dataclass(frozen=True)
+class Roster:
+    """The claims that rank 0 has taken, by index, and why it gave up on the others."""
+
+    infos: list[RankInfo]
+    absent: tuple[float, list[int], str] | None = None  # the arguments of `lateness`
+    no_secret: tuple[str, list[int]] | None = None  # and those of a MismatchError
+
+    def encode(self) -> dict[str, Any]:
+        return vars(self) | {"infos": [info.encode() for info in self.infos]}
+
+    @classmethod
+    def decode(cls, values: dict[str, Any]) -> "Roster":
+        infos = [RankInfo.decode(info) for info in values["infos"]]
+        return cls(infos, values["absent"], values["no_secret"])
+
+    def error(self) -> MismatchError | RingTimeoutError | None:
+        """It reads only the roster, so every rank finds the same."""
+        if error := conflict(self.infos):
+            return error
+        if self.absent:
+            return lateness(*self.absent)
+        return MismatchError(*self.no_secret) if self.no_secret else None
+
+    def advice_to(self, outsider: RankInfo) -> str:
+        """For a process that is not in it. Only the user knows if the roster's job still runs."""
+        if self.error() or _process(outsider) in map(_process, self.infos):
+            return ""
+        holders, rank = by_index(self.infos).get(outsider.index), outsider.rank
+        holder = f"{_process(holders[0])} as rank {rank}" if holders else f"no rank {rank}"
+        return (
+            f"A job of {len(self.infos)} ranks has already met at this store, with {holder}. If it "
+            "is still running, this process is one too many, or of another job that needs its own "
+            "MASTER_PORT."
+        )
 
 
-def by_seat(cards: Iterable[Card]) -> dict[int, list[Card]]:
-    claimants: dict[int, list[Card]] = {}
-    for card in cards:
-        claimants.setdefault(card["seat"]["index"], []).append(card)
+def by_index(infos: Iterable[RankInfo]) -> dict[int, list[RankInfo]]:
+    claimants: dict[int, list[RankInfo]] = {}
+    for info in infos:
+        claimants.setdefault(info.index, []).append(info)
     return dict(sorted(claimants.items()))
 
 
-def conflict(cards: Sequence[Card]) -> MismatchError | None:
-    seats = [card["seat"] for card in cards]
+def conflict(infos: Sequence[RankInfo]) -> MismatchError | None:
     try:
-        if any(each["members"] for each in seats):
-            members = [str(each["members"] or list(range(each["size"]))) for each in seats]
+        if any(info.subset for info in infos):
             cure = "Every rank must call new_group alike, also for groups that it is not in."
-            expect_same("the group's members", seats, members, cure)
+            expect_same("the group's members", infos, [str([*i.members]) for i in infos], cure)
         cure = "Give every rank the same WORLD_SIZE, or the same `devices` and `num_nodes`."
-        expect_same("world size", seats, [str(each["size"]) for each in seats], cure)
+        expect_same("world size", infos, [str(info.size) for info in infos], cure)
     except MismatchError as error:
         return error
-    contested = [[c["seat"] for c in side] for side in by_seat(cards).values() if len(side) > 1]
+    contested = [side for side in by_index(infos).values() if len(side) > 1]
     if not contested:
         return None
     lines = [
-        f"{len(side)} processes claim rank {side[0]['rank']}: {', '.join(map(_process, side))}"
+        f"{len(side)} processes claim rank {side[0].rank}: {', '.join(map(_process, side))}"
         for side in contested
     ]
     lines.append(
         "Give each process its own RANK, or each host its own NODE_RANK, and each job its own "
         "MASTER_PORT."
     )
-    return MismatchError("\n".join(lines), [side[0]["rank"] for side in contested])
-
-
-def check_roster(cards: Sequence[Card]) -> None:
-    """It reads only the roster, so every rank raises the same."""
-    if error := conflict(cards):
-        raise error
-    if absent := cards[0].get("absent"):
-        raise lateness(absent["seconds"], absent["ranks"], absent["advice"])
-    if unshared := cards[0].get("no_secret"):
-        ranks, text = unshared
-        raise MismatchError(text, ranks)
+    return MismatchError("\n".join(lines), [side[0].rank for side in contested])
 
 
 def lateness(seconds: float, ranks: Sequence[int], advice: str = "") -> RingTimeoutError:
@@ -74,19 +86,5 @@ def lateness(seconds: float, ranks: Sequence[int], advice: str = "") -> RingTime
     return RingTimeoutError("\n".join(filter(None, lines)), ranks)
 
 
-def left_out(own: Card, cards: Sequence[Card]) -> str:
-    """What a roster without this process may mean. Only the user knows if its job still runs."""
-    seats = [card["seat"] for card in cards]
-    failed = cards[0].get("absent") or cards[0].get("no_secret") or conflict(cards)
-    if failed or _process(own) in map(_process, seats):
-        return ""
-    holders = [_process(each) for each in seats if each["index"] == own["index"]]
-    holder = f"{holders[0]} as rank {own['rank']}" if holders else f"no rank {own['rank']}"
-    return (
-        f"A job of {len(cards)} ranks has already met at this store, with {holder}. If it is still "
-        "running, this process is one too many, or of another job that needs its own MASTER_PORT."
-    )
-
-
-def _process(claim: Card) -> str:
-    return f"process {claim['process']} on {claim['host']}"
+def _process(claim: RankInfo) -> str:
+    return f"process {claim.process} on {claim.host}"

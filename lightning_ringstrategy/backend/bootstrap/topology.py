@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.bootstrap.agreement import Card
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 
 KIB = 1024
 
@@ -28,28 +28,28 @@ class Link:
 
 
 class Layout:
-    def __init__(self, cards: Sequence[Card], order: Sequence[int]) -> None:
+    def __init__(self, infos: Sequence[RankInfo], order: Sequence[int]) -> None:
         """`order` goes round the ring, with each host's ranks together."""
-        self.cards = cards
-        self.hosts = [list(ranks) for _, ranks in groupby(order, lambda r: cards[r]["machine"])]
-        self.topology: str = cards[0]["topology"]
+        self.infos = infos
+        self.hosts = [list(ranks) for _, ranks in groupby(order, lambda r: infos[r].machine)]
+        self.topology: str = infos[0].topology
         if self.topology in ("auto", "hierarchical"):
             # A second lane halves each link's load but not each host's, so "auto" does without.
-            self.topology = "hierarchical" if 1 < len(self.hosts) < len(cards) else "ring"
+            self.topology = "hierarchical" if 1 < len(self.hosts) < len(infos) else "ring"
         self.lanes = [list(order)]
         if self.topology == "bidirectional":
             self.lanes.append(list(order)[::-1])
 
     def hops(self) -> list[tuple[int, int]]:
         """Lane by lane, in the ring's order."""
-        if len(self.cards) == 1:
+        if len(self.infos) == 1:
             return []
         return [hop for lane in self.lanes for hop in zip(lane, [*lane[1:], lane[0]], strict=True)]
 
     def describe(self, links: Sequence[Link]) -> str:
         """One line, in which "0>1>2 tcp (eth0)" stands for the links from 0 to 1 and 1 to 2."""
         stretches = []
-        size, medium = len(self.cards), attrgetter("transport", "interfaces")
+        size, medium = len(self.infos), attrgetter("transport", "interfaces")
         for lane in (links[start : start + size] for start in range(0, len(links), size)):
             for (transport, interfaces), alike in groupby(lane, medium):
                 run = list(alike)
@@ -62,12 +62,12 @@ class Layout:
         )
 
 
-def transport_between(card: Card, other: Card) -> str:
-    return "tcp" if card["transport"] == "tcp" or card["machine"] != other["machine"] else "shm"
+def transport_between(info: RankInfo, other: RankInfo) -> str:
+    return "tcp" if info.transport == "tcp" or info.machine != other.machine else "shm"
 
 
-def crosses_network(cards: Sequence[Card]) -> bool:
-    return any(transport_between(cards[0], card) == "tcp" for card in cards[1:])
+def crosses_network(infos: Sequence[RankInfo]) -> bool:
+    return any(transport_between(infos[0], info) == "tcp" for info in infos[1:])
 
 
 def counted(count: int, noun: str) -> str:

@@ -17,7 +17,7 @@ class Event(Protocol):
 
 
 class Device(ABC):
-    """`view` and `record_event` run on the caller's thread, and the others on the staging thread."""
+    """`view` and `record_event` run on the caller's thread, the others on the staging thread."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

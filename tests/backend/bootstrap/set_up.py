@@ -73,4 +73,4 @@ def arrivals(store):
 
 def claims_made(store):
     """Looking for a claim leaves an empty key, as rank 0 does for its own once claims conflict."""
-    return sum(bool(store.get(key)) for key in store.list_keys() if "/card/" in key)
+    return sum(bool(store.get(key)) for key in store.list_keys() if "/claim/" in key)

@@ -11,6 +11,7 @@ from harness import hosts, ranks
 from torch.distributed import FileStore
 
 from lightning_ringstrategy import RingOptions
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.survey import survey
 from lightning_ringstrategy.options import resolve
 
@@ -42,26 +43,26 @@ def errors(placement, *, before=None, **options):
 def _start(how, placement, before, options):
     alone = isinstance(placement, int)
     names = ["here"] * placement if alone else [host.name for host in placement]
-    cards = [{"rank": rank, "host": name, "machine": name} for rank, name in enumerate(names)]
+    infos = [RankInfo(rank=rank, host=name, machine=name) for rank, name in enumerate(names)]
     with tempfile.TemporaryDirectory() as folder:
-        args = (folder, cards, os.urandom(16), before, options)
+        args = (folder, infos, os.urandom(16), before, options)
         if alone:
             return getattr(ranks, how)(_survey, placement, *args)
         return getattr(hosts, how)(_survey, placement, *args, master="unused")
 
 
-def _survey(rank, folder, cards, token, before, options):
+def _survey(rank, folder, infos, token, before, options):
     mine = {name: v.get(rank) if isinstance(v, dict) else v for name, v in options.items()}
     settings = resolve(RingOptions(**{"timeout": 120, **mine}))
     store = FileStore(f"{folder}/store", -1)
     store.set(f"started/{rank}", "")
-    store.wait([f"started/{other}" for other in range(len(cards))])
+    store.wait([f"started/{other}" for other in range(len(infos))])
     if before:
         before(rank)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         network = survey(
-            store, cards, rank=rank, settings=settings, token=token, watch=lambda: None
+            store, infos, rank=rank, settings=settings, token=token, watch=lambda: None
         )
     _prove(rank, network, store)
     bound = [listener.getsockname()[:2] for listener in network.listeners]

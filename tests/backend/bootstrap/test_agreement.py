@@ -1,28 +1,25 @@
-"""Who is at fault when cards differ."""
+"""Who is at fault when the ranks' versions or options differ."""
+
+from dataclasses import replace
 
 import pytest
 
-from lightning_ringstrategy.backend.bootstrap.agreement import check_cards, numbered
+from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend.bootstrap.agreement import check_options, numbered
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.errors import MismatchError
-
-CARD = {"protocol": 2, "size": 4, "transport": "auto", "topology": "auto"}
-OLDER = {"protocol": 1, "size": 4, "transport": "auto"}
-
-
-def cards(*contents):
-    return [
-        {**content, "rank": rank, "host": f"node-{'ab'[rank // 2]}", "machine": str(rank // 2)}
-        for rank, content in enumerate(contents)
-    ]
 
 
 def having(key, *values):
-    return cards(*({**CARD, key: value} for value in values))
+    return [
+        RankInfo(rank=rank, host=f"node-{'ab'[rank // 2]}", machine=str(rank // 2), **{key: value})
+        for rank, value in enumerate(values)
+    ]
 
 
 def refusal(given):
     with pytest.raises(MismatchError) as caught:
-        check_cards(given)
+        check_options(given)
     return str(caught.value), caught.value.ranks
 
 
@@ -45,22 +42,27 @@ def test_with_no_majority_every_side_is_listed_and_at_fault(values):
     assert all(repr(value) in text for value in values)
 
 
-def test_only_the_first_difference_is_named():
-    text, ranks = refusal(cards(CARD, {**CARD, "transport": "tcp"}, CARD, OLDER))
-    assert (text.splitlines()[0], ranks) == ("ranks disagree on protocol version", (3,))
-    assert "transport" not in text
+def test_another_version_is_named_before_any_option():
+    infos = having("version", "1.0", "1.0", "1.0", "1.1")
+    infos[1] = replace(infos[1], transport="tcp")
+    assert refusal(infos) == (
+        "ranks disagree on the version of lightning-ringstrategy\n"
+        "  ranks 0, 1 (node-a), rank 2 (node-b)  1.0\n"
+        "  rank 3 (node-b)                       1.1\n"
+        "Install the same on every host.",
+        (3,),
+    )
 
 
-def test_a_card_may_lack_keys():
-    check_cards(cards(OLDER, OLDER))
-    text, ranks = refusal(cards(CARD, CARD, {**OLDER, "protocol": 2}))
-    assert ranks == (2,)
-    assert "same version" in text
+def test_a_core_built_for_another_protocol_is_another_version(monkeypatch):
+    first = RankInfo.here(0, range(2))
+    monkeypatch.setattr(_core, "PROTOCOL_VERSION", 99)
+    assert "(protocol 99)" in refusal([first, RankInfo.here(1, range(2))])[0]
 
 
 def test_shm_is_refused_across_hosts():
     with pytest.raises(ValueError, match=r"rank 0 \(node-a\) and rank 2 \(node-b\)"):
-        check_cards(having("transport", "shm", "shm", "shm"))
+        check_options(having("transport", "shm", "shm", "shm"))
 
 
 def test_long_runs_of_ranks_are_shortened():

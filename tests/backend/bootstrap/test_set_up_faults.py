@@ -26,8 +26,9 @@ from set_up import (
     wait_until,
 )
 
-from lightning_ringstrategy import RingStrategy, _core
-from lightning_ringstrategy.backend.bootstrap import admission, rendezvous
+from lightning_ringstrategy import RingStrategy
+from lightning_ringstrategy.backend.bootstrap import admission, rank_info, rendezvous
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingTimeoutError
 
 
@@ -219,11 +220,17 @@ def test_mismatched_options_are_named_on_every_rank(name, values, at_fault):
     assert all(repr(value) in text for value in values)
 
 
+def release_with_other_fields():
+    encode = RankInfo.encode
+    rank_info.RELEASE = "9.9"
+    RankInfo.encode = lambda info: encode(info) | {"novelty": 1, "topology": "torus"}
+
+
 def differ(rank, subject, transport, start):
     odd = rank == 2
     os.environ["LIGHTNING_RING_TRANSPORT"] = transport
-    if subject == "protocol version":
-        _core.PROTOCOL_VERSION += odd
+    if subject == "the version" and odd:
+        release_with_other_fields()
     elif subject == "topology":
         os.environ["LIGHTNING_RING_TOPOLOGY"] = "bidirectional" if odd else "ring"
     return failure(start)[0]
@@ -234,7 +241,7 @@ def fit():
     pl.Trainer(strategy=strategy, accelerator="cpu", barebones=True, max_steps=1).fit(BoringModel())
 
 
-@pytest.mark.parametrize("subject", ["protocol version", "topology"])
+@pytest.mark.parametrize("subject", ["the version", "topology"])
 @pytest.mark.parametrize(
     ("transport", "start"),
     [

@@ -11,9 +11,10 @@ from typing import Any
 from torch.distributed import Store
 
 from lightning_ringstrategy.backend.bootstrap import interfaces
-from lightning_ringstrategy.backend.bootstrap.agreement import Card
+from lightning_ringstrategy.backend.bootstrap.agreement import labels
 from lightning_ringstrategy.backend.bootstrap.interfaces import Address
 from lightning_ringstrategy.backend.bootstrap.listening import EVERY_ADDRESS, listen
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Host, Outcome
 from lightning_ringstrategy.backend.bootstrap.survey.failure import NoRingError
 from lightning_ringstrategy.backend.bootstrap.survey.probes import Prober
@@ -50,7 +51,7 @@ class Network:
 
 def survey(
     store: Store,
-    cards: Sequence[Card],
+    infos: Sequence[RankInfo],
     *,
     rank: int,
     settings: Settings,
@@ -59,22 +60,22 @@ def survey(
 ) -> Network:
     """Every rank of the group calls it, and none accepts a connection once any has returned.
 
-    `rank` indexes `cards`, `token` is fresh for the group, and `watch` raises to end a wait.
+    `rank` indexes `infos`, `token` is fresh for the group, and `watch` raises to end a wait.
     """
     machines: dict[str, list[int]] = {}
-    for index, card in enumerate(cards):
-        machines.setdefault(card["machine"], []).append(index)
+    for index, info in enumerate(infos):
+        machines.setdefault(info.machine, []).append(index)
     alone = len(machines) == 1
     own = [] if alone and not settings.interfaces else interfaces.own_addresses()
     loopbacks = interfaces.loopbacks(settings.interfaces) or ["127.0.0.1"]
     tunnels: tuple[str, ...] = ()
     if not alone and not settings.interfaces:
-        dialled = [card.get("dialled") for card in cards]
+        dialled = [info.dialled for info in infos]
         tunnels = tunnels_to_store(own, dialled[rank], dialled)
         settings = replace(settings, interfaces=tunnels or None)
-    round_trip = min(max(card.get("round_trip", 0) for card in cards), _LONGEST_ROUND_TRIP)
+    round_trip = min(max(info.round_trip for info in infos), _LONGEST_ROUND_TRIP)
     delay = _ROUND_TRIPS * round_trip
-    rounds = StoreRounds(store, cards, rank, token, watch, settings.timeout.total_seconds())
+    rounds = StoreRounds(store, infos, rank, token, watch, settings.timeout.total_seconds())
 
     with ExitStack() as on_failure:
         post = _introduce(settings, own, alone=alone) | {"grace": rounds.grace}
@@ -93,25 +94,24 @@ def survey(
             )
         posts = rounds.share(post, post["patience"])
         rounds.grace = max(other["grace"] for other in posts)
-        for card, other in zip(cards, posts, strict=True):
+        for info, other in zip(infos, posts, strict=True):
             if "problem" in other:
                 rounds.leave()
-                culprit = f"rank {card['rank']} ({card['host']})"
-                raise RingError(f"{culprit} {other['problem']}", [card["rank"]])
+                raise RingError(f"{labels([info])} {other['problem']}", [info.rank])
 
-        paths: list[list[Path]] = [[] for _ in cards]
-        for member in machines[cards[rank]["machine"]]:
+        paths: list[list[Path]] = [[] for _ in infos]
+        for member in machines[infos[rank].machine]:
             port = posts[member]["port"]
             paths[member] = [
                 Path(address=ip, port=port, interface=interfaces.LOOPBACK) for ip in loopbacks
             ]
         if alone:
             on_failure.pop_all()
-            return Network(listeners=listeners, order=list(range(len(cards))), paths=paths)
+            return Network(listeners=listeners, order=list(range(len(infos))), paths=paths)
 
-        hosts = [_host(members, cards, posts) for members in machines.values()]
+        hosts = [_host(members, infos, posts) for members in machines.values()]
         patience = max(other["patience"] for other in posts)
-        with Prober(listeners, token, cards[rank]["rank"], watch) as prober:
+        with Prober(listeners, token, infos[rank].rank, watch) as prober:
             search = Search(
                 rounds, prober, hosts, rank=rank, own=own, patience=patience, delay=delay
             )
@@ -169,12 +169,12 @@ def _introduce(settings: Settings, own: Sequence[Address], *, alone: bool) -> di
     return post
 
 
-def _host(members: list[int], cards: Sequence[Card], posts: Sequence[dict[str, Any]]) -> Host:
+def _host(members: list[int], infos: Sequence[RankInfo], posts: Sequence[dict[str, Any]]) -> Host:
     first = posts[members[0]]
     return Host(
         members=members,
-        ports={cards[member]["rank"]: posts[member]["port"] for member in members},
-        name=cards[members[0]]["host"],
+        ports={infos[member].rank: posts[member]["port"] for member in members},
+        name=infos[members[0]].host,
         addresses=[Address(*fields) for fields in first["addresses"]],
         advertise=first["advertise"],
         listed=first["listed"],

@@ -15,7 +15,8 @@ from typing import Any
 from torch.distributed import DistError, Store
 
 from lightning_ringstrategy.backend.bootstrap.background_call import BackgroundCall
-from lightning_ringstrategy.backend.bootstrap.rendezvous import Card, silent_store
+from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
+from lightning_ringstrategy.backend.bootstrap.rendezvous import silent_store
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 from lightning_ringstrategy.errors import PeerLostError
 
@@ -32,16 +33,16 @@ class StoreRounds:
     def __init__(
         self,
         store: Store,
-        cards: Sequence[Card],
+        infos: Sequence[RankInfo],
         rank: int,
         token: bytes,
         watch: Callable[[], None],
         timeout: float,
     ) -> None:
         self._store = SignedStore.of_meeting(store, token)
-        self._cards, self._rank, self._watch = cards, rank, watch
+        self._infos, self._rank, self._watch = infos, rank, watch
         self._posted: deque[tuple[str, Any]] = deque(maxlen=2)  # all that others may still need
-        self._who = f"rank {cards[rank]['rank']}"
+        self._who = f"rank {infos[rank].rank}"
         self._round = 0
         self._answered = 0.0  # when the store last did
         # The seconds by which a busy rank may be late.
@@ -64,12 +65,12 @@ class StoreRounds:
             ) from error
         if "missing" in result:
             self.leave(without=result["missing"])
-            lost = [self._cards[index] for index in result["missing"]]
-            names = ", ".join(f"rank {card['rank']} ({card['host']})" for card in lost)
+            lost = [self._infos[index] for index in result["missing"]]
+            names = ", ".join(f"rank {info.rank} ({info.host})" for info in lost)
             raise PeerLostError(
                 f"{names} went silent during set-up, while the ranks were finding the network.\n"
                 "Look at the output there. If it gets no answer from the store, check the MTU.",
-                [card["rank"] for card in lost],
+                [info.rank for info in lost],
             )
         return list(result["values"])
 
@@ -115,7 +116,7 @@ class StoreRounds:
         return result
 
     def _keys(self, name: str) -> list[str]:
-        return [f"{name}/{index}" for index in range(len(self._cards))]
+        return [f"{name}/{index}" for index in range(len(self._infos))]
 
     def _post(self, key: str, value: Any) -> None:
         self._store.put(key, value)
