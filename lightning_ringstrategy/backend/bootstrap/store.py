@@ -173,6 +173,8 @@ class _Opening:
                 self._expect_same(server, store)
                 # Lets in all who were waiting, so that set-up sees it if they are too many.
                 abandoned.wait(2 * _REDIAL_SECONDS)
+            # An earlier failure's traceback would keep this frame, and so the store, open.
+            self._failure = TimeoutError()
             return store
         raise self._failure
 
