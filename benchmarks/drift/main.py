@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.loss_only.main import compose, train
 from lightning_ringstrategy.parallel.drift import DriftCheck
-from lightning_ringstrategy.strategy.training import Training
+from lightning_ringstrategy.strategy.run import Fit
 
 # The recipe's own model, with no validation to dilute the share.
 SETTING = ["model.width=128", "model.layers=3", "trainer.max_steps=300"]
@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drift", description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for the recipe, such as model.width=512")
     config = compose([*SETTING, *parser.parse_args().overrides])
-    check, start = DriftCheck.check, Training.start
+    check, start = DriftCheck.check, Fit.start_training
     checking, started = np.zeros(2), np.zeros(2)
 
     def timed_check(drift: DriftCheck) -> None:
@@ -31,13 +31,13 @@ def main() -> None:
         check(drift)
         checking[:] += clocks() - before
 
-    def timed_start(training: Training) -> None:
-        start(training)
+    def timed_start(fit: Fit) -> None:
+        start(fit)
         started[:] = clocks()
 
     with (
         mock.patch.object(DriftCheck, "check", timed_check),
-        mock.patch.object(Training, "start", timed_start),
+        mock.patch.object(Fit, "start_training", timed_start),
     ):
         trainer, _ = train(config, seed=0)
     wall, cpu = checking / (clocks() - started)

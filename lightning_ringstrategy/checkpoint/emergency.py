@@ -25,7 +25,7 @@ class EmergencyCheckpoint(Callback):
         self.dirpath = str(Path(dirpath).expanduser().absolute())
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if not hasattr(trainer.strategy, "_checkpoints"):
+        if not hasattr(trainer.strategy, "checkpoints"):
             raise ValueError(
                 f"EmergencyCheckpoint needs strategy='ring'; got {type(trainer.strategy).__name__}."
             )

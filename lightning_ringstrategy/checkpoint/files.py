@@ -14,7 +14,6 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
 from lightning_ringstrategy.checkpoint.format import job_record
-from lightning_ringstrategy.strategy.loops import internals
 
 
 class WholeFiles(TorchCheckpointIO):
@@ -31,17 +30,22 @@ class WholeFiles(TorchCheckpointIO):
             super().save_checkpoint(checkpoint, path, storage_options)
 
 
-def default_io(given: CheckpointIO | None) -> CheckpointIO:
+def default_io(given: Any) -> CheckpointIO:
     """Ours, wherever Lightning would take its own."""
-    if isinstance(given, internals.WrappingCheckpointIO):
+    if _wraps_another(given):
         given.checkpoint_io = WholeFiles()  # which does nothing if it has one
     return given or WholeFiles()
 
 
-def loads_with_torch(io: CheckpointIO | None) -> bool:
-    while isinstance(io, internals.WrappingCheckpointIO):
+def loads_with_torch(io: Any) -> bool:
+    while _wraps_another(io):
         io = io.checkpoint_io
     return io is not None and type(io).load_checkpoint is TorchCheckpointIO.load_checkpoint
+
+
+def _wraps_another(io: object) -> bool:
+    """As AsyncCheckpointIO does."""
+    return hasattr(type(io), "checkpoint_io")
 
 
 def partial_pattern(tag: str) -> str:

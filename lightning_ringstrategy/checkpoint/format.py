@@ -1,19 +1,126 @@
 """Our entry in a Lightning checkpoint. docs/resuming.md describes it.
 
 It holds only tensors and Python's own types, so that it loads with `weights_only=True` and without
-this package.
+this package. Files of every release must open, so a key is never renamed.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NotRequired, TypedDict, cast
 
 from torch import Tensor
+
+from lightning_ringstrategy.data.randomness import RandomState
+from lightning_ringstrategy.parallel.compression import CompressorState
+from lightning_ringstrategy.parallel.plan import PlanState
+from lightning_ringstrategy.parallel.step import StepState
 
 KEY = "lightning_ringstrategy"
 VERSION = 1
 
-Entry = dict[str, Any]
-Part = dict[str, Any]  # what differs by rank
+
+class Stage(IntEnum):
+    """What has been done since the last batch."""
+
+    STEPPED = 0  # its validation, if one is due, has yet to run
+    VALIDATED = 1  # schedulers that follow a metric have yet to step
+    BATCH_OVER = 2
+    EPOCH_HOOKS_RUN = 3  # the same schedulers, by epoch, have yet to step
+    EPOCH_OVER = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopPosition:
+    """A point in a fit, in terms of Lightning's counters."""
+
+    step: int  # Lightning's global_step
+    epoch: int
+    batch: int  # how many of this epoch are done
+    batches: int  # and how many in all
+    logger_step: int
+    last: bool  # the epoch has no more batches
+    stage: int
+
+    @property
+    def epoch_ended(self) -> bool:
+        return self.stage >= Stage.EPOCH_HOOKS_RUN
+
+    @property
+    def progress(self) -> tuple[int, int, int]:
+        """Later positions compare as greater."""
+        return self.step, self.epoch, self.stage if self.batch else -1
+
+
+class LoaderShape(TypedDict):
+    """What decides which sample is where in an epoch."""
+
+    size: int | None
+    batch_size: int | None
+    ranks: int | None
+    in_turn: bool  # the ranks take turns through one order, so a count says which samples are done
+
+
+class EpochOpening(TypedDict, total=False):
+    """The random states that give an epoch's order again, which itself is not stored.
+
+    For loader number n with a sampler of the user's, the key "drawn n" has the state that it drew
+    from.
+    """
+
+    made: RandomState  # as the loaders were made
+    made_in: int  # the epoch of that
+    opened: RandomState
+    first: bool  # they were opened for the first time
+    read: RandomState  # as their first batch was read
+    start: int  # that batch's number
+    seen: list[int] | None  # samples of each loader that another number of ranks had taken by then
+    shapes: list[LoaderShape]
+    seeds: list[int | None]
+
+
+class RunningSum(TypedDict):
+    options: dict[str, Any]  # of `self.log`
+    sums: dict[str, Tensor]
+
+
+class LoggedState(TypedDict):
+    latest: dict[str, Tensor]
+    running: dict[str, RunningSum]
+
+
+class RankState(TypedDict, total=False):
+    """What differs by rank. Of a rank that was lost, the last four are missing."""
+
+    random: RandomState
+    opening: EpochOpening
+    taken: int  # batches from its loaders in this epoch
+    firsts: dict[int, int]  # a digest of each loader's first indices in this epoch
+    loaders: list[Any]  # the states of those that have one
+    ahead: RandomState  # from before the batch that a stream has read ahead
+    started: list[bool]  # the validation loaders whose workers are running
+    spare: Any  # the batch that it replays
+    buffers: dict[str, Tensor]
+    residuals: CompressorState
+    logged: LoggedState
+    optimizers: list[dict[str, Any]]  # if they are not rank 0's
+
+
+class Entry(TypedDict):
+    version: int
+    place: dict[str, Any]  # a LoopPosition
+    plans: list[PlanState]
+    step: NotRequired[StepState]
+    ranks: list[RankState | None]
+    job: NotRequired[dict[str, Any]]  # a Job; a file of weights alone has only this and the version
+
+
+def drawn_from(opening: EpochOpening, loader: int) -> RandomState | None:
+    return cast(RandomState | None, opening.get(f"drawn {loader}"))
+
+
+def with_draw(opening: EpochOpening, loader: int, state: RandomState) -> EpochOpening:
+    return cast(EpochOpening, {**opening, f"drawn {loader}": state})
 
 
 def is_plain(value: Any) -> bool:

@@ -11,9 +11,8 @@ from typing import Any
 from fsspec.core import url_to_fs
 
 from lightning_ringstrategy.checkpoint.checksums import open_archive
-from lightning_ringstrategy.checkpoint.format import KEY, VERSION, job_record
+from lightning_ringstrategy.checkpoint.format import KEY, VERSION, LoopPosition, job_record
 from lightning_ringstrategy.checkpoint.job import Job
-from lightning_ringstrategy.strategy.resume.place import LoopPosition
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,11 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import partialmethod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 from fsspec.core import url_to_fs
@@ -21,11 +20,11 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning_ringstrategy.checkpoint.command import Command
 from lightning_ringstrategy.checkpoint.emergency import emergency_of
 from lightning_ringstrategy.checkpoint.files import loads_with_torch, partial_pattern
-from lightning_ringstrategy.patches import Patches
 
 _VERSIONED = re.compile(r"(.*)/version_\d+/checkpoints")
 _STAMP = re.compile(r"\d{2,4}([-_.:]\d\d){2,}|\d{8}[-_]\d{6}")
-_NUMBERED_ITSELF = "_ring_numbered_itself"
+# A version that the user chose sets a run apart. This attribute marks a logger that was given none.
+NUMBERED_ITSELF = "_ring_numbered_itself"
 
 
 class Location(NamedTuple):
@@ -40,17 +39,6 @@ class Location(NamedTuple):
     def partial_files(self, tag: str) -> list[str]:
         pattern = posixpath.join(posixpath.dirname(self.pattern), partial_pattern(tag))
         return [] if "://" in self.folder else _matching(self.folder, pattern)
-
-
-def watch_loggers(patches: Patches) -> None:
-    """A version that the user chose sets a run apart. A logger does not say if it chose its own."""
-
-    def next_version(logger: Any, original: Callable[[Any], int]) -> int:
-        setattr(logger, _NUMBERED_ITSELF, True)
-        return original(logger)
-
-    for kind in CSVLogger, TensorBoardLogger:
-        patches.set(kind, "_get_next_version", partialmethod(next_version, kind._get_next_version))
 
 
 def can_search(trainer: pl.Trainer) -> bool:
@@ -111,7 +99,10 @@ def _is_renumbered(trainer: pl.Trainer) -> bool:
     """Whether a restart gets another version folder."""
     if not trainer.is_global_zero or (logger := trainer.logger) is None:
         return False
-    return hasattr(logger, _NUMBERED_ITSELF) or logger.version == SLURMEnvironment.job_id()
+    numbers = isinstance(logger, CSVLogger | TensorBoardLogger)
+    return numbers and (
+        hasattr(logger, NUMBERED_ITSELF) or logger.version == SLURMEnvironment.job_id()
+    )
 
 
 def _matching(folder: str, pattern: str) -> list[str]:

@@ -55,7 +55,7 @@ def _make(trainer: pl.Trainer) -> Settings | None:
         for name in "optimizers", "lr_scheduler_configs":
             patches.callback(setattr, strategy, name, getattr(strategy, name))
         try:
-            type(strategy).setup_optimizers(strategy, trainer)  # without the run's wrappers
+            strategy.setup_optimizers(trainer)
         except RingError:
             raise
         except Exception:  # a real fault comes again when Lightning makes them

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ringstrategy.backend.bootstrap.connection import connect
 from lightning_ringstrategy.backend.bootstrap.interfaces import LOOPBACK
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.secret import find_secret
 from lightning_ringstrategy.backend.bootstrap.store import open_store
-from lightning_ringstrategy.backend.bootstrap.wiring import connect
 from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.launch.environment import SingleRank
 from lightning_ringstrategy.options import RingOptions, Settings, given, resolve
@@ -91,8 +91,8 @@ class Groups:
 def _single_rank_group(settings: Settings) -> dist.ProcessGroup:
     """torch is not told of it, so it shares neither names nor faults with the job's groups."""
     store, name = dist.HashStore(), "the group of one rank"
-    wiring = connect(store, settings, parent=None, name=name, rank=0, members=[0])
-    return RingGroup(wiring, rank=0, size=1)
+    connection = connect(store, settings, parent=None, name=name, rank=0, members=[0])
+    return RingGroup(connection, rank=0, size=1)
 
 
 def _default_group(

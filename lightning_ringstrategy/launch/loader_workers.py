@@ -15,7 +15,6 @@ from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import lightning.pytorch as pl
 from torch.utils.data._utils import signal_handling
 
 from lightning_ringstrategy.patches import Patches
@@ -32,10 +31,8 @@ def job_signals(environment: object) -> set[int]:
     return {*JOB_SIGNALS, getattr(environment, "requeue_signal", None) or signal.SIGUSR1}
 
 
-def shield_workers(patches: Patches, signals: Collection[int] | pl.Trainer) -> None:
+def shield_workers(patches: Patches, signals: Collection[int]) -> None:
     """Until `patches` is closed, a loader's worker that starts outlives these signals."""
-    if isinstance(signals, pl.Trainer):
-        signals = job_signals(getattr(signals.strategy, "cluster_environment", None))
     patches.set(BaseProcess, "start", partialmethod(_start, BaseProcess.start, signals))
 
 

@@ -2,37 +2,54 @@
 
 import heapq
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from lightning_ringstrategy.parallel.exchange import Exchange, Wait
+from lightning_ringstrategy.parallel.exchange import Wait
+from lightning_ringstrategy.parallel.replicas import Replicas
 
 # Clipping shrinks all gradients alike, so a few small ones show it.
 _SAMPLED = 4
 _MOST_CLIPPING = 8
 
 
+_Layout = list[tuple[tuple[int, ...], tuple[int, ...]]]  # the shape and strides of each gradient
+
+
+class _SavedResidual(TypedDict):
+    names: list[str]
+    layout: _Layout
+    values: Tensor
+
+
+class CompressorState(TypedDict):
+    scale: float | None
+    buckets: list[_SavedResidual]
+
+
 @dataclass(eq=False)
 class _Residual:
-    layout: list[tuple[tuple[int, ...], tuple[int, ...]]]  # the shape and strides of each gradient
+    layout: _Layout
     owners: list[int]  # the ids of the bucket's parameters
     values: Tensor
 
 
 class Compressor:
-    def __init__(self, exchange: Exchange, codec: str | None) -> None:
-        self._exchange = exchange
+    def __init__(self, replicas: Replicas, codec: str | None) -> None:
+        self._replicas = replicas
+        self._exchange = exchange = replicas.exchange
         self._codec = codec if exchange.crosses_network else None
+        self.carries_errors = self._codec == "int8"
         self._residuals: dict[int, _Residual] = {}  # by the id of each parameter
         self._scale: float | None = None
         self._sample: tuple[list[Tensor], Tensor] | None = None  # parameters; their gradients' norm
 
     def start(self, parameters: list[Tensor], gradients: list[Tensor]) -> Wait:
         """Starts averaging a bucket."""
-        residual = self._residual(parameters, gradients) if self._codec == "int8" else None
+        residual = self._residual(parameters, gradients) if self.carries_errors else None
         return self._exchange.start_mean(gradients, self._codec, residual)
 
     def follow_scale(self, scale: float | None) -> None:
@@ -65,18 +82,18 @@ class Compressor:
         """Losing the error of one step is harmless. Adding it where it does not belong is not."""
         self._residuals.clear()
 
-    def state(self, named: dict[str, Tensor]) -> dict[str, Any]:
-        names = {id(parameter): name for name, parameter in named.items()}
-        buckets = [
+    def state_dict(self) -> CompressorState:
+        names = {id(parameter): name for name, parameter in self._replicas.parameters().items()}
+        buckets: list[_SavedResidual] = [
             {"names": [names[key] for key in x.owners], "layout": x.layout, "values": x.values}
             for x in dict.fromkeys(self._residuals.values())
             if names.keys() >= set(x.owners)
         ]
         return {"scale": self._scale, "buckets": buckets}
 
-    def restore(self, state: dict[str, Any], named: dict[str, Tensor]) -> None:
-        self._scale = state["scale"]
-        for bucket in state["buckets"] if self._codec == "int8" else ():
+    def load_state_dict(self, state: CompressorState) -> None:
+        self._scale, named = state["scale"], self._replicas.parameters()
+        for bucket in state["buckets"] if self.carries_errors else ():
             if named.keys() >= set(bucket["names"]):
                 owners = [id(named[name]) for name in bucket["names"]]
                 residual = _Residual(bucket["layout"], owners, bucket["values"])

@@ -10,7 +10,9 @@ from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.parallel.fingerprint import fingerprint
 from lightning_ringstrategy.parallel.host import find_hosts
 from lightning_ringstrategy.parallel.mismatch import at_fault, name_ranks, sides
+from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record
 from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
 
 ADVICE = (
     "Look for code that changes parameters, gradients or the learning rate on some ranks only. "
@@ -19,13 +21,14 @@ ADVICE = (
 
 
 class DriftCheck:
-    """`every` is in optimizer steps, and 0 is never."""
-
-    def __init__(self, replicas: Replicas, every: int, *, sharded: bool = False) -> None:
-        self._sharded = sharded
+    def __init__(
+        self, replicas: Replicas, agreement: Agreement, settings: TrainingSettings
+    ) -> None:
+        self._sharded = settings.shard_optimizer
         self._replicas = replicas
+        self._agreement = agreement
         self._exchange = replicas.exchange
-        self._every = every if self._exchange.size > 1 else 0
+        self._every = settings.verify_every if self._exchange.size > 1 else 0
         self._unchecked = 0  # steps
 
     def stepped(self) -> None:
@@ -43,8 +46,9 @@ class DriftCheck:
         self._replicas.adopt()
         named = self._replicas.parameters()
         hashes = [fingerprint(tensor) for tensor in named.values()]
-        digest = zlib.crc32(repr(hashes).encode())
-        if len(set(self._exchange.gather(digest, "compares the replicas"))) == 1:
+        own = Record(parameters=zlib.crc32(repr(hashes).encode()))
+        records = self._agreement.agree(Occasion.COMPARISON, own)
+        if all(record.parameters == own.parameters for record in records):
             return
         self._replicas.check_alike("the model", named)
         alike = len(set(self._exchange.gather(arithmetic(named)))) == 1

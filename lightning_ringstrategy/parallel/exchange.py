@@ -1,15 +1,17 @@
 """The few ways in which this package moves data, on the ring or on a foreign backend."""
 
 import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.backend.group import Purpose, RingGroup
 from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import expect_same
 
@@ -18,15 +20,16 @@ T = TypeVar("T")
 # Waits for a mean. Returns where this rank met Inf or NaN: (whose it was or -1, a tensor's index).
 Wait = Callable[[], list[tuple[int, int]]]
 
-# A note this short takes one call. The odd size and dtype keep a user's own collective, made out
-# of turn, from passing for it.
-_NOTE_BYTES = 509
-_LENGTH_BYTES = 8
-
-_KEEP_STEP = (
+KEEP_STEP = (
     "Every rank must run the same loops, with the same limits. Look for a condition on the rank "
     "or the clock."
 )
+
+# A gather is padded to one width, and takes a second call if a note is longer. So the width follows
+# the lengths of a group's latest regular notes, which all of its ranks know.
+_LENGTH_BYTES = 8
+_LEAST_WIDTH, _MOST_WIDTH = 128, 1 << 16
+_widths: WeakKeyDictionary[dist.ProcessGroup, deque[int]] = WeakKeyDictionary()
 
 
 class Exchange:
@@ -38,29 +41,38 @@ class Exchange:
         self.rank = group.rank()
         self.size = group.size()
         self.crosses_network = isinstance(group, RingGroup) and group.crosses_network
+        self._widths = _widths.setdefault(group, deque([_LEAST_WIDTH], maxlen=8))
 
     def gather(
         self,
         note: T,
         doing: str = "does other work",
-        advice: str = _KEEP_STEP,
+        advice: str | Callable[[set[str]], str] = KEEP_STEP,
         *,
         unpickle: bool = False,
+        regular: bool = False,
     ) -> list[T]:
         """Every rank's note, once it is certain that all are `doing` the same.
 
-        messages.py says what a note may hold, and what `unpickle` is for.
+        messages.py says what a note may hold, and what `unpickle` is for. A `regular` note is
+        likely to be followed by others of its length.
         """
         text = doing.encode() + b"\0" + pack(note)
         framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-        rows = self._gather_bytes(framed[:_NOTE_BYTES], _NOTE_BYTES)
+        width = max(self._widths)
+        rows = self._gather_bytes(framed[:width], width)
         ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows]
-        if max(ends) > _NOTE_BYTES:
-            rows = self._gather_bytes(framed, max(ends))
+        if (longest := max(ends)) > width:
+            rows = self._gather_bytes(framed, longest)
         parts = [
             row[_LENGTH_BYTES:end].split(b"\0", 1) for row, end in zip(rows, ends, strict=True)
         ]
-        expect_same([their.decode() for their, _ in parts], "what comes next", advice)
+        if len(set(doings := [their.decode() for their, _ in parts])) > 1:
+            expect_same(
+                doings, "what comes next", advice(set(doings)) if callable(advice) else advice
+            )
+        if regular:
+            self._widths.append(min(max(_LEAST_WIDTH, longest + longest // 4), _MOST_WIDTH))
         return [unpack(data, unpickle=unpickle) for _, data in parts]
 
     def compare(self, entries: list[str], what: str, advice: str) -> None:
@@ -85,8 +97,17 @@ class Exchange:
         if tensors and self.size > 1:
             chunk_bytes = 16 << 20  # bounds the flat copies
             with torch.inference_mode():
-                writable = [_unexpanded(tensor.data) for tensor in tensors]
-                dist._broadcast_coalesced(self.group, writable, chunk_bytes, source)
+                targets = list(map(writable, tensors))
+                dist._broadcast_coalesced(self.group, targets, chunk_bytes, source)
+
+    def start_copy_from(self, source: int, flats: list[Tensor]) -> Callable[[], object]:
+        """Call the result to wait for it."""
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        # The ring takes tensors of any dtypes as one message.
+        calls = [flats] if isinstance(self.group, RingGroup) else [[flat] for flat in flats]
+        works = [self.group.broadcast(tensors, options) for tensors in calls]
+        return lambda: [work.wait() for work in works]
 
     def start_mean(
         self, tensors: list[Tensor], compression: str | None = None, residual: Tensor | None = None
@@ -119,13 +140,14 @@ class Exchange:
         )
         return mean.coalesce().to(like.device)
 
-    def _gather_bytes(self, text: bytes, width: int) -> list[bytearray]:
-        own = torch.frombuffer(bytearray(text.ljust(width)), dtype=torch.int8).to(self.device)
-        rows = bytearray(width * self.size)
-        on_host = torch.frombuffer(rows, dtype=torch.int8)
-        gathered = on_host.to(self.device)
-        dist.all_gather_single(gathered, own, self.group)
-        on_host.copy_(gathered)
+    def _gather_bytes(self, text: bytes, width: int) -> list[bytes]:
+        if isinstance(self.group, RingGroup):
+            rows = bytes(self.group.gather_bytes(text.ljust(width), Purpose.MESSAGE))
+        else:
+            own = torch.frombuffer(bytearray(text.ljust(width)), dtype=torch.uint8).to(self.device)
+            gathered = own.new_empty(width * self.size)
+            dist.all_gather_single(gathered, own, self.group)
+            rows = gathered.cpu().numpy().tobytes()
         return [rows[start : start + width] for start in range(0, len(rows), width)]
 
 
@@ -134,7 +156,9 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def _unexpanded(tensor: Tensor) -> Tensor:
+def writable(tensor: Tensor) -> Tensor:
+    """Its elements, each once, where autograd does not see them change."""
+    tensor = tensor.data
     for dim, stride in enumerate(tensor.stride()):
         if stride == 0 and tensor.size(dim) > 1:
             tensor = tensor.narrow(dim, 0, 1)

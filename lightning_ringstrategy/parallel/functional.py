@@ -1,5 +1,6 @@
 """Differentiable collectives, for a loss over the global batch."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning_ringstrategy.parallel.mismatch import at_fault, sides
 
 
 @dataclass
-class StepState:
+class CurrentStep:
     """What the collectives and the training step know of each other."""
 
     # This rank has run out of data, and takes part without adding anything.
@@ -25,16 +26,18 @@ class StepState:
         """The indices of the results that backward from `loss` will pass through."""
         if not self.results or loss is None:
             return []
-        seen, frontier = set(), [loss.grad_fn]
-        while frontier:
-            node = frontier.pop()
+        seen, frontier = set(), deque([loss.grad_fn])
+        unseen = {result.grad_fn for result in self.results}
+        while frontier and unseen:
+            node = frontier.popleft()
             if node is not None and node not in seen:
                 seen.add(node)
+                unseen.discard(node)
                 frontier += [following for following, _ in node.next_functions]
         return [index for index, node in enumerate(self.results) if node.grad_fn in seen]
 
 
-step_state = StepState()
+step_state = CurrentStep()
 
 
 @torch.compiler.disable

@@ -1,33 +1,56 @@
 """Says whose gradient was Inf or NaN. The reduction itself finds them, at no further cost."""
 
 import warnings
+from collections.abc import Iterable
 
 from lightning_ringstrategy.parallel.mismatch import name_ranks
+from lightning_ringstrategy.parallel.record import Agreement, Occasion, Overflow, Record
 
 
 class OverflowWatch:
-    def __init__(self, rank: int) -> None:
-        self._silent = rank != 0  # every rank knows the same, and one says it
-        self.scale: float | None = None  # GradScaler's, if there is one
+    """A rank finds them after a step's exchange, so they ride with the next."""
 
-    def report(self, findings: list[tuple[int, str]], what: str = "the gradient of") -> None:
-        """A finding is a rank, or -1 if unknown, and a parameter's name. The earliest is first."""
+    def __init__(self, agreement: Agreement) -> None:
+        self._rank = agreement.exchange.rank
+        self._found: list[Overflow] = []
+        self._reported = False
+        self.scale: float | None = None  # GradScaler's, if there is one
+        agreement.parties.append(self)
+
+    def note(self, found: Iterable[Overflow]) -> None:
         # GradScaler overflows on purpose, to find its scale. Below 1 it is not to blame.
-        if self._silent or not findings or (self.scale is not None and self.scale >= 1):
-            return
-        self._silent = True
-        if known := [(rank, name) for rank, name in findings if rank >= 0]:
-            first, name = known[0]
-            message = f"{what} {name} is NaN or Inf on rank {first}."
-            if others := sorted({rank for rank, _ in known} - {first}):
-                message += f" There are such values on {name_ranks(others)} too."
-            message += (
-                " Every rank gets them through the mean. Look at that rank's batch and loss; "
-                "Trainer(detect_anomaly=True) finds the operation."
-            )
-        else:
-            message = (
-                f"{what} {findings[0][1]} became NaN or Inf as the ranks' values were added or "
-                "compressed. If compression is 'fp16', take 'bf16', which has more range."
-            )
-        warnings.warn(f"{message} Later cases are not reported.", RuntimeWarning, stacklevel=2)
+        if not (self._reported or self._found) and (self.scale is None or self.scale < 1):
+            self._found = list(found)
+
+    def tell(self, record: Record, occasion: Occasion) -> None:
+        if self._found:
+            record.overflows, self._found = self._found, []
+
+    def hear(self, records: list[Record], occasion: Occasion) -> None:
+        if found := [overflow for record in records for overflow in record.overflows]:
+            self._reported = True
+            if self._rank == 0:
+                _warn(found)
+
+    def close(self) -> None:
+        """The run has failed before the next exchange, perhaps because of them."""
+        if self._found:
+            _warn(self._found)
+
+
+def _warn(found: list[Overflow]) -> None:
+    if known := sorted(overflow for overflow in found if overflow.rank >= 0):
+        first = known[0]
+        message = f"{first.what} is NaN or Inf on rank {first.rank}."
+        if others := sorted({overflow.rank for overflow in known} - {first.rank}):
+            message += f" There are such values on {name_ranks(others)} too."
+        message += (
+            " Every rank gets them through the mean. Look at that rank's batch and loss; "
+            "Trainer(detect_anomaly=True) finds the operation."
+        )
+    else:
+        message = (
+            f"{min(found).what} became NaN or Inf as the ranks' values were added or "
+            "compressed. If compression is 'fp16', take 'bf16', which has more range."
+        )
+    warnings.warn(f"{message} Later cases are not reported.", RuntimeWarning, stacklevel=2)

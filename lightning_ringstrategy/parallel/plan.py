@@ -1,10 +1,76 @@
 """Which gradients travel together, and in what order."""
 
 import math
+import zlib
 from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TypedDict
 
 import torch
 from torch import Tensor
+
+from lightning_ringstrategy.parallel.replicas import describe
+
+
+class PlanState(TypedDict):
+    """What has been learned. Which bucket an element is in decides the order of its sum."""
+
+    digest: int
+    order: list[int]
+    permutations: list[tuple[int, ...] | None]
+    sparse: list[int]
+
+
+class Plan:
+    """The buckets for one set of trainable parameters. Every rank has the same."""
+
+    def __init__(
+        self, named: dict[str, Tensor], cap: float, head_start: float, sparse: set[int]
+    ) -> None:
+        self.parameters = list(named.values())
+        self.names = list(named)
+        self.entries = [
+            f"{entry}, sparse" if id(parameter) in sparse else entry
+            for entry, parameter in zip(describe(named), self.parameters, strict=True)
+        ]
+        self.digest = zlib.crc32(repr(self.entries).encode())
+        self.index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self.sparse = {self.index[key] for key in sparse & self.index.keys()}
+        self.has_float16 = any(p.dtype == torch.float16 for p in self.parameters)
+        self.learned = False
+        self.permutations: list[tuple[int, ...] | None] = [None] * len(named)
+        self._limits = cap, head_start
+        # Backward tends to reach parameters in the reverse of the order they were made in.
+        self.order = list(reversed(range(len(named))))
+        self.arrange()
+
+    def arrange(self) -> None:
+        dense = (index for index in self.order if index not in self.sparse)
+        self.buckets = plan_buckets(self.parameters, dense, *self._limits)
+        self.members = [[self.parameters[index] for index in bucket] for bucket in self.buckets]
+        self.is_permuted = any(self.permutations)
+        self.bucketed = bytes(index not in self.sparse for index in range(len(self.parameters)))
+
+    def watched(self) -> list[Tensor]:
+        """Those that need a hook. The last bucket leaves when backward ends, and so needs only the
+        one at which the bucket before it leaves."""
+        if not self.learned:
+            return self.parameters
+        *earlier, last = self.members or [[]]
+        return [*chain.from_iterable(earlier), *last[: len(earlier) and 1]]
+
+    def state_dict(self) -> PlanState:
+        return {
+            "digest": self.digest,
+            "order": self.order,
+            "permutations": self.permutations,
+            "sparse": sorted(self.sparse),
+        }
+
+    def load_state_dict(self, state: PlanState) -> None:
+        self.order, self.permutations = list(state["order"]), list(state["permutations"])
+        self.sparse, self.learned = set(state["sparse"]), True
+        self.arrange()
 
 
 def plan_buckets(

@@ -1,12 +1,8 @@
 """Averages gradients in buckets, where autograd left them, while backward still runs."""
 
 import math
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_ringstrategy.parallel.compression import Compressor
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
-from lightning_ringstrategy.parallel.overflow import OverflowWatch
-from lightning_ringstrategy.parallel.plan import memory_order, plan_buckets
-from lightning_ringstrategy.parallel.replicas import describe
+from lightning_ringstrategy.parallel.plan import Plan, PlanState, memory_order
+from lightning_ringstrategy.parallel.record import Overflow
 
 # What a rank has for a parameter: a gradient in its bucket, or one that missed the bucket.
 _BUCKETED, _DENSE, _SPARSE = 1, 2, 4
@@ -30,81 +25,20 @@ _HEAD_START = 2**20
 _DTYPE, _SHAPE, _GRADIENT = attrgetter("dtype"), attrgetter("shape"), attrgetter("grad")
 
 
-class Plan:
-    """The buckets for one set of trainable parameters. Every rank has the same."""
-
-    def __init__(
-        self, named: dict[str, Tensor], cap: float, head_start: float, sparse: set[int]
-    ) -> None:
-        self.parameters = list(named.values())
-        self.names = list(named)
-        self.entries = [
-            f"{entry}, sparse" if id(parameter) in sparse else entry
-            for entry, parameter in zip(describe(named), self.parameters, strict=True)
-        ]
-        self.digest = zlib.crc32(repr(self.entries).encode())
-        self.index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        self.sparse = {self.index[key] for key in sparse & self.index.keys()}
-        self.learned = False
-        self.permutations: list[tuple[int, ...] | None] = [None] * len(named)
-        self._limits = cap, head_start
-        # Backward tends to reach parameters in the reverse of the order they were made in.
-        self.order = list(reversed(range(len(named))))
-        self.arrange()
-
-    def arrange(self) -> None:
-        dense = (index for index in self.order if index not in self.sparse)
-        self.buckets = plan_buckets(self.parameters, dense, *self._limits)
-        self.members = [[self.parameters[index] for index in bucket] for bucket in self.buckets]
-        self.is_permuted = any(self.permutations)
-        self.usual_holdings = bytes(
-            _BUCKETED * (index not in self.sparse) for index in range(len(self.parameters))
-        )
-
-    def watched(self) -> list[Tensor]:
-        """Those that need a hook. The last bucket leaves when backward ends, and so needs only the
-        one at which the bucket before it leaves."""
-        if not self.learned:
-            return self.parameters
-        *earlier, last = self.members or [[]]
-        return [*chain.from_iterable(earlier), *last[: len(earlier) and 1]]
-
-    def state(self) -> dict[str, Any]:
-        """What has been learned. Which bucket an element is in decides the order of its sum."""
-        return {
-            "digest": self.digest,
-            "order": self.order,
-            "permutations": self.permutations,
-            "sparse": sorted(self.sparse),
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.order, self.permutations = list(state["order"]), list(state["permutations"])
-        self.sparse, self.learned = set(state["sparse"]), True
-        self.arrange()
-
-
 class Reducer:
     def __init__(
-        self,
-        module: nn.Module,
-        exchange: Exchange,
-        *,
-        cap: float,
-        compressor: Compressor,
-        overflows: OverflowWatch,
+        self, module: nn.Module, exchange: Exchange, cap: float, compressor: Compressor
     ) -> None:
         """`cap` is a bucket's, in bytes."""
         self._module = module
         self._exchange = exchange
         self._cap = cap
         self._compressor = compressor
-        self._overflows = overflows
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._latest: tuple[dict[str, Tensor], list[object], Plan] | None = None
-        self._restored: dict[int, dict[str, Any]] = {}  # by digest, for plans not yet made
+        self._restored: dict[int, PlanState] = {}  # by digest, for plans not yet made
         self._hooks: dict[int, RemovableHandle] = {}
-        self._pass: _Pass | None = None
+        self._current: Reduction | None = None
 
     def plan(self, named: dict[str, Tensor]) -> Plan:
         forms = [*map(_DTYPE, named.values()), *map(_SHAPE, named.values())]
@@ -120,37 +54,38 @@ class Reducer:
             head_start = _HEAD_START if self._exchange.crosses_network else math.inf
             self._plans[key] = plan = Plan(named, self._cap, head_start, sparse)
             if state := self._restored.pop(plan.digest, None):
-                plan.restore(state)
+                plan.load_state_dict(state)
             self._place_hooks()
         self._latest = named, forms, plan
         return plan
 
-    def state(self) -> list[dict[str, Any]]:
-        learned = (plan.state() for plan in self._plans.values() if plan.learned)
+    def state_dict(self) -> list[PlanState]:
+        learned = (plan.state_dict() for plan in self._plans.values() if plan.learned)
         return [*self._restored.values(), *learned]
 
-    def restore(self, states: list[dict[str, Any]]) -> None:
+    def load_state_dict(self, states: list[PlanState]) -> None:
         self.close()
         self._restored = {state["digest"]: state for state in states}
 
-    @contextmanager
-    def reducing(self, plan: Plan) -> Iterator[None]:
-        """Around a backward pass. Afterwards each gradient is the mean of the ranks' own."""
-        if self._exchange.size == 1:
-            yield
-            return
-        self._pass = current = _Pass(plan, self._exchange, self._compressor)
+    def reduce(self, plan: Plan, backward: Callable[[], None]) -> "Reduction":
+        """Runs a backward pass. When it returns, every bucket has left."""
+        self._current = reduction = Reduction(plan, self._exchange, self._compressor)
         try:
-            yield
+            backward()
         finally:
-            self._pass = None
-        buckets = plan.buckets
-        findings = current.finish()
-        if plan.buckets is not buckets:
+            self._current = None
+        reduction.send_rest()
+        return reduction
+
+    def finish(self, reduction: "Reduction", held: list[int]) -> list[Overflow]:
+        """Takes each rank's `Reduction.held`. Afterwards each gradient is the ranks' mean."""
+        buckets = reduction.plan.buckets
+        overflows = reduction.finish(held)
+        if reduction.plan.buckets is not buckets:
             self._place_hooks()
-        if findings:
+        if overflows:
             self._compressor.drop()
-            self._overflows.report(findings)
+        return overflows
 
     def close(self) -> None:
         for hook in self._hooks.values():
@@ -170,11 +105,11 @@ class Reducer:
 
     @torch.compiler.disable
     def _on_gradient(self, parameter: Tensor) -> None:
-        if self._pass is not None:
-            self._pass.arrived(parameter)
+        if self._current is not None:
+            self._current.arrived(parameter)
 
 
-class _Pass:
+class Reduction:
     """One backward pass's reduction.
 
     A bucket takes its gradients away from their parameters while it travels. A gradient that
@@ -182,7 +117,7 @@ class _Pass:
     """
 
     def __init__(self, plan: Plan, exchange: Exchange, compressor: Compressor) -> None:
-        self._plan = plan
+        self.plan = plan
         self._compressor = compressor
         self._exchange = exchange
         self._arrivals: dict[int, None] = {}  # an ordered set
@@ -190,17 +125,17 @@ class _Pass:
         self._ready = 0  # members of the next bucket that are known to have arrived
         self._taken: dict[int, Tensor] = {}
         self._left: list[int] = []  # gradients that travel without leaving their parameters
-        self._holdings = bytearray(plan.usual_holdings)
+        self._holdings = bytearray(plan.bucketed)
         self._waits: list[Wait] = []
         self._culprits: dict[int, int] = {}  # for each rank, a parameter where it had Inf or NaN
 
     def arrived(self, parameter: Tensor) -> None:
         # A bucket leaves at the hook after its last one. By then autograd has let go of that
         # gradient, unless it really shares it, and the user's own hooks have seen it.
-        index = self._plan.index.get(id(parameter))
+        index = self.plan.index.get(id(parameter))
         if index is not None:
             self._arrivals.pop(index, None)
-        buckets = self._plan.buckets
+        buckets = self.plan.buckets
         while self._launched < len(buckets) - 1:
             bucket = buckets[self._launched]
             while self._ready < len(bucket) and bucket[self._ready] in self._arrivals:
@@ -211,25 +146,30 @@ class _Pass:
         if index is not None:
             self._arrivals[index] = None
 
-    def finish(self) -> list[tuple[int, str]]:
-        """Returns where any rank met Inf or NaN, as OverflowWatch takes it."""
-        plan = self._plan
+    def send_rest(self) -> None:
+        plan = self.plan
         while self._launched < len(plan.buckets):
             if not self._launch_in_place():
                 self._launch_next()
-        unsettled = sorted((*self._taken, *plan.sparse))
-        for index in unsettled:
+        for index in *self._taken, *plan.sparse:
             if (late := plan.parameters[index].grad) is not None:
                 self._holdings[index] |= _SPARSE if late.is_sparse else _DENSE
+
+    @property
+    def held(self) -> int:
+        """Which gradients this rank had, as the bits that differ from the usual."""
+        return _bits(self._holdings) ^ _bits(self.plan.bucketed)
+
+    def finish(self, others: list[int]) -> list[Overflow]:
+        plan = self.plan
         for bucket, wait in zip(plan.buckets, self._waits, strict=True):
             for rank, position in sorted(wait()):
                 self._culprits.setdefault(rank, bucket[position])
-        notes = self._exchange.gather((int.from_bytes(self._holdings, "little"), self._culprits))
-        holdings = 0
-        for own, _ in notes:
-            holdings |= own
-        culprits = [own for _, own in notes]
+        usual, holdings = _bits(plan.bucketed), 0
+        for bits in others:
+            holdings |= bits ^ usual
 
+        unsettled = sorted((*self._taken, *plan.sparse))
         everyones = holdings.to_bytes(len(plan.parameters), "little")
         if everyones != self._holdings:  # another rank has more, perhaps for one of those left
             for index in self._left:
@@ -237,38 +177,37 @@ class _Pass:
                 self._taken[index], parameter.grad = _GRADIENT(parameter), None
             unsettled = sorted((*unsettled, *self._left))
 
-        sparse, alone = set(), False
+        sparse = set()
         for index in unsettled:
             parameter, held = plan.parameters[index], everyones[index]
             # What no rank produced stays None, or an optimizer would decay its parameter.
             gradient = self._taken[index] if held & _BUCKETED else None
             if held & (_DENSE | _SPARSE):
                 rest = self._reduce_alone(index, dense=bool(held & _DENSE))
-                alone = True
                 gradient = rest if gradient is None else gradient.add_(rest)
             parameter.grad = gradient
             if held == _SPARSE:
                 sparse.add(index)
-        if alone:
-            culprits = self._exchange.gather(self._culprits)
-        found = [finding for own in culprits for finding in own.items()]
-        found.sort(key=lambda finding: (plan.order.index(finding[1]), finding[0]))
+        overflows = [
+            Overflow(plan.order.index(index), rank, f"the gradient of {plan.names[index]}")
+            for rank, index in self._culprits.items()
+        ]
         if not plan.learned or not sparse <= plan.sparse:
             self._learn(sparse)
-        return [(rank, plan.names[index]) for rank, index in found]
+        return overflows
 
     def _launch_in_place(self) -> bool:
         """After backward, if all the bucket's gradients are there and can travel as they are."""
-        members = self._plan.members[self._launched]
+        members = self.plan.members[self._launched]
         gradients = list(map(_GRADIENT, members))
-        if self._plan.is_permuted or not _are_exclusive(gradients):
+        if self.plan.is_permuted or not _are_exclusive(gradients):
             return False
-        self._left += self._plan.buckets[self._launched]
+        self._left += self.plan.buckets[self._launched]
         self._start(gradients)
         return True
 
     def _launch_next(self) -> None:
-        plan, views = self._plan, []
+        plan, views = self.plan, []
         bucket = plan.buckets[self._launched]
         for index in bucket:
             parameter = plan.parameters[index]
@@ -285,12 +224,12 @@ class _Pass:
         self._start(views)
 
     def _start(self, gradients: list[Tensor]) -> None:
-        self._waits.append(self._compressor.start(self._plan.members[self._launched], gradients))
+        self._waits.append(self._compressor.start(self.plan.members[self._launched], gradients))
         self._launched += 1
         self._ready = 0
 
     def _reduce_alone(self, index: int, *, dense: bool) -> Tensor:
-        parameter = self._plan.parameters[index]
+        parameter = self.plan.parameters[index]
         own = parameter.grad
         if not dense:
             if own is not None and not own._values().isfinite().all():
@@ -303,7 +242,7 @@ class _Pass:
 
     def _learn(self, sparse: set[int]) -> None:
         """Follows the order in which rank 0's gradients arrived, and its memory layouts."""
-        plan = self._plan
+        plan = self.plan
         arrivals = [] if plan.learned else list(self._arrivals)  # later, only some have hooks
         own = arrivals, [memory_order(parameter) for parameter in plan.parameters]
         arrivals, plan.permutations = self._exchange.broadcast(own)
@@ -311,6 +250,10 @@ class _Pass:
         plan.sparse |= sparse
         plan.learned = True
         plan.arrange()
+
+
+def _bits(holdings: bytes | bytearray) -> int:
+    return int.from_bytes(holdings, "little")
 
 
 def _are_exclusive(gradients: list[Tensor]) -> bool:

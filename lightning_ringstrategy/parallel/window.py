@@ -14,16 +14,18 @@ class Window:
         self._batches = batches
         self._seen = 0
         self._contributors: set[int] = set()
-        self._divisor: float | None = None
+        self.divisor: float | None = None  # for the latest batch; None while no rank has a weight
         self.weight = 0.0
         self.loss = 0.0  # the aggregate, once the last batch is in
 
-    def add(
-        self, weights: Sequence[float], losses: Sequence[float], *, last: bool
-    ) -> tuple[list[float], float]:
+    @property
+    def is_empty(self) -> bool:
+        return not self._seen
+
+    def add(self, weights: Sequence[float], losses: Sequence[float], *, last: bool) -> float:
         """Takes a batch's weight and loss from each rank.
 
-        Returns a factor for each rank's loss, and one for the gradients accumulated so far.
+        Returns a factor for the gradients accumulated so far.
         """
         present = [rank for rank, weight in enumerate(weights) if weight > 0]
         self._seen += 1
@@ -31,18 +33,18 @@ class Window:
         self.weight += sum(weights)
         rescale = 1.0
         if self._aggregation._divides_each_batch:
-            self._divisor = self._ask(sum(weights), len(present)) if present else None
+            self.divisor = self._ask(sum(weights), len(present)) if present else None
         elif self._contributors:
             # The true divisor comes only with the last batch. Until then an estimate stands in,
             # and is replaced when it is far enough off to risk float16's range.
             per_batch = self.weight / (self._batches if last else self._seen)
             divisor = self._ask(per_batch, len(self._contributors))
-            if self._divisor is None or last or not 0.5 <= divisor / self._divisor <= 2:
-                rescale = (self._divisor or divisor) / divisor
-                self._divisor = divisor
-        divisor = self._divisor or 1.0
+            if self.divisor is None or last or not 0.5 <= divisor / self.divisor <= 2:
+                rescale = (self.divisor or divisor) / divisor
+                self.divisor = divisor
+        divisor = self.divisor or 1.0
         self.loss = self.loss * rescale + sum(weights[r] * losses[r] for r in present) / divisor
-        return [weight * len(weights) / divisor for weight in weights], rescale
+        return rescale
 
     def _ask(self, total_weight: float, contributors: int) -> float:
         divisor = float(self._aggregation.divisor(total_weight, contributors))

@@ -1,6 +1,8 @@
 """Events as Chrome's trace JSON, which Perfetto opens. A rank is a process there."""
 
 import json
+from bisect import bisect
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lightning_ringstrategy._core import Operation
@@ -49,13 +51,26 @@ def _label(kind: str, process: int, thread: int, **value: object) -> str:
     return json.dumps({"ph": "M", "name": kind, "pid": process, "tid": thread, "args": value})
 
 
+def _number_buckets(events: bytes) -> dict[tuple[int, int], int]:
+    """By group and call. The count starts again after each backward pass and each batch."""
+    ends, buckets = [], []
+    for kind, what, group, number, begin, end, *_ in EVENT.iter_unpack(events):
+        if kind == PHASE and what in (Phase.BACKWARD, Phase.BATCH):
+            ends.append(end)
+        elif kind == BUCKET:
+            buckets.append((group, number, begin))
+    ends.sort()
+    places, counts = {}, Counter[tuple[int, int]]()
+    for group, number, begin in sorted(buckets):
+        turn = group, bisect(ends, begin)
+        places[group, number] = counts[turn]
+        counts[turn] += 1
+    return places
+
+
 def _slices(events: bytes) -> Iterator[tuple[str, str, str, int, int, str]]:
     """(track, name, category, begin, end, details). Slices on one track nest or follow on."""
-    # A pass's buckets are consecutive calls of their group.
-    places: dict[tuple[int, int], int] = {}
-    for kind, _, group, number, *_ in EVENT.iter_unpack(events):
-        if kind == BUCKET:
-            places[group, number] = places.get((group, number - 1), -1) + 1
+    places = _number_buckets(events)
     groups = {_DEFAULT_GROUP: "default group"}
     for kind, what, group, number, begin, end, size, sent in EVENT.iter_unpack(events):
         operation = _OPERATIONS.get(what, "call")

@@ -9,7 +9,6 @@ from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -73,44 +72,55 @@ class Recording:
         self._tracing = False
         self._timings = Timings()
         self._time = self._waited = 0  # of the step so far
-        self._batch_began: _Totals | None = None  # until its training_step
+        self._batch_began = self._totals()
+        self._loading_since: _Totals | None = None  # until the batch's training_step
         self._counted = self._totals()  # buckets up to here are in the timings
         self._phase_ended = 0
         self._bucket_numbers = itertools.count()
         self._waiting = False
 
-    def start(
-        self,
-        patches: Patches,
-        trainer: pl.Trainer,
-        after_step: Callable[[], None],
-        events: int | None,
-    ) -> None:
+    def start(self, patches: Patches, device: torch.device, events: int | None) -> None:
         """Keeps the latest `events` for a trace, if there is one."""
         self._tracing = events is not None
         self.recorder.start(events or 0)
-        strategy: Any = trainer.strategy
-        loop = trainer.fit_loop.epoch_loop
-        patches.wrap(loop, "advance", partial(self._batch, loop, after_step))
-        patches.wrap(strategy, "training_step", self._training_step)
-        # Not the strategy's `backward`, which a plain `loss.backward()` goes past.
-        patches.wrap(strategy._training, "backward", self._backward)
-        if self._tracing:
-            patches.wrap(strategy, "optimizer_step", self._optimizer_step)
-            patches.wrap(loop.val_loop, "run", self._validation)
-        self._time_unseen_waits(patches, strategy.root_device)
+        self._time_unseen_waits(patches, device)
 
     def take(self) -> Timings:
         taken, self._timings = self._timings, Timings()
         return taken
 
     @contextmanager
-    def phase(self, phase: Phase) -> Iterator[None]:
-        begin = self.recorder.now()
+    def batch(self, step: int) -> Iterator[None]:
+        self._counted = self._batch_began = self._loading_since = began = self._totals()
         try:
             yield
         finally:
-            self._end(phase, begin)
+            self._end(Phase.BATCH, began.now, step)
+
+    def end_batch(self, *, stepped: bool) -> None:
+        began, ended, timings = self._batch_began, self._count_buckets(), self._timings
+        self._time += ended.now - began.now
+        self._waited += ended.waited - began.waited
+        timings.sent += ended.sent - began.sent
+        if stepped:
+            timings.times.append(self._time)
+            timings.waits.append(self._waited)
+            self._time = self._waited = 0
+
+    @contextmanager
+    def phase(self, phase: Phase) -> Iterator[None]:
+        here = self._totals()
+        if phase == Phase.TRAINING_STEP and (began := self._loading_since):
+            self._timings.loading += here.now - began.now - (here.waited - began.waited)
+            self._loading_since = None
+        try:
+            yield
+        finally:
+            # An optimizer's closure has run the forward and backward passes.
+            inner = self._phase_ended + _GAP_NS if phase == Phase.OPTIMIZER else 0
+            self._end(phase, max(here.now, inner))
+        if phase == Phase.BACKWARD:
+            self._count_buckets()
 
     @contextmanager
     def for_next_step(self) -> Iterator[None]:
@@ -118,65 +128,6 @@ class Recording:
         before = self._totals().waited
         yield
         self._time = self._waited = self._totals().waited - before
-
-    @contextmanager
-    def working_for_next_step(self) -> Iterator[None]:
-        """For work between steps, for which the other ranks wait in the next."""
-        begin = self.recorder.now()
-        yield
-        self._time += self.recorder.now() - begin
-
-    def _batch(
-        self, loop: Any, after_step: Callable[[], None], advance: Callable[..., None], fetcher: Any
-    ) -> None:
-        progress = loop.batch_progress.total
-        completed, step = progress.completed, loop._batches_that_stepped
-        self._counted = self._batch_began = began = self._totals()
-        try:
-            advance(fetcher)
-        finally:
-            self._end(Phase.BATCH, began.now, step)
-        if progress.completed == completed:
-            return  # a resumed run goes on with its validation
-        ended, timings = self._count_buckets(), self._timings
-        self._time += ended.now - began.now
-        self._waited += ended.waited - began.waited
-        timings.sent += ended.sent - began.sent
-        if not loop._should_accumulate():
-            timings.times.append(self._time)
-            timings.waits.append(self._waited)
-            self._time = self._waited = 0
-            after_step()
-
-    def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        here, began, self._batch_began = self._totals(), self._batch_began, None
-        if began is not None:
-            self._timings.loading += here.now - began.now - (here.waited - began.waited)
-        try:
-            return step(*args, **kwargs)
-        finally:
-            self._end(Phase.TRAINING_STEP, here.now)
-
-    @torch.compiler.disable
-    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        begin = self.recorder.now()
-        try:
-            backward(*args, **kwargs)
-        finally:
-            self._end(Phase.BACKWARD, begin)
-        self._count_buckets()
-
-    @torch.compiler.disable
-    def _optimizer_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        begin = self.recorder.now()
-        result = step(*args, **kwargs)
-        # Its closure has run the forward and backward passes.
-        self._end(Phase.OPTIMIZER, max(begin, self._phase_ended + _GAP_NS))
-        return result
-
-    def _validation(self, run: Callable[[], Any]) -> Any:
-        with self.phase(Phase.VALIDATION):
-            return run()
 
     def _end(self, phase: Phase, begin: int, number: int = 0) -> None:
         if self._tracing:
@@ -194,7 +145,6 @@ class Recording:
             timings.buckets += here.buckets - before.buckets
             timings.payload += here.payload - before.payload
             self._counted = here
-            next(self._bucket_numbers)  # as in the core, a gap parts one pass from the next
         return here
 
     def _time_unseen_waits(self, patches: Patches, device: torch.device) -> None:

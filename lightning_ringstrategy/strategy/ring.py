@@ -1,11 +1,10 @@
-"""The strategy. It wires collaborators into Lightning, and does little itself."""
+"""The strategy. It checks its options, and wires a Run into Lightning."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
 from inspect import signature
-from itertools import chain
 from os import PathLike
 from typing import Any, Literal
 
@@ -16,50 +15,39 @@ from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ringstrategy.backend.group import NAME
-from lightning_ringstrategy.checkpoint.files import default_io
 from lightning_ringstrategy.launch import elastic
 from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.launch.rank_states import this_rank
-from lightning_ringstrategy.launch.signals import AgreedSignals, stopped_together
 from lightning_ringstrategy.options import (
     RingOptions,
     choice,
     flag,
     given,
     refuse_stray_variables,
-    resolve,
     unknown_option,
 )
 from lightning_ringstrategy.parallel.aggregation import LossAggregation, resolve_aggregation
-from lightning_ringstrategy.parallel.batchnorm import portable_sync_batchnorm
-from lightning_ringstrategy.parallel.exchange import Exchange, float64_device
-from lightning_ringstrategy.parallel.mismatch import expect_same
+from lightning_ringstrategy.parallel.exchange import float64_device
 from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
-from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.profiling import Profiling
+from lightning_ringstrategy.profiling.recording import Phase
 from lightning_ringstrategy.strategy import allocator
-from lightning_ringstrategy.strategy.failure import FailureReport
-from lightning_ringstrategy.strategy.loops.evaluation import UnpaddedEvaluation
+from lightning_ringstrategy.strategy.loops.base_strategy import BaseStrategy
 from lightning_ringstrategy.strategy.loops.launchers import (
     Launcher,
-    choose_launcher,
     follow_launcher,
     is_beside_job,
     is_single,
 )
-from lightning_ringstrategy.strategy.loops.logging import NamedLogging
-from lightning_ringstrategy.strategy.loops.prepare_data import keep_gloo_out
-from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
-from lightning_ringstrategy.strategy.resume.checkpoints import Checkpoints
-from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
-from lightning_ringstrategy.strategy.training import Training, scaled
+from lightning_ringstrategy.strategy.loops.optimization import manual_backward
+from lightning_ringstrategy.strategy.loops.resume.checkpoints import Checkpoints
+from lightning_ringstrategy.strategy.run import Fit, Run
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
 _NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
@@ -72,7 +60,7 @@ _REFUSED = {
 }
 
 
-class RingStrategy(DDPStrategy):
+class RingStrategy(BaseStrategy):
     """Data-parallel training, with gradients reduced in buckets over the native ring.
 
     Args:
@@ -164,17 +152,9 @@ class RingStrategy(DDPStrategy):
             process_group_backend=backend,
             start_method=choice("start_method", start_method, methods),  # type: ignore[arg-type]
         )
-        self._checkpoints = Checkpoints()
+        self.checkpoints = Checkpoints()
+        self.run: Run | None = None  # between runs, the strategy can be pickled
         self._is_untrained_copy = False  # in the parent of spawned ranks whose run has raised
-        # These last for one run. Between runs the strategy can be pickled.
-        self._patches: Patches | None = None
-        self._groups: Groups | None = None
-        self._training: Training | None = None
-        self._evaluation: UnpaddedEvaluation | None = None
-        self._failure: FailureReport | None = None
-        self._signals: AgreedSignals | None = None
-        self._logging: NamedLogging | None = None
-        self._replay: ReplayedTraining | None = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -194,135 +174,86 @@ class RingStrategy(DDPStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
-    @property
-    def checkpoint_io(self) -> CheckpointIO:
-        self._checkpoint_io = default_io(self._checkpoint_io)
-        return self._checkpoint_io
-
-    @checkpoint_io.setter
-    def checkpoint_io(self, io: CheckpointIO) -> None:
-        self._checkpoint_io = io
-
-    def _configure_launcher(self) -> None:
-        self._launcher = choose_launcher(self)
-
     def set_world_ranks(self) -> None:
         if not is_beside_job(self):  # it sets `rank_zero_only.rank`
             super().set_world_ranks()
 
+    def start_run(self, trainer: pl.Trainer) -> Run:
+        """Our launchers call it in each rank."""
+        self._end_run()
+        self.run = Run(trainer, self._settings, self.checkpoints)
+        return self.run
+
     def setup_distributed(self) -> None:
+        assert self.cluster_environment is not None
+        assert self.lightning_module is not None
+        assert self.process_group_backend is not None
         if not is_single(self):
             reset_seed()
         self.set_world_ranks()
-        assert self.cluster_environment is not None
-        assert self.lightning_module is not None
-        backend = self._get_process_group_backend()
         elastic.check_launch()
-        self._end_run()
-        self._groups = Groups(self.cluster_environment, backend, self._options, self.root_device)
-        self._patches = patches = Patches()
-        trainer = self.lightning_module.trainer
-        exchange = self._exchange(self._groups.world)
-        self._failure = FailureReport(patches, trainer)
-        follow_launcher(self, exchange)
-        keep_gloo_out(patches, self._groups.world)
-        # Before the `setup` hooks, which may already ask for the number of batches.
-        self._logging = logging = NamedLogging(patches, trainer, exchange)
-        self._evaluation = UnpaddedEvaluation(patches, trainer, exchange, logging)
-        buffers = self._settings.broadcast_buffers
-        self._replay = ReplayedTraining(patches, trainer, exchange, broadcast_buffers=buffers)
-        self._checkpoints.start_run(patches, trainer, exchange, self._replay)
-        timeout, can_go_back = resolve(self._options).timeout, self._checkpoints.can_go_back
-        self._signals = AgreedSignals(patches, trainer, exchange, timeout, can_go_back)
+        run = self.run
+        if run is None or run.is_open:  # a subclass has a launcher of its own
+            run = self.start_run(self.lightning_module.trainer)
+        backend, device = self.process_group_backend, self.root_device
+        run.open(Groups(self.cluster_environment, backend, self._options, device), self._options)
+        follow_launcher(self, run.exchange)
 
     def setup(self, trainer: pl.Trainer) -> None:
-        if trainer.state.fn == TrainerFn.FITTING:
-            return super().setup(trainer)
         assert self.accelerator is not None
         assert self.model is not None
+        assert self.run is not None
+        if trainer.state.fn == TrainerFn.FITTING:
+            super().setup(trainer)
+            return self.run.fit.after_optimizers_are_made()
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
-        assert self._groups is not None
-        Replicas(self.model, self._exchange(self._groups.world)).start()
+        Replicas(self.model, self.run.exchange).start()
         self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
-        assert self.lightning_module is not None
-        assert self._patches is not None
-        assert self._groups is not None
-        module = self.lightning_module
-        exchange = self._exchange(self._groups.gradients())
-        _check_agreement(exchange, module.trainer, self._settings)
+        assert self.run is not None
         if self._keep_freed_memory and self.root_device.type == "cpu":
             allocator.keep_freed_memory()
         self.optimizers = []  # those of an earlier fit
-        replicas = Replicas(module, exchange, self._optimized_parameters)
-        replicas.start()
-        self._profiling.watch(self._patches, module.trainer, exchange, self._settings)
-        self._patches.enter_context(portable_sync_batchnorm(module))
-        self._training = Training(self._patches, module.trainer, replicas, exchange, self._settings)
-        if self._settings.shard_optimizer:
-            assert self._failure is not None
-            ShardedOptimizers(
-                self._patches,
-                module.trainer,
-                replicas,
-                self._failure,
-                self._settings,
-                self._groups,
-            )
-        assert self._logging is not None
-        assert self._replay is not None
-        parts = self._training, self._logging, self._replay
-        self._checkpoints.start_fit(self._patches, module.trainer, replicas, self._settings, *parts)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._training is not None
-        return self._training.step(partial(super().training_step, *args, **kwargs), args[0])
+        self.run.start_fit(self._profiling)
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        weight = kwargs.pop("weight", None)
-        if self._training is None:
+        weight, module = kwargs.pop("weight", None), self.lightning_module
+        if self.run is None or (fit := self._fit) is None:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
-        module, precision = self.lightning_module, self.precision_plugin
-        assert module is not None
-        loss = precision.pre_backward(closure_loss, module)
 
-        def run(factor: float) -> None:
-            precision.backward(scaled(loss, factor), module, optimizer, *args, **kwargs)
+        def backward(loss: Tensor) -> None:
+            assert module is not None
+            self.precision_plugin.backward(loss, module, optimizer, *args, **kwargs)
 
-        # Between these two, so that `on_after_backward` sees reduced gradients.
-        self._training.backward(closure_loss, run, weight)
-        return precision.post_backward(loss, module)
+        if fit.in_backward:  # the step has called it, and runs the hooks itself
+            backward(closure_loss)
+        else:
+            manual_backward(self.run, closure_loss, weight, backward)
+        return closure_loss.detach()
 
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with Patches() as patches:
-            if self._training is not None:
-                patches.set(self._training, "accumulating", True)
-            yield
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._fit.step.accumulating() if self._fit else nullcontext()
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
-        step = super().optimizer_step
-
-        def run(evaluate: Callable[[], Any]) -> Any:
-            return step(optimizer, evaluate, model, **kwargs)
-
-        if self._training is None:
-            return run(closure)
-        return self._training.optimizer_step(run, optimizer, closure)
+        step: Any = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        if self.run is None or self._fit is None:
+            return step(closure)
+        with self.run.profile.phase(Phase.OPTIMIZER):
+            return self._fit.step.updates.run(step, optimizer, closure)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not is_single(self):
+        if self._has_company():
             super().barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return obj if is_single(self) else super().broadcast(obj, src)
+        return super().broadcast(obj, src) if self._has_company() else obj
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if group is None and is_single(self):
@@ -349,31 +280,34 @@ class RingStrategy(DDPStrategy):
         return total.to(torch.get_default_dtype()).to(tensor.device)
 
     def on_train_start(self) -> None:
-        assert self._training is not None
-        assert self.lightning_module is not None
-        self._training.start()
-        self._checkpoints.start_training(self.lightning_module.trainer)
+        assert self.run is not None
+        self.run.fit.start_training()
         if not is_single(self):
-            this_rank.start_training(self.lightning_module.trainer, self._settings.shard_optimizer)
+            this_rank.start_training(self.run.trainer, self._settings.shard_optimizer)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self._fit is not None
+        self._fit.sharding.follow()
+
+    def on_validation_end(self) -> None:
+        assert self.run is not None
+        self.run.hooks.catch_up()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._training is not None and self._aggregation.average_every is not None:
-            assert self._failure is not None
-            if self._failure.in_step():
-                self._training.alignment.agree()
+        if self.run is not None and self._fit is not None:
+            self._fit.step.policy.before_checkpoint(self.run.in_step)
         return super().lightning_module_state_dict()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        # The parent of spawned ranks has a module with no Trainer.
-        if trainer := getattr(self.lightning_module, "_trainer", None):
-            in_step = self._failure is None or self._failure.surely_in_step()
-            self._checkpoints.complete(checkpoint, trainer, in_step=in_step)
+        if trainer := self._attached_trainer():
+            self.checkpoints.complete(checkpoint, trainer, self.run)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def on_exception(self, exception: BaseException) -> None:
-        self._report(exception)
+        if self.run is not None:
+            self.run.report(exception)
 
     def teardown(self) -> None:
         self._end_run()
@@ -384,44 +318,18 @@ class RingStrategy(DDPStrategy):
         if isinstance(self.launcher, Launcher):
             self.launcher.end_run()
 
-    def _report(self, error: BaseException) -> None:
-        """Our launchers call it before any `on_exception` hook."""
-        if self._failure is None or self._failure.made:
-            return
-        if self._signals is not None:
-            self._signals.stand_down()
-        if self._evaluation is not None:
-            self._evaluation.explain(error)
-        assert self.lightning_module is not None
-        self._failure.agreed = stopped_together(error, self.lightning_module.trainer)
-        self._failure.make(error)
-        self._checkpoints.rescue(error, self.lightning_module.trainer)
+    @property
+    def _fit(self) -> Fit | None:
+        return self.run.fit if self.run is not None and self.run.is_training else None
+
+    def _has_company(self) -> bool:
+        """After a failure, a hook that saves would raise the fault again, and hide the cause."""
+        return not is_single(self) and (self.run is None or self.run.in_step())
 
     def _end_run(self) -> None:
-        if self._patches is not None:
-            self._patches.close()
-        if self._groups is not None:
-            self._groups.close(failed=self._failure is not None and self._failure.made)
-        self._patches = self._training = self._evaluation = self._failure = self._signals = None
-        self._logging = self._replay = self._groups = None
-
-    def _exchange(self, group: dist.ProcessGroup | None) -> Exchange:
-        assert group is not None
-        return Exchange(group, self.root_device)
-
-    def _optimized_parameters(self) -> Iterator[Tensor]:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return chain.from_iterable(group["params"] for group in groups)
-
-
-def _check_agreement(exchange: Exchange, trainer: pl.Trainer, settings: TrainingSettings) -> None:
-    own = settings.shared() | {
-        "accumulate_grad_batches": trainer.accumulate_grad_batches,
-        "precision": trainer.precision,
-    }
-    everyones = exchange.gather([repr(value) for value in own.values()])
-    for name, values in zip(own, zip(*everyones, strict=True), strict=True):
-        expect_same(values, name, "Every rank needs the same value.")
+        run, self.run = self.run, None
+        if run is not None:
+            run.close()
 
 
 def _check_backend(name: str, options: RingOptions, compression: str | None) -> str:

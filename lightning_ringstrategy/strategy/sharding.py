@@ -1,9 +1,9 @@
 """When, during a `fit`, optimizers are split among the ranks of a host, and made whole again."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import lightning.pytorch as pl
 import torch.distributed as dist
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -11,14 +11,12 @@ from torch.optim import Optimizer, SparseAdam
 
 from lightning_ringstrategy.backend.group import RingGroup, current_fault
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.launch.groups import Groups
-from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.host import Host, find_hosts
 from lightning_ringstrategy.parallel.replicas import Replicas
-from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.parallel.sharding import ShardedOptimizer, check_splittable
-from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.failure import FailureReport
+
+if TYPE_CHECKING:
+    from lightning_ringstrategy.strategy.run import Run
 
 _ALL_SAVE = (
     "With shard_optimizer each rank has a part of the optimizer's state. Call save_checkpoint, or "
@@ -37,50 +35,30 @@ class StateLost(RingError):
 class ShardedOptimizers:
     """One `fit`. Before its loop, and once that has ended well, the optimizers are ordinary."""
 
-    def __init__(
-        self,
-        patches: Patches,
-        trainer: pl.Trainer,
-        replicas: Replicas,
-        failure: FailureReport,
-        settings: TrainingSettings,
-        groups: Groups,
-    ) -> None:
-        if settings.aggregation.average_every is not None:
-            raise ValueError(
-                "shard_optimizer needs the same gradient on every rank, but with loss_only or "
-                "average_every each rank follows its own. Drop one of the two."
-            )
-        self._patches = patches
-        self._trainer = trainer
+    def __init__(self, run: "Run", replicas: Replicas) -> None:
+        self._trainer, self._failure, self._settings = run.trainer, run.failure, run.settings
         self._replicas = replicas
-        self._failure = failure
-        self._verify_every = settings.verify_every
+        # A rank that saves alone meets the others here, at their next step, and all raise.
+        self._world = run.exchange
         self._shards: dict[Optimizer, ShardedOptimizer] = {}
         self._raised = False
-        patches.wrap(trainer.strategy, "setup_optimizers", self._check_after)
+        self._host: Host | None = None
+        if run.settings.shard_optimizer:
+            if len(hosts := find_hosts(run.exchange)) == run.exchange.size:
+                rank_zero_info("shard_optimizer has no effect, as no two ranks share a host.")
+            else:
+                self._host = Host(run.exchange_on(run.groups.host(hosts)))
 
-        everyone = replicas.exchange
-        hosts = find_hosts(everyone)
-        if len(hosts) == everyone.size:
-            rank_zero_info("shard_optimizer has no effect, as no two ranks share a host.")
-            return
-        self._host = Host(Exchange(groups.host(hosts), everyone.device))
-        assert dist.group.WORLD is not None
-        # A rank that saves alone meets the others here, at their next batch, and all raise.
-        self._world = Exchange(dist.group.WORLD, everyone.device)
-        patches.wrap(trainer.fit_loop, "run", self._run)
-        patches.wrap(trainer.strategy, "on_train_batch_start", self._follow_before)
-
-    def _check_after(self, setup_optimizers: Callable[..., None], *args: Any, **kw: Any) -> None:
-        setup_optimizers(*args, **kw)
-        for optimizer in self._optimizers():
+    def check(self) -> None:
+        for optimizer in self._optimizers() if self._settings.shard_optimizer else ():
             check_splittable(optimizer)
 
-    def _run(self, run: Callable[[], None]) -> None:
+    @contextmanager
+    def splitting(self) -> Iterator[None]:
+        """Around the fit loop."""
         try:
-            self._follow()
-            run()
+            self.follow()
+            yield
             # The state takes the gradients' place, so that the end is not the peak of memory.
             for optimizer in self._shards:
                 optimizer.zero_grad()
@@ -90,17 +68,12 @@ class ShardedOptimizers:
             self._raised = True
             for shard in self._shards.values():
                 shard.leave_split()
-            # Lightning would call no more hooks after one that raises, and hide the cause.
-            for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
-                self._patches.wrap(callback, "on_exception", _unless_state_is_lost)
             raise
 
-    def _follow_before(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._follow()
-        hook(*args, **kwargs)
-
-    def _follow(self) -> None:
+    def follow(self) -> None:
         """A script may replace its optimizers in mid-run."""
+        if self._host is None:
+            return
         optimizers = self._optimizers()
         self._release([old for old in self._shards if old not in optimizers])
         for optimizer in optimizers:
@@ -110,16 +83,16 @@ class ShardedOptimizers:
                     optimizer,
                     self._host,
                     named=self._replicas.parameters,
-                    verify_every=self._verify_every,
+                    verify_every=self._settings.verify_every,
                     before_gathering=self._meet,
                 )
 
     def _optimizers(self) -> list[Optimizer]:
-        """Without SparseAdam, whose few rows every rank steps, or Lightning's mock."""
+        """Without SparseAdam, whose few rows every rank steps, or Lightning's stand-in for none."""
         return [
             each.optimizer if isinstance(each, LightningOptimizer) else each
             for each in self._trainer.optimizers
-            if type(each) is not SparseAdam and type(each).__name__ != "_MockOptimizer"
+            if type(each) is not SparseAdam and each.param_groups
         ]
 
     def _meet(self, shard: ShardedOptimizer, purpose: str) -> None:
@@ -155,8 +128,10 @@ class ShardedOptimizers:
             del self._shards[optimizer]
 
 
-def _unless_state_is_lost(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+@contextmanager
+def unless_state_is_lost() -> Iterator[None]:
+    """Around an `on_exception` hook. Lightning would call no more after it, and hide the cause."""
     try:
-        hook(*args, **kwargs)
+        yield
     except StateLost as error:
         rank_zero_warn(f"No checkpoint was saved on this exception. {error}")

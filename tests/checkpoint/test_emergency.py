@@ -37,7 +37,7 @@ JOBS = {
 # Epochs have four batches.
 LOSSES = [
     ("plain", 0, "on_before_backward", 3, 2),
-    ("plain", 1, "on_before_optimizer_step", 6, 5),
+    ("plain", 1, "on_before_optimizer_step", 6, 6),  # the ranks have agreed on that step
     ("plain", 0, "on_train_batch_end", 3, 3),
     ("plateau", 2, "on_validation_batch_start", 1, 4),
     ("accumulation", 0, "on_train_batch_start", 7, 2),

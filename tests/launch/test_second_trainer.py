@@ -14,8 +14,6 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.launch.stop_request import stop_request
 
-PATCHED = pytest.mark.xfail(strict=True, reason="a fit patches Lightning's loops for every Trainer")
-
 USERS_TESTS = """
 import os, sys, threading
 import pytest, torch.distributed as dist
@@ -139,7 +137,6 @@ def test_rank_0_evaluates_alone_after_a_fit_under_an_outside_launcher():
     ranks.run(evaluate_after_fits, 2)
 
 
-@PATCHED
 @pytest.mark.parametrize("devices", [1, 2])
 def test_rank_0_evaluates_alone_during_a_fit_under_an_outside_launcher(devices):
     ranks.run(evaluate_during_fits, 2, devices, deadline=60)
@@ -149,8 +146,8 @@ def test_rank_0_evaluates_alone_during_a_fit_under_an_outside_launcher(devices):
     "call",
     [
         "evaluate_after_fits()",
-        pytest.param("evaluate_during_fits()", marks=PATCHED),
-        pytest.param("evaluate_during_fits(strategy='ring_fork')", marks=PATCHED),
+        "evaluate_during_fits()",
+        "evaluate_during_fits(strategy='ring_fork')",
     ],
 )
 def test_rank_0_evaluates_alone_under_our_launchers(tmp_path, call):

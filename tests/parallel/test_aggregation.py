@@ -305,7 +305,7 @@ def test_weight_averaging_leaves_identical_replicas(aggregation):
 def count_calls(rank, listen):
     calls = []
     gather = Exchange.gather
-    Exchange.gather = lambda *args: calls.append(1) or gather(*args)
+    Exchange.gather = lambda *args, **more: calls.append(1) or gather(*args, **more)
     fit(Regression(), batches(rank), "samples", callbacks=[Listener()] if listen else [])
     return len(calls)
 

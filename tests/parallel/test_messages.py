@@ -105,7 +105,7 @@ def watch_unpickling():
             while frame:
                 files.append(Path(frame.f_code.co_filename))
                 frame = frame.f_back
-            asker = next(f for f in files if not {"torch", "strategies"} & set(f.parts))
+            asker = next(f for f in files if not {"torch", "strategies", "ring.py"} & set(f.parts))
             askers.append(asker.name)
             return original(*args, **kwargs)
 

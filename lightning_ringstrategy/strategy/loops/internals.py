@@ -1,61 +1,62 @@
-"""The private parts of Lightning and torch that the strategy uses, and how it changes them.
+"""What this folder imports of Lightning's and torch's private parts, and how it extends them.
 
-Lightning has no hook for some of what exact training needs. Such changes last from a run's set-up
-to its teardown. pyproject.toml pins Lightning's minor version because of this module.
+pyproject.toml pins Lightning's minor version because of this folder.
 """
 
+from functools import cache
+from typing import TYPE_CHECKING
+
 from lightning.fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
-from lightning.fabric.utilities.data import sized_len
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper as SamplerWrapper
-from lightning.fabric.utilities.distributed import _init_dist_connection as init_dist_connection
-from lightning.fabric.utilities.distributed import _set_num_threads_if_needed as share_cores
 from lightning.fabric.utilities.types import _Stateful as Stateful
-from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
+from lightning.pytorch.loops import _AutomaticOptimization as AutomaticOptimization
+from lightning.pytorch.loops import _EvaluationLoop as EvaluationLoop
+from lightning.pytorch.loops import _FitLoop as FitLoop
+from lightning.pytorch.loops import _ManualOptimization as ManualOptimization
+from lightning.pytorch.loops import _PredictionLoop as PredictionLoop
+from lightning.pytorch.loops import _TrainingEpochLoop as EpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher as Fetcher
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as IterFetcher
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher as PrefetchFetcher
-from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO as WrappingCheckpointIO
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as SpawnLauncher
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
-from lightning.pytorch.strategies.launchers import subprocess_script
-from lightning.pytorch.strategies.launchers.launcher import _Launcher as Launcher
 from lightning.pytorch.trainer import call
-from lightning.pytorch.trainer.connectors import data_connector
 from lightning.pytorch.trainer.connectors.accelerator_connector import (
     _AcceleratorConnector as AcceleratorConnector,
 )
 from lightning.pytorch.trainer.connectors.checkpoint_connector import (
     _CheckpointConnector as CheckpointConnector,
 )
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector as DataConnector
+from lightning.pytorch.trainer.connectors.logger_connector import (
+    _LoggerConnector as LoggerConnector,
+)
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection as ResultCollection,
 )
-from torch.utils.data._utils import signal_handling as worker_signals
+from lightning.pytorch.trainer.connectors.signal_connector import (
+    _SignalConnector as SignalConnector,
+)
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
-__all__ = [
-    "AcceleratorConnector",
-    "CheckpointConnector",
-    "Fetcher",
-    "IterFetcher",
-    "Launcher",
-    "LoaderIterator",
-    "PrefetchFetcher",
-    "ResultCollection",
-    "SamplerWrapper",
-    "ScriptLauncher",
-    "SpawnLauncher",
-    "Stateful",
-    "WrappingCheckpointIO",
-    "call",
-    "data_connector",
-    "evaluation_loop",
-    "fit_loop",
-    "init_dist_connection",
-    "prediction_loop",
-    "set_sampler_epoch",
-    "share_cores",
-    "sized_len",
-    "subprocess_script",
-    "worker_signals",
-]
+if TYPE_CHECKING:
+    from lightning_ringstrategy.strategy.run import Run
+
+
+class Extension:
+    """A subclass that one of a Trainer's parts takes as its class, for as long as a run lasts.
+
+    The Trainer makes its loops and connectors before it asks its strategy anything, and they hold
+    what the user has set. So they stay the same objects.
+    """
+
+    _ring: "Run"
+
+    @classmethod
+    def extend(cls, part: object, run: "Run") -> None:
+        run.patches.set(part, "_ring", run)
+        run.patches.callback(setattr, part, "__class__", type(part))
+        part.__class__ = _on_top(cls, type(part))  # type: ignore[arg-type]
+
+
+@cache
+def _on_top(ours: type, theirs: type) -> type:
+    """`theirs` may be a subclass of the user's. The name shows in profilers, so it stays."""
+    return type(theirs.__name__, (ours, theirs), {})

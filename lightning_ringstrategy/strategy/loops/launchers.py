@@ -38,6 +38,7 @@ from lightning_ringstrategy.launch.swept_job import SweptJob, keep_variables
 from lightning_ringstrategy.options import resolve
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops.connectors import guard_saves
 
 _StockScripts = subprocess_script._SubprocessScriptLauncher
 
@@ -114,6 +115,7 @@ class Launcher(_Launcher):
         self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any
     ) -> Any:
         strategy = trainer.strategy
+        guard_saves(trainer)
         if not is_beside_job(strategy, fitting=trainer.state.fn == TrainerFn.FITTING):
             return self._launch(trainer, partial(_as_rank, trainer, function), args, kwargs)
         # For good, as a later `save_checkpoint` must not wait for the job's ranks either.
@@ -303,9 +305,10 @@ def _as_spawned_rank(
 def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The strategy's `on_exception` would come after the user's."""
     strategy = trainer.strategy
+    run = strategy.start_run(trainer)
     try:
         with nullcontext() if is_single(strategy) else this_rank.running(strategy.launcher.devices):
             return function(*args, **kwargs)
     except BaseException as error:
-        strategy._report(error)
+        run.report(error)
         raise

@@ -1,25 +1,25 @@
 """Makes a loop's number of batches the same on every rank: that of the longest loader."""
 
-import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+
+import lightning.pytorch as pl
 
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
 
 
-def count_by_longest(patches: Patches, loop_module: ModuleType, exchange: Exchange) -> None:
-    """Otherwise Lightning refuses a rank with no batch, or lets it skip the loop and its hooks."""
+def counting_by_longest(
+    loop_module: ModuleType, trainer: pl.Trainer, exchange: Exchange
+) -> Patches:
+    """Around a loop's `setup_data`, which would refuse a rank with no batch or let it skip."""
 
     def count(original: Callable[..., float], stage: object, length: float, limit: float) -> float:
         return original(stage, max(exchange.gather(length, "counts its batches")), limit)
 
+    patches = Patches()
     patches.wrap(loop_module, "_parse_num_batches", count)
-    patches.wrap(loop_module, "has_len_all_ranks", _has_len)
-
-
-def _has_len(has_len: Callable[..., bool], loader: Any, strategy: Any, *_: object) -> bool:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*but local rank has zero length")
-        return has_len(loader, strategy, True)
+    patches.set(
+        trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True
+    )
+    return patches

@@ -1,133 +1,104 @@
 """`self.log(sync_dist=True)`, reduced by name.
 
 Lightning reduces each value as it is logged, so ranks must log the same keys in the same order.
-Here a rank holds such values back until a point that every rank passes. There the ranks swap them,
-and each logs the combined values as if they were its own.
+Here a rank holds such values back for its next record, and each then logs the combined values as if
+they were its own. A batch's row for the loggers waits for those that come after its exchange.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.record import Agreement, Logged, Occasion, Record
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 
-_BATCH_ENDS = ("on_train_batch_end", "on_validation_batch_end", "on_test_batch_end")
 _KEPT = ("prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
-class _Entry(NamedTuple):
-    hook: str
-    name: str
-    loader: int | None
-    options: dict[str, Any]
-    reduction: str
-    value: float | None  # None for a torchmetrics Metric, which reduces itself
-    double: bool
-    batch_size: int
-
-
-class NamedLogging:
-    def __init__(self, patches: Patches, trainer: pl.Trainer, exchange: Exchange) -> None:
-        self._trainer = trainer
-        self._exchange = exchange
-        # By collection: validation inside a training epoch has its own.
-        self._held: defaultdict[int, list[_Entry]] = defaultdict(list)
-        self._metrics: dict[tuple[object, ...], Metric] = {}
-        epoch_loop = trainer.fit_loop.epoch_loop
-        for loop in epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
-            patches.wrap(loop._results, "log", partial(self._log, loop._results))
-        connector = trainer._logger_connector
-        patches.wrap(connector, "on_batch_end", self._share_before)
-        patches.wrap(connector, "on_epoch_end", self._share_before)
-        patches.wrap(connector, "epoch_end_reached", self._share_after)
-        patches.wrap(internals.call, "_call_callback_hooks", self._call_callbacks)
-        patches.wrap(epoch_loop, "_get_monitor_value", self._monitor_value)
-        patches.set(
-            type(connector), "callback_metrics", self._fresh(type(connector).callback_metrics)
-        )
-
-    def share(self) -> None:
-        """Every rank calls this at the same points. Some may come by way of `_fresh` reads."""
-        while self._trainer._results is not None and not self._swap(arrived=True):
-            pass
-
-    def _fresh(self, read: Any) -> property:
-        """Between epochs, a read delivers what this rank has just logged, as it does under DDP."""
-
-        def get(connector: Any) -> Any:
-            ours = connector.trainer is self._trainer and connector._first_loop_iter is None
-            if ours and self._held.get(id(self._trainer._results)):
-                self._swap(arrived=False)
-            return read.fget(connector)
-
-        return property(get)
-
-    def _swap(self, *, arrived: bool) -> bool:
-        """True if every rank has arrived at a point that all pass."""
-        results = self._trainer._results
-        assert results is not None
-        held = [tuple(entry) for entry in self._held.pop(id(results), [])]
-        notes = self._exchange.gather((arrived, held), "shares what it has logged")
-        arrivals, everyones = zip(*notes, strict=True)
-        # A key logged twice in a step stays two values.
-        merged: defaultdict[tuple[object, ...], list[_Entry]] = defaultdict(list)
-        for entries in everyones:
-            seen: Counter[object] = Counter()
-            for entry in map(_Entry._make, entries):
-                seen[entry[:3]] += 1
-                merged[entry[:3], seen[entry[:3]]].append(entry)
-        current_loader = results.dataloader_idx
-        for parts in merged.values():
-            results.dataloader_idx = parts[0].loader
-            self._log_combined(results, parts)
-        results.dataloader_idx = current_loader
-        if self._trainer._logger_connector._first_loop_iter is None:
-            # Metrics communicate when first read, and a progress bar reads them on rank 0 alone.
-            results.metrics(on_step=False)
-        return all(arrivals)
+class Results(internals.Extension, internals.ResultCollection):
+    @torch.compiler.disable
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
+        is_metric = isinstance(value, Metric)
+        special = options["rank_zero_only"] or options["sync_dist_group"] or options["enable_graph"]
+        if step_state.replaying and not is_metric:
+            if (earlier := self.get(f"{fx}.{name}")) is not None:
+                earlier._forward_cache = None  # or the logger would get it again
+        elif special or not (is_metric or options["sync_dist"]):
+            super().log(fx, name, value, **options)
+        else:
+            self._ring.logs.hold(self, fx, name, value, options)
 
     @torch.compiler.disable
-    def _log(
-        self,
-        results: Any,
-        log: Callable[..., None],
-        hook: str,
-        name: str,
-        value: Any,
-        **options: Any,
-    ) -> None:
-        is_metric = isinstance(value, Metric)
-        if step_state.replaying and not is_metric:
-            if (earlier := results.get(f"{hook}.{name}")) is not None:
-                earlier._forward_cache = None  # or the logger would get it again
-            return
-        special = options["rank_zero_only"] or options["sync_dist_group"] or options["enable_graph"]
-        if special or not (is_metric or options["sync_dist"]):
-            return log(hook, name, value, **options)
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        if self.training:
+            self._ring.sums.carry_on(key)
+        super().update_metrics(key, value, batch_size)
 
+
+class LoggerConnector(internals.Extension, internals.LoggerConnector):
+    def on_batch_end(self) -> None:
+        self._ring.hooks.catch_up()
+        self._ring.logs.end_batch()
+        super().on_batch_end()
+
+    def log_metrics(self, metrics: dict[str, Tensor], step: int | None = None) -> None:
+        if self._first_loop_iter is None or not self._ring.logs.put_off_row(metrics, step):
+            super().log_metrics(metrics, step)
+
+    def epoch_end_reached(self) -> None:
+        super().epoch_end_reached()
+        self._ring.logs.share()
+
+    def on_epoch_end(self) -> None:
+        self._ring.logs.share()
+        super().on_epoch_end()
+
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        """Between epochs, a read delivers what this rank has just logged, as it does under DDP."""
+        if self._first_loop_iter is None:
+            self._ring.logs.share_for_reading()
+        return super().callback_metrics
+
+
+class _Row(NamedTuple):
+    """What a batch gives the loggers."""
+
+    metrics: dict[str, Tensor]  # not yet written
+    step: int | None
+    batches_that_stepped: int
+
+
+class SharedLogs:
+    def __init__(self, trainer: pl.Trainer, agreement: Agreement) -> None:
+        self._trainer = trainer
+        self._agreement = agreement
+        self._held: list[Logged] = []
+        self._rows: list[_Row | None] = []  # for each batch that has ended since the last exchange
+        self._metrics: dict[tuple[object, ...], Metric] = {}
+        self._is_first_batch = True
+        agreement.parties.append(self)
+
+    def hold(self, results: Any, hook: str, name: str, value: Any, options: dict[str, Any]) -> None:
         reduction = options["reduce_fx"]
         reduction = getattr(reduction, "__name__", str(reduction)).lower().replace("avg", "mean")
-        size = options["batch_size"]
+        size, is_metric = options["batch_size"], isinstance(value, Metric)
         if is_metric:
             self._metrics[hook, name, results.dataloader_idx] = value
-        elif (
-            size is None
-            and results.batch is not None
-            and options["on_epoch"]
-            and reduction == "mean"
-        ):
-            size = extract_batch_size(results.batch)
-        entry = _Entry(
+        elif size is None and options["on_epoch"] and reduction == "mean":
+            size = None if results.batch is None else extract_batch_size(results.batch)
+        entry = Logged(
+            batch=len(self._rows),
+            training=results.training,
             hook=hook,
             name=name,
             loader=results.dataloader_idx,
@@ -137,61 +108,145 @@ class NamedLogging:
             double=not is_metric and value.dtype == torch.float64,
             batch_size=1 if size is None else int(size),
         )
-        self._held[id(results)].append(entry)
+        self._held.append(entry)
 
-    def _log_combined(self, results: Any, parts: list[_Entry]) -> None:
+    def share(self) -> None:
+        """Every rank calls this at the same points. Some may come by way of their own reads."""
+        while self._trainer._results is not None and not self._exchange(only_reading=False):
+            pass
+
+    def share_for_reading(self) -> None:
+        results = self._trainer._results
+        if results is not None and any(each.training == results.training for each in self._held):
+            self._exchange(only_reading=True)
+
+    def share_if_awaited(self) -> None:
+        """Within a batch. A callback may expect a key from the first, or save by its value."""
+        trainer = self._trainer
+        awaited = self._is_first_batch or any(map(self._decides, trainer.checkpoint_callbacks))
+        if self._agreement.exchange.size == 1 or (trainer.training and awaited):
+            self.share()
+
+    def end_batch(self) -> None:
+        if self._is_first_batch or self._agreement.exchange.size == 1:
+            self.share_if_awaited()
+        self._is_first_batch &= not self._trainer.training
+        self._rows.append(None)
+
+    def put_off_row(self, metrics: dict[str, Tensor], step: int | None) -> bool:
+        """Says whether it has taken over the row of the batch that has just ended."""
+        if not self._rows or self._agreement.exchange.size == 1:
+            return False
+        waits = bool(self._held) or not self._trainer.training
+        stepped = self._trainer.fit_loop.epoch_loop._batches_that_stepped
+        self._rows[-1] = _Row(metrics if waits else {}, step, stepped)
+        return waits
+
+    def monitor_value(self, read: Callable[[], Any]) -> float | None:
+        """The ranks' mean, or a value without sync_dist would split their ReduceLROnPlateau."""
+        self.share()
+        own = Record(monitor=None if (value := read()) is None else float(value))
+        records = self._agreement.agree(Occasion.SCHEDULER, own)
+        if not (found := [record.monitor for record in records if record.monitor is not None]):
+            return None
+        return found[0] if len(set(found)) == 1 else sum(found) / len(found)
+
+    def tell(self, record: Record, occasion: Occasion) -> None:
+        if self._held:
+            record.logged, self._held = self._held, []
+
+    def hear(self, records: list[Record], occasion: Occasion) -> None:
+        rows, self._rows = self._rows, []
+        late: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
+        for parts in _by_name(records):
+            key = self._log_combined(parts)
+            if key and parts[0].batch < len(rows) and parts[0].options["on_step"]:
+                late[parts[0].batch] |= self._publish(parts[0], key)
+        for batch, row in enumerate(rows):
+            if row and (metrics := row.metrics | late[batch]):
+                loop, connector = self._trainer.fit_loop.epoch_loop, self._trainer._logger_connector
+                with Patches() as patches:
+                    patches.set(loop, "_batches_that_stepped", row.batches_that_stepped)
+                    connector.log_metrics(metrics, row.step)
+
+    def _exchange(self, *, only_reading: bool) -> bool:
+        """True if every rank has arrived at a point that all pass."""
+        records = self._agreement.agree(Occasion.LOGS, Record(only_reading=only_reading))
+        results = self._trainer._results
+        if results is not None and self._trainer._logger_connector._first_loop_iter is None:
+            # Metrics communicate when first read, and a progress bar reads them on rank 0 alone.
+            results.metrics(on_step=False)
+        return not any(record.only_reading for record in records)
+
+    def _decides(self, callback: object) -> bool:
+        if not isinstance(callback, ModelCheckpoint) or callback.monitor is None:
+            return False
+        every = callback._every_n_train_steps
+        due = every > 0 and self._trainer.global_step % every == 0
+        return due or callback._train_time_interval is not None
+
+    def _results_of(self, entry: Logged) -> Any:
+        trainer = self._trainer
+        return (
+            trainer.fit_loop.epoch_loop if entry.training else trainer._evaluation_loop
+        )._results
+
+    def _log_combined(self, parts: list[Logged]) -> str | None:
+        """Returns its key among the results, unless there was nothing to log."""
         first, size = parts[0], sum(part.batch_size for part in parts)
         value: Tensor | Any
         if first.value is None:
-            value = self._metrics.get(first[:3])
+            value = self._metrics.get((first.hook, first.name, first.loader))
             if value is None:
                 module = self._trainer.lightning_module
                 value = module.get_submodule(first.options["metric_attribute"])
-        else:
-            values = torch.tensor([part.value for part in parts], dtype=torch.float64)
-            if first.reduction == "mean":
-                if size == 0:
-                    return
-                sizes = torch.tensor([part.batch_size for part in parts])
-                value = (values * sizes)[sizes > 0].sum() / size
-            else:
-                # Lightning refuses any other reduction, just below.
-                value = {"min": values.min, "max": values.max}.get(first.reduction, values.sum)()
-            value = (value if first.double else value.float()).to(
-                self._trainer.strategy.root_device
-            )
-        internals.ResultCollection.log(
-            results,
-            first.hook,
-            first.name,
-            value,
-            reduce_fx=first.reduction,
-            sync_dist=True,  # with its default function, which does nothing
-            batch_size=size,
-            **first.options,
-        )
-
-    def _share_before(self, call: Callable[[], None]) -> None:
-        self.share()
-        call()
-
-    def _share_after(self, call: Callable[[], None]) -> None:
-        call()
-        self.share()
-
-    def _call_callbacks(
-        self, call: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
-    ) -> None:
-        """Checkpointing and early stopping read the metrics in these hooks."""
-        if trainer is self._trainer and (hook in _BATCH_ENDS or kwargs.get("monitoring_callbacks")):
-            self.share()
-        call(trainer, hook, *args, **kwargs)
-
-    def _monitor_value(self, get: Callable[[str], Any], key: str) -> float | None:
-        """The ranks' mean, or a value without sync_dist would split their ReduceLROnPlateau."""
-        own = get(key)
-        values = self._exchange.gather(None if own is None else float(own), "steps a scheduler")
-        found = [value for value in values if value is not None]
-        if not found:
+        elif first.reduction == "mean" and size == 0:
             return None
-        return found[0] if len(set(found)) == 1 else sum(found) / len(found)
+        else:
+            dtype = torch.float64 if first.double else torch.float32
+            device = self._trainer.strategy.root_device
+            value = torch.tensor(_reduce(parts, size), dtype=dtype, device=device)
+        results = self._results_of(first)
+        current, results.dataloader_idx = results.dataloader_idx, first.loader
+        # `sync_dist` has its default function, which does nothing.
+        options = first.options | {"reduce_fx": first.reduction, "sync_dist": True}
+        internals.ResultCollection.log(
+            results, first.hook, first.name, value, batch_size=size, **options
+        )
+        results.dataloader_idx = current
+        numbered = first.loader is not None and first.options["add_dataloader_idx"]
+        return f"{first.hook}.{first.name}" + (f".{first.loader}" if numbered else "")
+
+    def _publish(self, entry: Logged, key: str) -> dict[str, Tensor]:
+        """Does for one value what the end of its batch did for the rest. Returns it for loggers."""
+        alone, connector = (
+            internals.ResultCollection(entry.training),
+            self._trainer._logger_connector,
+        )
+        alone[key], alone.dataloader_idx = self._results_of(entry)[key], entry.loader
+        metrics = alone.metrics(on_step=True)
+        connector._progress_bar_metrics.update(metrics["pbar"])
+        connector._callback_metrics.update(metrics["callback"])
+        connector._logged_metrics.update(metrics["log"])
+        return metrics["log"]
+
+
+def _by_name(records: list[Record]) -> list[list[Logged]]:
+    """The ranks' values under each name. A key logged twice in a batch stays two values."""
+    merged: defaultdict[tuple[object, ...], list[Logged]] = defaultdict(list)
+    for record in filter(lambda record: record.logged, records):
+        seen: Counter[object] = Counter()
+        for entry in record.logged:
+            seen[entry[:5]] += 1
+            merged[entry[:5], seen[entry[:5]]].append(entry)
+    return sorted(merged.values(), key=lambda parts: parts[0].batch)
+
+
+def _reduce(parts: list[Logged], size: int) -> float:
+    values = [part.value or 0.0 for part in parts]
+    if (reduction := parts[0].reduction) == "mean":
+        pairs = zip(values, parts, strict=True)
+        return sum(value * part.batch_size for value, part in pairs if part.batch_size) / size
+    if reduction in ("min", "max"):  # torch's, which keep a NaN
+        return float(getattr(torch.tensor(values, dtype=torch.float64), reduction)())
+    return sum(values)  # Lightning refuses any other reduction as the result is logged

@@ -1,12 +1,14 @@
 """Training on ranks that have different numbers of batches.
 
 A rank that has run out replays its last batch with weight 0 until all have, so that collectives
-inside the step still line up. Nothing of a replay is kept.
+inside the step still line up. Nothing of a replay is kept. Each step's record says how many batches
+are certain to follow, and the ranks meet over a fetch only where one of them has none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning.pytorch as pl
 from torch import Tensor, nn
@@ -15,13 +17,12 @@ from torchmetrics import Metric
 
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
-from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.messages import user_object
+from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record, Supply
 from lightning_ringstrategy.parallel.replicas import Replicas
-from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
-from lightning_ringstrategy.strategy.loops.lengths import count_by_longest
+from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
 
 _REPLAY_NOTE = (
     "This rank had run out of data, and was replaying its last batch with weight 0. In a replay it "
@@ -29,85 +30,40 @@ _REPLAY_NOTE = (
 )
 
 
-class _Supply(NamedTuple):
-    fetched: bool  # the loader gave something, if only None
-    has_batch: bool
-    has_spare: bool
-    done: bool
-    broken: bool  # by a signal
-
-
-class ReplayedTraining:
-    """Stands in for the epoch loop's fetcher while the loop advances."""
+class TrainingBatches:
+    """Stands in for the epoch loop's fetcher. It calls `after_meeting` when a fetch has waited."""
 
     def __init__(
-        self,
-        patches: Patches,
-        trainer: pl.Trainer,
-        exchange: Exchange,
-        *,
-        broadcast_buffers: bool,
+        self, trainer: pl.Trainer, agreement: Agreement, after_meeting: Callable[[], None]
     ) -> None:
         self._trainer = trainer
-        self._broadcast_buffers = broadcast_buffers
-        self._buffer_source: int | None = None  # a rank with data, while any replays
-        self._exchange = exchange
+        self._agreement = agreement
+        self._exchange = agreement.exchange
+        self._after_meeting = after_meeting
         self._fetcher: Any = None
-        self.spare: Any = None  # the batch to replay
+        self._true_length = False
+        self._untold: Supply | None = None
+        self._supplies: list[Supply] = []  # every rank's for the latest batch, once they are known
         self._undo: Callable[[], None] = lambda: None
+        self.spare: Any = None  # the batch to replay
         self.done = False
-        count_by_longest(patches, internals.fit_loop, exchange)
-        patches.wrap(internals.fit_loop, "sized_len", self._longest)
-        epoch_loop = trainer.fit_loop.epoch_loop
-        patches.wrap(epoch_loop, "advance", self._advance)
-        for optimization in epoch_loop.automatic_optimization, epoch_loop.manual_optimization:
-            patches.wrap(optimization, "run", self._optimize)
+        agreement.parties.append(self)
 
     @property
-    def under_way(self) -> bool:
-        """Whether any rank replays in this batch."""
-        return self._buffer_source is not None
+    def has_any(self) -> bool:
+        """False if it has turned out, in the step, that every rank's loader gave None."""
+        return not self._supplies or bool(self._working)
 
-    def __next__(self) -> tuple[Any, int, int]:
-        item, broken = (None, False) if self._fetcher.done else try_fetch(self._fetcher)
-        batch = None if item is None else item[0]
-        own = (
-            item is not None,
-            batch is not None,
-            self.spare is not None,
-            self._fetcher.done,
-            broken,
-        )
-        supplies = list(map(_Supply._make, self._exchange.gather(own, "fetches a training batch")))
-        if any(supply.broken for supply in supplies):
-            raise StoppedInFetch
-        self.done = all(supply.done for supply in supplies)
-        if not any(supply.fetched for supply in supplies):
-            raise StopIteration
-        working = [rank for rank, supply in enumerate(supplies) if supply.has_batch]
-        if working and not all(supply.has_batch or supply.has_spare for supply in supplies):
-            lent = user_object(batch) if self._exchange.rank == working[0] else None
-            self.spare = self._exchange.broadcast(lent, working[0], unpickle=True)
-        self._buffer_source = working[0] if 0 < len(working) < len(supplies) else None
+    def start_epoch(self, fetcher: Any) -> None:
+        self._fetcher, self._supplies, self._untold = fetcher, [], None
+        self._true_length = all(map(has_true_length, fetcher.combined_loader.flattened))
 
-        if batch is not None:
-            # The step may change its batch in place.
-            self.spare = deepcopy(batch) if self._fetcher.done and not self.done else batch
-        elif working:
-            step_state.replaying = True
-            self._undo = _snapshot(self._trainer.lightning_module)
-            batch = deepcopy(self.spare)
-        return batch, 0, 0  # the loop counts batches itself
-
-    def _longest(self, sized_len: Callable[[Any], int | None], loader: Any) -> int | None:
-        lengths = self._exchange.gather(sized_len(loader), "measures its loader")
-        return None if None in lengths else max(length or 0 for length in lengths)
-
-    def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        self._fetcher = fetcher
-        fetches_itself = isinstance(fetcher, internals.IterFetcher)
+    @contextmanager
+    def serving(self) -> Iterator[Any]:
+        """Around one batch. Gives what the loop is to fetch from."""
+        fetches_itself = isinstance(self._fetcher, internals.IterFetcher)
         try:
-            advance(fetcher if fetches_itself else self)
+            yield self._fetcher if fetches_itself else self
         except Exception as error:
             if fetches_itself and isinstance(error, RingError):
                 error.add_note("With `dataloader_iter`, every rank needs as many batches.")
@@ -119,21 +75,84 @@ class ReplayedTraining:
             self._undo = lambda: None
             step_state.replaying = False
 
-    def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
-        outputs = run(*args)
-        self._undo()  # already, as `on_train_batch_end` may save a checkpoint
-        self.share_buffers()
-        return {} if step_state.replaying else outputs
+    def __next__(self) -> tuple[Any, int, int]:
+        fetcher, before = self._fetcher, self._supplies
+        item, broken = (None, False) if fetcher.done else try_fetch(fetcher)
+        batch = None if item is None else item[0]
+        self._supplies, self._untold = (
+            [],
+            Supply(
+                fetched=item is not None,
+                has_batch=batch is not None,
+                has_spare=self.spare is not None,
+                done=fetcher.done,
+                certain=self._count_certain(),
+                broken=broken,
+            ),
+        )
+        if len(before) > 1 and all(supply.certain and supply.has_batch for supply in before):
+            self.done = fetcher.done and all(supply.certain == 1 for supply in before)
+        else:
+            self._meet(batch)
 
-    def share_buffers(self) -> None:
-        if self._buffer_source is not None and self._broadcast_buffers:
+        if batch is not None:
+            # The step may change its batch in place.
+            is_needed = fetcher.done and not (self.done and fetcher.length is not None)
+            self.spare = deepcopy(batch) if is_needed else batch
+        elif self.has_any:
+            step_state.replaying = True
+            self._undo = _snapshot(self._trainer.lightning_module)
+            batch = deepcopy(self.spare)
+        return batch, 0, 0  # the loop counts batches itself
+
+    def raise_if_broken(self) -> None:
+        if any(supply.broken for supply in self._supplies):
+            raise StoppedInFetch
+
+    def end_replay(self, *, share_buffers: bool) -> None:
+        """After the optimizer's step, as `on_train_batch_end` may save a checkpoint."""
+        self._undo()
+        if share_buffers and 0 < len(working := self._working) < len(self._supplies):
             # A buffer may hold the replay or something global; either way that rank's is right.
             module = self._trainer.lightning_module
             restored = set(map(id, _batch_norm_statistics(module)))
             buffers = Replicas(module, self._exchange).buffers().values()
-            self._exchange.copy_from(
-                self._buffer_source, [b for b in buffers if id(b) not in restored]
-            )
+            self._exchange.copy_from(working[0], [b for b in buffers if id(b) not in restored])
+
+    def tell(self, record: Record, occasion: Occasion) -> None:
+        record.supply, self._untold = self._untold, None
+
+    def hear(self, records: list[Record], occasion: Occasion) -> None:
+        if supplies := [record.supply for record in records if record.supply]:
+            self._supplies, self.done = supplies, all(supply.done for supply in supplies)
+            if occasion is Occasion.BACKWARD:  # a stream knows only of its own end
+                self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = self.done
+
+    @property
+    def _working(self) -> list[int]:
+        return [rank for rank, supply in enumerate(self._supplies) if supply.has_batch]
+
+    def _meet(self, batch: Any) -> None:
+        self._agreement.agree(Occasion.BATCH)
+        self.raise_if_broken()
+        if not any(supply.fetched for supply in self._supplies):
+            raise StopIteration
+        self._after_meeting()
+        working = self._working
+        if working and not all(each.has_batch or each.has_spare for each in self._supplies):
+            lent = user_object(batch) if self._exchange.rank == working[0] else None
+            self.spare = self._exchange.broadcast(lent, working[0], unpickle=True)
+
+    def _count_certain(self) -> int:
+        fetcher, trainer = self._fetcher, self._trainer
+        # A manual step could be applied before the ranks hear that a loader has broken.
+        if fetcher.done or not trainer.lightning_module.automatic_optimization:
+            return 0
+        if fetcher.length is not None:
+            return int(fetcher.length - fetcher.fetched) if self._true_length else 0
+        # A stream has read one batch ahead, too few to tell where accumulation has to end.
+        is_ready = bool(fetcher.batches) and fetcher.batches[0][0] is not None
+        return int(is_ready and trainer.accumulate_grad_batches == 1)
 
 
 def _batch_norm_statistics(module: nn.Module) -> list[Tensor]:

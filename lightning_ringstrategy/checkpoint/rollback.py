@@ -5,41 +5,31 @@ from copy import deepcopy
 from typing import Any
 
 import lightning.pytorch as pl
+from torch import Tensor
 from torch.optim import LBFGS
-
-from lightning_ringstrategy.strategy.resume.marks import copy_buffers, restore_buffers
 
 
 class Rollback:
-    """Usually a step communicates first and changes parameters after, and only buffers need a copy.
+    """Usually a step communicates first and changes parameters after, so it needs no copy.
 
     Where the two interleave, everything that the optimizers change is copied at every step.
     """
 
-    def __init__(self, trainer: pl.Trainer, *, local: bool) -> None:
+    def __init__(self, trainer: pl.Trainer, *, steps_communicate: bool) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
-        self._local = local
-        self._undo: Callable[[], None] = lambda: None
-        self.note_buffers()
+        self._steps_communicate = steps_communicate
+        self.run: Callable[[], None] = lambda: None
 
     @property
     def copies_all(self) -> bool:
         searches = any(isinstance(optimizer, LBFGS) for optimizer in self._trainer.optimizers)
-        return self._local or searches or not self._module.automatic_optimization
+        return self._steps_communicate or searches or not self._module.automatic_optimization
 
     def note(self) -> None:
-        self.note_buffers()
         if self.copies_all:
-            self._undo = lambda: None  # frees the old copy first
-            self._undo = self._copy_all()
-
-    def note_buffers(self) -> None:
-        self._buffers = copy_buffers(self._module)
-
-    def run(self) -> None:
-        restore_buffers(self._module, self._buffers)
-        self._undo()
+            self.run = lambda: None  # frees the old copy first
+            self.run = self._copy_all()
 
     def _copy_all(self) -> Callable[[], None]:
         optimizers = self._trainer.optimizers
@@ -64,3 +54,13 @@ class Rollback:
                 owner.load_state_dict(saved)
 
         return undo
+
+
+def copy_buffers(module: pl.LightningModule) -> dict[str, Tensor]:
+    return {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+
+
+def restore_buffers(module: pl.LightningModule, buffers: dict[str, Tensor]) -> None:
+    for name, buffer in module.named_buffers():
+        if name in buffers:
+            buffer.data = buffers[name].to(buffer.device, copy=True)

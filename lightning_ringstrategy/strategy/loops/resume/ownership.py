@@ -15,7 +15,6 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.checkpoint import files, newest, optimizers
 from lightning_ringstrategy.checkpoint.checksums import load_whole
-from lightning_ringstrategy.checkpoint.command import Command
 from lightning_ringstrategy.checkpoint.emergency import emergency_of
 from lightning_ringstrategy.checkpoint.folder import Folder
 from lightning_ringstrategy.checkpoint.format import job_record
@@ -24,62 +23,49 @@ from lightning_ringstrategy.checkpoint.job import OPTIMIZER, VARIABLE, Job
 from lightning_ringstrategy.checkpoint.locations import Location, locations, requeued
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops.resume.checkpoints import Checkpoints
 
 _SEARCHES = "last", "hpc"
 
 
 class Ownership:
-    """Between runs it can be pickled."""
-
-    def __init__(self, command: Command) -> None:
-        self._command = command
-        self.job: Job | None = None  # of the latest fit
+    def __init__(
+        self, patches: Patches, trainer: pl.Trainer, exchange: Exchange, checkpoints: Checkpoints
+    ) -> None:
+        self._patches, self._trainer, self._exchange = patches, trainer, exchange
+        self._checkpoints = checkpoints
         self._start: _Start | None = None
 
-    def start_run(self, patches: Patches, trainer: pl.Trainer, exchange: Exchange) -> None:
-        patches.set(self, "_start", None)
+    def load(self, path: Any, weights_only: bool | None, load: Callable[[Any], None]) -> None:
+        """Calls `load` with this rank's path to the checkpoint, if there is one."""
+        trainer, exchange, command = self._trainer, self._exchange, self._checkpoints.command
+        fitting, latest = trainer.state.fn == "fit", self._checkpoints.job
+        # A tuner loads again, within the run.
+        if self._start is None and (fitting or path in _SEARCHES):
+            job = _of_rank_0(Job.of(trainer, command), exchange)
+            if not fitting and latest and latest.traits["model"] == job.traits["model"]:
+                job = latest
+            self._start = _Start(job, path, locations(trainer, command))
+        if self._start and path in _SEARCHES:
+            load(self._start.find_last(self._patches, trainer, exchange, weights_only))
+        elif path:
+            load_whole(path, lambda: load(path), exchange)
+        else:
+            load(path)
 
-        def load(start: Callable[..., None], path: Any, weights_only: bool | None = None) -> None:
-            fitting = trainer.state.fn == "fit"
-            # A tuner loads again, within the run.
-            if self._start is None and (fitting or path in _SEARCHES):
-                job = _of_rank_0(Job.of(trainer, self._command), exchange)
-                if not fitting and self.job and self.job.traits["model"] == job.traits["model"]:
-                    job = self.job
-                self._start = _Start(job, path, locations(trainer, self._command))
-            if self._start and path in _SEARCHES:
-                start(self._start.find_last(patches, trainer, exchange, weights_only), weights_only)
-            elif path:
-                load_whole(path, lambda: start(path, weights_only), exchange)
-            else:
-                start(path, weights_only)
-
-        patches.wrap(trainer._checkpoint_connector, "resume_start", load)
-
-    def start_fit(
-        self,
-        patches: Patches,
-        trainer: pl.Trainer,
-        exchange: Exchange,
-        on_known: Callable[[Job], None],
-    ) -> None:
-        """The job is known once its optimizers are made."""
-
-        def settle(setup_optimizers: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            setup_optimizers(*args, **kwargs)
-            if self.job or not (start := self._start):
-                return
-            self.job = job = _of_rank_0(start.settle(trainer), exchange)
-            for location in start.locations:
-                files.remove_abandoned(location.partial_files(job.tag))
-            for callback in trainer.checkpoint_callbacks:
-                if isinstance(callback, ModelCheckpoint) and trainer.is_global_zero:
-                    patches.wrap(callback, "_save_checkpoint", self._set_aside_and_save)
-                    patches.wrap(callback, "_remove_checkpoint", self._remove_if_own)
-            on_known(job)
-
-        self.job = None
-        patches.wrap(trainer.strategy, "setup_optimizers", settle)
+    def settle(self) -> Job | None:
+        """A fit's job is known once its optimizers are made."""
+        if not (start := self._start):
+            return None
+        trainer = self._trainer
+        self._checkpoints.job = job = _of_rank_0(start.settle(trainer), self._exchange)
+        for location in start.locations:
+            files.remove_abandoned(location.partial_files(job.tag))
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and trainer.is_global_zero:
+                self._patches.wrap(callback, "_save_checkpoint", self._set_aside_and_save)
+                self._patches.wrap(callback, "_remove_checkpoint", self._remove_if_own)
+        return job
 
     def _set_aside_and_save(self, save: Callable[..., None], trainer: Any, path: str) -> None:
         if other := self._of_another_job(path):
@@ -97,12 +83,13 @@ class Ownership:
             remove(trainer, path)
 
     def _of_another_job(self, path: str) -> Header | None:
-        assert self.job is not None
+        job = self._checkpoints.job
+        assert job is not None
         try:
             header = read_header(str(path))
         except Exception:  # a CheckpointIO's own format, or nothing to resume from
             return None
-        return header if header and (not header.job or self.job.differences(header.job)) else None
+        return header if header and (not header.job or job.differences(header.job)) else None
 
 
 class _Start:

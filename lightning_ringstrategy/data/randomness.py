@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-State = dict[str, Any]
+RandomState = dict[str, Any]
 
 
 class Generators:
@@ -20,7 +20,7 @@ class Generators:
         self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
         self.named: dict[str, torch.Generator] = {}
 
-    def capture(self) -> State:
+    def capture(self) -> RandomState:
         kind, keys, *rest = np.random.get_state()
         tensors = {name: generator.get_state() for name, generator in self._torchs().items()}
         if self._accelerator:
@@ -31,7 +31,7 @@ class Generators:
             **{name: tensor.numpy().tobytes() for name, tensor in tensors.items()},
         }
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: RandomState) -> None:
         random.setstate(state["python"])
         kind, keys, position, has_spare, spare = state["numpy"]
         np.random.set_state((kind, np.frombuffer(keys, "<u4"), position, has_spare, spare))
@@ -42,7 +42,7 @@ class Generators:
             self._accelerator.set_rng_state(_tensor(state[self._device.type]), self._device)
 
     @contextmanager
-    def at(self, state: State) -> Iterator[None]:
+    def at(self, state: RandomState) -> Iterator[None]:
         now = self.capture()
         self.restore(state)
         try:
@@ -50,7 +50,7 @@ class Generators:
         finally:
             self.restore(now)
 
-    def branch(self, states: Sequence[State], rank: int) -> None:
+    def branch(self, states: Sequence[RandomState], rank: int) -> None:
         """For a rank with no state of its own. What the others draw alike, it draws alike too."""
         self.restore(states[0])
         for name, value in states[0].items():

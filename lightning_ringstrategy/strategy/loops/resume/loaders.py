@@ -1,4 +1,4 @@
-"""The place in the training data: noting it, and going back to it.
+"""Notes the position in the training data, and goes back to it.
 
 An epoch's order is not stored. Its *opening* is: the random states from which the loaders were
 made, opened and first read. The same states give the same order, and the same seeds to workers.
@@ -14,36 +14,33 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_ringstrategy.checkpoint.format import Part, is_plain
-from lightning_ringstrategy.checkpoint.randomness import Generators, State
+from lightning_ringstrategy.checkpoint.format import (
+    EpochOpening,
+    RankState,
+    drawn_from,
+    is_plain,
+    with_draw,
+)
+from lightning_ringstrategy.data.randomness import Generators, RandomState
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
-from lightning_ringstrategy.strategy.loops.replay import ReplayedTraining
-from lightning_ringstrategy.strategy.resume import samplers
-
-Opening = dict[str, Any]
+from lightning_ringstrategy.strategy.loops.replay import TrainingBatches
+from lightning_ringstrategy.strategy.loops.resume import loader_parts
 
 
 class Loaders:
-    def __init__(
-        self,
-        patches: Patches,
-        trainer: pl.Trainer,
-        replay: ReplayedTraining,
-    ) -> None:
-        self._replay = replay
-        self._loop = loop = trainer.fit_loop
+    def __init__(self, patches: Patches, trainer: pl.Trainer, batches: TrainingBatches) -> None:
+        self._batches = batches
+        self._loop = trainer.fit_loop
         self.generators = Generators(trainer.strategy.root_device)
+        self.reads_first_batch = True  # of a stream, as soon as its loader is made
         self._watched = patches.enter_context(Patches())
-        self._made: State = {}
-        self._ahead: Part | None = None  # from before the batch that the fetcher holds ready
+        self._made: RandomState = {}
+        self._ahead: RankState | None = None  # from before the batch that the fetcher holds ready
         self._redrawing = False
         self._samplers: dict[int, int] = {}  # from their ids to their loaders' numbers
-        self._firsts: dict[int, int] = {}  # a digest of each loader's first indices in this epoch
-        self.opening: Opening = {}  # replaced and never changed, as marks hold on to it
-        patches.wrap(loop, "setup_data", self._set_up)
-        patches.wrap(loop, "_load_combined_loader_states", self._first_open)
-        patches.wrap(loop.epoch_loop, "on_run_start", self._open)
+        self._firsts: dict[int, int] = {}
+        self.opening: EpochOpening = {}  # replaced and never changed, as resume points hold it
         next_index = internals.LoaderIterator._next_index
         patches.set(
             internals.LoaderIterator, "_next_index", lambda own: self._next_index(next_index, own)
@@ -59,20 +56,25 @@ class Loaders:
         if self._reads_ahead() and not fetcher.done:
             self._ahead = {"loaders": self._states(), "ahead": self.generators.capture()}
 
-    def position(self) -> Part | None:
+    def state_dict(self) -> RankState | None:
         """None while a stateful loader is a batch ahead, and its state before that is unknown."""
         fetcher: Any = self._loop._data_fetcher
-        taken = fetcher.fetched - len(getattr(fetcher, "batches", ()))
-        states = self._ahead if self._reads_ahead() else {"loaders": self._states()}
-        started = [getattr(x, "_iterator", None) is not None for x in self._validation()]
-        own = {"opening": self.opening, "taken": taken, "firsts": self._firsts, "started": started}
-        position = states and own | states
+        states = self._ahead if self._reads_ahead() else RankState(loaders=self._states())
+        if states is None:
+            return None
+        state: RankState = states | {
+            "opening": self.opening,
+            "taken": fetcher.fetched - len(getattr(fetcher, "batches", ())),
+            "firsts": self._firsts,
+            "started": [getattr(x, "_iterator", None) is not None for x in self._validation()],
+            "random": self.generators.capture(),
+        }
         # How much a replay draws may depend on the batch that it replays.
-        if position and fetcher.done and not self._replay.done and is_plain(self._replay.spare):
-            position["spare"] = self._replay.spare
-        return position
+        if fetcher.done and not self._batches.done and is_plain(self._batches.spare):
+            state["spare"] = self._batches.spare
+        return state
 
-    def reopen(self, part: Part, *, skip: bool) -> bool:
+    def reopen(self, part: RankState, *, skip: bool) -> bool:
         """Opens the loaders as `part` has them. It leaves the random generators anywhere.
 
         Returns False if a sampler has given another order than before, and so was not moved on.
@@ -83,7 +85,7 @@ class Loaders:
         if opening["first"]:
             combined.reset()  # persistent workers take their seeds only as they start
         for loader, state in zip(self.all, part["loaders"], strict=True):
-            if state is not None and samplers.is_stateful(loader):
+            if state is not None and loader_parts.is_stateful(loader):
                 loader.load_state_dict(deepcopy(state))
         with Patches() as patches:
             patches.set(self, "_redrawing", True)
@@ -94,17 +96,16 @@ class Loaders:
             self.generators.restore(opening["read"])
             count = part["taken"] - opening["start"] if skip else 0
             in_order = self._skip(combined, count, part.get("firsts", {}))
-        fetcher.fetched, self._replay.spare = part["taken"], part.get("spare")
+        fetcher.fetched, self._batches.spare = part["taken"], part.get("spare")
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length
         elif not isinstance(fetcher, internals.IterFetcher):
             self.generators.restore(part.get("ahead") or part["random"])
             self._ahead = {"loaders": part["loaders"], "ahead": self.generators.capture()}
-            with suppress(StopIteration):
-                fetcher.batches.append(internals.Fetcher.__next__(fetcher))
+            _read_ahead(fetcher)
         return in_order
 
-    def start_workers(self, part: Part) -> None:
+    def start_workers(self, part: RankState) -> None:
         """A validation loader with persistent workers draws a seed only as they start."""
         for loader, started in zip(self._validation(), part.get("started", ()), strict=False):
             if started and getattr(loader, "persistent_workers", False):
@@ -112,7 +113,7 @@ class Loaders:
 
     def _skip(self, combined: Any, count: int, firsts: dict[int, int]) -> bool:
         iterators, loaders = combined._iterator.iterators, self.all
-        indexed = [index for index, loader in enumerate(loaders) if samplers.is_indexed(loader)]
+        indexed = [index for index, loader in enumerate(loaders) if loader_parts.is_indexed(loader)]
         if count > 0 and any(loaders[index].num_workers for index in indexed):
             rank_zero_info(f"Reading {count} batches again, so that the workers' draws continue.")
 
@@ -142,11 +143,13 @@ class Loaders:
         indices = next_index(iterator)
         index = self._samplers.get(id(iterator._index_sampler))
         if index is not None and index not in self._firsts:
-            self._firsts = self._firsts | {index: samplers.digest(indices)}
+            self._firsts = self._firsts | {index: loader_parts.digest(indices)}
         return indices
 
     def _expect_firsts(self) -> None:
-        indexed = ((i, loader) for i, loader in enumerate(self.all) if samplers.is_indexed(loader))
+        indexed = (
+            (i, loader) for i, loader in enumerate(self.all) if loader_parts.is_indexed(loader)
+        )
         self._firsts, self._samplers = {}, {id(x._index_sampler): i for i, x in indexed}
 
     def _validation(self) -> list[Any]:
@@ -156,38 +159,33 @@ class Loaders:
     def _reads_ahead(self) -> bool:
         fetcher: Any = self._loop._data_fetcher
         prefetches = fetcher.length is None and not isinstance(fetcher, internals.IterFetcher)
-        return prefetches and any(map(samplers.is_stateful, self.all))
+        return prefetches and any(map(loader_parts.is_stateful, self.all))
 
     def _states(self) -> list[Any]:
-        return [deepcopy(x.state_dict()) if samplers.is_stateful(x) else None for x in self.all]
+        return [deepcopy(x.state_dict()) if loader_parts.is_stateful(x) else None for x in self.all]
 
-    def _set_up(self, set_up: Callable[[], None]) -> None:
-        open_fetcher = internals.Fetcher.__iter__
+    def before_making(self) -> None:
+        self._made = self.generators.capture()
 
-        def open_and_note(fetcher: Any) -> Any:
-            """Between this and the end of `set_up`, a stream's first batch is read ahead."""
-            opened = open_fetcher(fetcher)
-            if fetcher is self._loop._data_fetcher:
+    def after_making(self) -> None:
+        """Reads a stream's first batch ahead, as Lightning does when it opens the loaders."""
+        fetcher = self._loop._data_fetcher
+        if isinstance(fetcher, internals.PrefetchFetcher):
+            fetcher.prefetch_batches = 1
+            if self.reads_first_batch and fetcher.length is None:
                 with suppress(Exception):  # a generator may have no state until it is first read
                     self.before_fetch()
-            return opened
+                _read_ahead(fetcher)
 
-        self._made = self.generators.capture()
-        with Patches() as patches:
-            patches.set(internals.Fetcher, "__iter__", open_and_note)
-            set_up()
-
-    def _first_open(self, load_states: Callable[[], None]) -> None:
-        """Lightning calls this between making the loaders and opening them."""
-        load_states()
+    def before_first_opening(self) -> None:
         self._watched.close()
         self._expect_firsts()
         self.generators.named = {}
         for index, loader in enumerate(self.all):
-            for name, generator in samplers.generators_of(loader).items():
+            for name, generator in loader_parts.generators_of(loader).items():
                 self.generators.named[f"{name} {index}"] = generator
-            if (wrapped := samplers.wrapped_by(loader)) is not None:
-                self._watched.wrap(wrapped, "reset", partial(self._draw, f"drawn {index}"))
+            if (wrapped := loader_parts.wrapped_by(loader)) is not None:
+                self._watched.wrap(wrapped, "reset", partial(self._draw, index))
         self.opening = {
             "made": self._made,
             "made_in": self._loop.trainer.current_epoch,
@@ -195,7 +193,8 @@ class Loaders:
             "first": True,
         }
 
-    def _open(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+    def open(self, fetcher: Any, on_run_start: Callable[[Any], None]) -> None:
+        """For an epoch. `on_run_start` is Lightning's, which opens them unless they are new."""
         combined = fetcher.combined_loader
         before, iterator = self.generators.capture(), combined._iterator
         firsts = self._firsts
@@ -210,17 +209,22 @@ class Loaders:
             "read": self.generators.capture(),
             "start": self._loop.epoch_loop.batch_progress.current.ready,
             "seen": None,
-            "shapes": [samplers.shape_of(loader) for loader in self.all],
-            "seeds": [samplers.seed_of(loader) for loader in self.all],
+            "shapes": [loader_parts.shape_of(loader) for loader in self.all],
+            "seeds": [loader_parts.seed_of(loader) for loader in self.all],
         }
 
-    def _draw(self, key: str, reset: Callable[[], None]) -> None:
+    def _draw(self, index: int, reset: Callable[[], None]) -> None:
         """A loader may ask its sampler several times as it opens. The last answer counts."""
-        if self._redrawing and key in self.opening:
-            self.generators.restore(self.opening[key])
+        if self._redrawing and (state := drawn_from(self.opening, index)):
+            self.generators.restore(state)
         else:
-            self.opening = self.opening | {key: self.generators.capture()}
+            self.opening = with_draw(self.opening, index, self.generators.capture())
         reset()
+
+
+def _read_ahead(fetcher: Any) -> None:
+    with suppress(StopIteration):
+        fetcher.batches.append(internals.Fetcher.__next__(fetcher))
 
 
 def _draws_here(iterator: object) -> bool:

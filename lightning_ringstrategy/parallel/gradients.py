@@ -1,0 +1,312 @@
+"""Turns each rank's backward pass into its share of one global one.
+
+A loss is scaled by its weight over the divisor, which depends on every rank's weight. So that
+backward need not wait for those, it takes the divisor that is expected, and the mean is corrected
+if the real one differs. Where that cannot be done, the weights go first.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.parallel.aggregation import Mean
+from lightning_ringstrategy.parallel.compression import Compressor
+from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.overflow import OverflowWatch
+from lightning_ringstrategy.parallel.plan import Plan, plan_buckets
+from lightning_ringstrategy.parallel.record import Agreement, Occasion, Overflow, Record
+from lightning_ringstrategy.parallel.reducer import Reducer, Reduction, exclusive
+from lightning_ringstrategy.parallel.replicas import SAME_MODEL, Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.window import Window
+
+_IS_TRAINED, _GRADIENT = attrgetter("requires_grad"), attrgetter("grad")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contribution:
+    """One rank's part in a backward pass."""
+
+    loss: Tensor | None  # None if the rank skipped its batch
+    output: Any  # for `LossAggregation.weight`
+    backward: Callable[[float], None]  # runs backward on the loss times a factor
+    loss_scale: float | None = None  # GradScaler's
+    # The user's, from before backward until the gradients are reduced.
+    hooks: AbstractContextManager[object] = field(default_factory=nullcontext)
+
+
+@dataclass(kw_only=True)
+class Backward:
+    """A backward pass, until the ranks have agreed on it."""
+
+    plan: Plan
+    window: Window
+    last: bool  # of its window
+    record: Record
+    expected: float | None  # the divisor that scales the loss, unless the real one does
+    records: list[Record] | None = None  # if the weights went first
+    reduction: Reduction | None = None
+
+    @property
+    def correction(self) -> float:
+        divisor = self.window.divisor
+        return self.expected / divisor if self.expected and divisor else 1.0
+
+
+class _Trained(NamedTuple):
+    """The trainable ones of `source`, kept from step to step."""
+
+    source: dict[str, Tensor]
+    flags: list[bool]
+    named: dict[str, Tensor]
+    ids: set[int]
+
+
+class GradientSync:
+    def __init__(
+        self, replicas: Replicas, agreement: Agreement, settings: TrainingSettings
+    ) -> None:
+        self._replicas = replicas
+        self._agreement = agreement
+        self._exchange = exchange = replicas.exchange
+        self.rank = exchange.rank
+        self._aggregation = settings.aggregation
+        self._cap = settings.bucket_cap_mb * 2**20
+        self.compressor = Compressor(replicas, settings.compression)
+        self.reducer = Reducer(replicas.module, exchange, self._cap, self.compressor)
+        self._overflows = OverflowWatch(agreement)
+        self.manual = False  # the user's code calls backward and steps the optimizers
+        self.divisor: float | None = None  # of the last committed step
+        self._latest_divisor: float | None = None
+        self._agreed_plan = 0  # its digest
+        # Parameters trained since the ranks last agreed on them, though they may be frozen by now.
+        self._diverged: set[int] = set()
+        self._trained = _Trained({}, [], {}, set())
+        self._reduced: dict[int, Callable[[], Tensor | None]] = {}
+
+    def check_plan(self) -> None:
+        """At set-up. Each backward pass checks it again, as freezing changes it."""
+        named = self._replicas.parameters()
+        self._compare_plans(self.reducer.plan({k: p for k, p in named.items() if p.requires_grad}))
+
+    def backward(
+        self, own: Contribution, rows: Any, window: Window, *, last: bool, reduce: bool
+    ) -> Backward:
+        """`last` closes the window. Without `reduce`, gradients stay local until a later call."""
+        self.compressor.follow_scale(own.loss_scale)
+        self._overflows.scale = own.loss_scale
+        named = self._replicas.parameters()
+        self._replicas.adopt_used(named)
+        plan = self.reducer.plan(self._diverge(named))
+        record = Record(
+            weight=self._weigh(own, rows),
+            loss=0.0 if own.loss is None else float(own.loss.detach().sum()),
+            plan=plan.digest,
+            replaying=step_state.replaying,
+        )
+        alone = reduce and window.is_empty and not self.manual
+        expected = self._expected_divisor(own, plan) if alone else None
+        current = Backward(plan=plan, window=window, last=last, record=record, expected=expected)
+
+        if expected is None or self._needs_weights_first(plan):
+            record.reached = step_state.reached_from(own.loss)
+            current.records = self._agree_on_weights(current)
+        run = self._share_of_backward(own, current)
+        if reduce and self._exchange.size > 1:
+            current.reduction = self.reducer.reduce(plan, run)
+        else:
+            run()
+        if reduce:
+            self._diverged.clear()
+        return current
+
+    def agree(self, current: Backward) -> list[Record]:
+        """Leaves the global gradients in place, if they were to be reduced."""
+        reduction = current.reduction
+        held = None if reduction is None else reduction.held
+        if (records := current.records) is None:
+            current.record.held = held
+            records = self._agree_on_weights(current)
+        if reduction is not None:
+            early = any(record.held is None for record in records)
+            self._finish(reduction, None if early else records)
+            if (correction := current.correction) != 1:
+                gradients = map(_GRADIENT, current.plan.parameters)
+                if means := [mean for mean in gradients if mean is not None]:
+                    torch._foreach_mul_(means, correction)
+            self._note_means(current.plan.parameters)
+        return records
+
+    def commit(self) -> None:
+        self.divisor = self._latest_divisor or self.divisor
+
+    def find_set_by_hand(self, parameters: list[Tensor], weighed: bool) -> list[Tensor]:
+        """All of them, if any rank has a gradient that comes from no backward pass. Else none."""
+        ours = [self._reduced.pop(id(parameter), lambda: None)() for parameter in parameters]
+        by_hand = self._exchange.size > 1 and any(
+            p.grad is not None and p.grad is not gradient and id(p) not in self._diverged
+            for p, gradient in zip(parameters, ours, strict=True)
+        )
+        own = Record(set_by_hand=by_hand, replaying=step_state.replaying)
+        records = self._agreement.agree(Occasion.OPTIMIZER, own)
+        ranks = [rank for rank, record in enumerate(records) if record.set_by_hand]
+        is_mean = isinstance(self._aggregation, Mean) and not any(r.replaying for r in records)
+        if ranks and not (is_mean or weighed):
+            raise RingError(
+                "gradients were set by hand, so they can only be averaged: that needs "
+                "loss_aggregation='mean' and the same number of batches on every rank.",
+                ranks,
+            )
+        return parameters if ranks else []
+
+    def count_as_diverged(self, parameters: Iterable[Tensor]) -> None:
+        self._diverged.update(map(id, parameters))
+
+    def reduce_leftovers(self, also: Iterable[Tensor]) -> None:
+        """Averages gradients that are still local, before an optimizer uses them."""
+        self.count_as_diverged(also)
+        if self._diverged and self._exchange.size > 1:
+            plan = self.reducer.plan(self._only_diverged(self._replicas.parameters()))
+            self._finish(self.reducer.reduce(plan, lambda: None), None)
+            self.compressor.note_means(plan.parameters)
+        self._diverged.clear()
+
+    def average_parameters(self) -> None:
+        # Frozen parameters are left alone: the mean of equal values can round to another.
+        named = self._diverge(self._replicas.parameters())
+        names, tensors = list(named), [tensor.data for tensor in named.values()]
+        culprits: dict[int, int] = {}
+        for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
+            for rank, position in self._exchange.start_mean([tensors[i] for i in bucket])():
+                culprits.setdefault(rank, bucket[position])
+        self._overflows.note(Overflow(i, r, f"parameter {names[i]}") for r, i in culprits.items())
+        self._diverged.clear()
+
+    def close(self) -> None:
+        self.reducer.close()
+        self._overflows.close()
+
+    def _expected_divisor(self, own: Contribution, plan: Plan) -> float | None:
+        """For a window of one batch. It is the same on every rank."""
+        if self._exchange.size == 1:
+            return None
+        if isinstance(self._aggregation, Mean):
+            return self._exchange.size
+        # A poor guess could leave float16's range, or put a carried error to the wrong scale.
+        delicate = own.loss_scale is not None or plan.has_float16 or self.compressor.carries_errors
+        return None if delicate else self.divisor
+
+    def _needs_weights_first(self, plan: Plan) -> bool:
+        """The ranks may differ in this, as it changes only the order of calls and no arithmetic."""
+        return (
+            plan.digest != self._agreed_plan  # its buckets may not match the other ranks'
+            or bool(step_state.results)  # with weight 0, it would have to pass gradients on
+            or set(map(type, map(_GRADIENT, plan.parameters))) != {type(None)}  # earlier ones
+        )
+
+    def _agree_on_weights(self, current: Backward) -> list[Record]:
+        records = self._agreement.agree(Occasion.BACKWARD, current.record)
+        weights = _valid_weights(records)
+        if any(record.plan != current.plan.digest for record in records):
+            self._compare_plans(current.plan)
+        self._agreed_plan = current.plan.digest
+        rescale = current.window.add(weights, [r.loss for r in records], last=current.last)
+        self._latest_divisor = current.window.divisor
+        # Gradients from before this pass are to come through its correction unchanged.
+        if current.reduction is None and (rescale := rescale / current.correction) != 1:
+            _scale_gradients(current.plan.parameters, rescale)
+        return records
+
+    def _share_of_backward(self, own: Contribution, current: Backward) -> Callable[[], None]:
+        """A rank of weight 0 must still meet the others in any collective inside backward."""
+        if isinstance(weight := current.record.weight, float) and weight:
+            divisor = current.expected or current.window.divisor
+            assert divisor is not None
+            return lambda: own.backward(weight * self._exchange.size / divisor)
+        weighted = [record for record in current.records or () if record.weight]
+        needed = sorted({index for record in weighted for index in record.reached})
+
+        def from_collectives() -> None:
+            # Not from the loss, as 0 x NaN is NaN.
+            results = [(step_state.results or [])[index] for index in needed]
+            torch.autograd.backward(results, [torch.zeros_like(result) for result in results])
+
+        if needed and not step_state.replaying:
+            return from_collectives  # the other ranks' losses depend on this one's data
+        others_may_run = current.records is None or weighted
+        if others_may_run and own.loss is not None and own.loss.requires_grad:
+            _discarding_gradients(current.plan.parameters, lambda: own.backward(0.0))
+        elif needed:
+            _discarding_gradients(current.plan.parameters, from_collectives)
+        return lambda: None
+
+    def _finish(self, reduction: Reduction, records: list[Record] | None) -> None:
+        """`records` say which gradients each rank had, if the ranks have told that already."""
+        records = records or self._agreement.agree(Occasion.GRADIENTS, Record(held=reduction.held))
+        self._overflows.note(self.reducer.finish(reduction, [r.held or 0 for r in records]))
+
+    def _note_means(self, parameters: list[Tensor]) -> None:
+        self.compressor.note_means(parameters)
+        if self.manual:
+            with_one = (parameter for parameter in parameters if parameter.grad is not None)
+            self._reduced.update((id(p), weakref.ref(p.grad)) for p in with_one)
+
+    def _diverge(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Counts the trainable ones as diverged, and returns all that are."""
+        flags = list(map(_IS_TRAINED, named.values()))
+        if named is not self._trained.source or flags != self._trained.flags:
+            trained = dict(compress(named.items(), flags))
+            self._trained = _Trained(named, flags, trained, set(map(id, trained.values())))
+        self._diverged |= self._trained.ids
+        if len(self._diverged) == len(self._trained.ids):
+            return self._trained.named
+        return self._only_diverged(named)
+
+    def _only_diverged(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in named.items() if id(tensor) in self._diverged}
+
+    def _weigh(self, own: Contribution, rows: Any) -> float | str:
+        """The weight, or what is wrong with it: every rank is to raise that."""
+        if own.loss is None or step_state.replaying:
+            return 0.0
+        try:
+            weight = float(self._aggregation.weight(own.output, rows))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            return f"{type(error).__name__}: {error}"
+        return weight if 0 <= weight < math.inf else f"it must be finite and >= 0; got {weight}"
+
+    def _compare_plans(self, plan: Plan) -> None:
+        self._agreement.exchange.compare(plan.entries, "the trainable parameters", SAME_MODEL)
+        self._agreed_plan = plan.digest
+
+
+def _valid_weights(records: list[Record]) -> list[float]:
+    problems = {rank: r.weight for rank, r in enumerate(records) if isinstance(r.weight, str)}
+    if problems:
+        lines = (f"rank {rank} has no valid loss weight: {text}" for rank, text in problems.items())
+        raise RingError("\n".join(lines), problems)
+    return [float(record.weight) for record in records]
+
+
+def _scale_gradients(parameters: list[Tensor], factor: float) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = exclusive(parameter.grad).mul_(factor)
+
+
+def _discarding_gradients(parameters: list[Tensor], backward: Callable[[], None]) -> None:
+    kept = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    backward()
+    for parameter, gradient in zip(parameters, kept, strict=True):
+        parameter.grad = gradient

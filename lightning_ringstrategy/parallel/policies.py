@@ -1,0 +1,125 @@
+"""Sync policies: what the ranks exchange, and when their replicas are identical."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_ringstrategy.parallel.buffers import BufferSync
+from lightning_ringstrategy.parallel.drift import DriftCheck
+from lightning_ringstrategy.parallel.gradients import GradientSync
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+
+
+class SyncPolicy:
+    """Synchronous training: gradients are averaged at every step, so the replicas never part."""
+
+    # If not, each rank has optimizer state and buffers of its own, and steps change them unshared.
+    reduces_gradients = True
+
+    def __init__(self, gradients: GradientSync, buffers: BufferSync, drift: DriftCheck) -> None:
+        self._gradients = gradients
+        self._buffers = buffers
+        self._drift = drift
+
+    def start(self, optimizers: Sequence[Optimizer]) -> None:
+        """Refuses what the policy cannot train."""
+
+    def before_forward(self, *, opens_epoch: bool) -> None:
+        self._buffers.before_forward(opens_epoch=opens_epoch)
+
+    def before_manual_update(self, set_by_hand: list[Tensor]) -> None:
+        self._gradients.reduce_leftovers(set_by_hand)
+
+    def skips(self, parameters: Callable[[], list[Tensor]]) -> bool:
+        """Whether this rank leaves out an optimizer's step that others may take."""
+        return False
+
+    def after_update(self, steps: int) -> None:
+        self._drift.stepped()
+        self._drift.check_if_due(next_chance=1)
+
+    def align(self) -> None:
+        """Makes the replicas identical, before anything looks at them."""
+        self._buffers.share()
+
+    def realign(self, *, swapped: bool) -> None:
+        """After hooks that may have `swapped` in this rank's average of its weights over time."""
+        self._buffers.differ = True
+        self.align()
+
+    def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
+        """`in_step` says whether the other ranks can still be reached."""
+
+    def finish(self) -> None:
+        self.align()
+        self._drift.check()
+
+
+class AverageParameters(SyncPolicy):
+    """Local SGD: each rank follows its own gradient, and parameters are averaged now and then."""
+
+    reduces_gradients = False
+
+    def __init__(
+        self, gradients: GradientSync, buffers: BufferSync, drift: DriftCheck, every: int
+    ) -> None:
+        super().__init__(gradients, buffers, drift)
+        self._every = every
+        self._apart = False
+
+    def start(self, optimizers: Sequence[Optimizer]) -> None:
+        if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            raise ValueError("LBFGS needs the same gradient on every rank; drop average_every")
+        if self._gradients.rank == 0:
+            warnings.warn(
+                "This is not synchronous training: each rank follows its own gradient, and the "
+                f"parameters are averaged every {self._every} steps (local SGD). Use "
+                "loss_aggregation='mean' to compute what one process would.",
+                stacklevel=1,
+            )
+
+    def before_forward(self, *, opens_epoch: bool) -> None:
+        """Buffers stay on their rank until the next average."""
+
+    def before_manual_update(self, set_by_hand: list[Tensor]) -> None:
+        self._gradients.count_as_diverged(set_by_hand)
+
+    def skips(self, parameters: Callable[[], list[Tensor]]) -> bool:
+        # It may have skipped its batch, and GradScaler asserts that there is a gradient.
+        return all(parameter.grad is None for parameter in parameters())
+
+    def after_update(self, steps: int) -> None:
+        self._drift.stepped()
+        self._apart = True
+        if steps % self._every == 0:
+            self.align()
+            self._drift.check_if_due(next_chance=self._every)
+
+    def align(self) -> None:
+        if self._apart:
+            self._apart = False
+            self._gradients.average_parameters()
+        super().align()
+
+    def realign(self, *, swapped: bool) -> None:
+        self._apart = swapped
+        super().realign(swapped=swapped)
+
+    def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
+        if in_step():
+            self.align()
+
+
+def choose_policy(
+    settings: TrainingSettings, gradients: GradientSync, buffers: BufferSync, drift: DriftCheck
+) -> SyncPolicy:
+    if (every := settings.aggregation.average_every) is None:
+        return SyncPolicy(gradients, buffers, drift)
+    if settings.shard_optimizer:
+        raise ValueError(
+            "shard_optimizer needs the same gradient on every rank, but with loss_only or "
+            "average_every each rank follows its own. Drop one of the two."
+        )
+    return AverageParameters(gradients, buffers, drift, every)

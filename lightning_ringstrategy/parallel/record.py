@@ -1,0 +1,170 @@
+"""What the ranks tell each other in a step: one record each, in one exchange.
+
+A feature that needs to tell the others something adds a field here, and joins the Agreement as a
+Party. What it learns after an exchange rides with the next.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import Enum
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+from lightning_ringstrategy.parallel.exchange import KEEP_STEP, Exchange
+
+
+class Occasion(Enum):
+    """Why the ranks exchange records. A usual step has BACKWARD alone. Errors quote the values."""
+
+    BACKWARD = "calls backward"
+    GRADIENTS = "reduces its gradients"  # after backward, if the weights went before it
+    OPTIMIZER = "steps an optimizer"  # this and the next under manual optimisation
+    STEP_END = "ends its training_step"
+    BATCH = "fetches a training batch"
+    EVALUATION = "fetches a batch to evaluate"
+    LOGS = "shares what it has logged"
+    SCHEDULER = "steps a scheduler"
+    COMPARISON = "compares the replicas"
+    PROFILE = "shares its timings"
+    RESUME_POINT = "notes its place for EmergencyCheckpoint"
+    CHECKPOINT = "saves a checkpoint"
+    RUN_END = "ends its run"
+
+
+_SAME_CALLS = (
+    "Under manual optimisation every rank must make the same backward calls and optimizer steps. "
+    "To leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'."
+)
+_BY_HAND = {Occasion.OPTIMIZER.value, Occasion.STEP_END.value}
+
+
+class Supply(NamedTuple):
+    """A rank's training data, as of this batch."""
+
+    fetched: bool  # the loader gave something, if only None
+    has_batch: bool
+    has_spare: bool  # a batch to replay
+    done: bool  # nothing comes after this batch
+    certain: int  # at least so many batches come after it
+    broken: bool  # by a signal
+
+
+class NextBatch(NamedTuple):
+    """The batch that a rank would evaluate next."""
+
+    loader: int
+    number: int
+    last: bool
+
+
+class Logged(NamedTuple):
+    """One call of `self.log`."""
+
+    batch: int  # how many had ended since the last exchange
+    training: bool
+    hook: str
+    name: str
+    loader: int | None
+    options: dict[str, Any]
+    reduction: str
+    value: float | None  # None for a torchmetrics Metric, which reduces itself
+    double: bool
+    batch_size: int
+
+
+class Overflow(NamedTuple):
+    """Inf or NaN, as a rank has met it while adding."""
+
+    order: int  # the earliest is the likely source of the rest
+    rank: int  # whose it was, or -1 if that is not known
+    what: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    # Data.
+    supply: Supply | None = None
+    next_batch: NextBatch | None = None
+    replaying: bool = False
+    broken_loader: bool = False
+
+    # Loss and gradients.
+    weight: float | str = 0.0  # or what is wrong with it
+    loss: float = 0.0
+    plan: int = 0  # the digest of its buckets
+    reached: Sequence[int] = ()  # the step's collectives that its loss depends on
+    held: int | None = None  # which gradients it had; None until its buckets have left
+    set_by_hand: bool = False
+    overflows: Sequence[Overflow] = ()
+
+    # Replicas.
+    parameters: int = 0  # their digest, when they are compared
+    hooks_change_buffers: bool = False
+
+    # Logging.
+    logged: Sequence[Logged] = ()
+    only_reading: bool = False  # it wants the logged values ahead of a point that all ranks pass
+    monitor: float | None = None
+    timings: dict[str, Any] | None = None
+
+    # Stopping and saving.
+    stop_signal: int = 0
+    requeue_signal: int = 0
+    resume_state: dict[str, bytes | None] | None = None  # None in it stands for "as before"
+    hooks_change_resume_state: bool = False
+
+
+_NAMES = [field.name for field in fields(Record)]
+_VALUES = attrgetter(*_NAMES)
+_DEFAULTS = _VALUES(Record())
+
+
+class Party(Protocol):
+    def tell(self, record: Record, occasion: Occasion) -> None:
+        """Fills in its fields of this rank's record."""
+
+    def hear(self, records: list[Record], occasion: Occasion) -> None:
+        """Takes every rank's record, this one's too."""
+
+
+class Agreement:
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange = exchange
+        self.parties: list[Party] = []
+
+    def agree(self, occasion: Occasion, record: Record | None = None) -> list[Record]:
+        """Blocks until every rank has come for the same occasion, and returns their records."""
+        record = record or Record()
+        for party in self.parties:
+            party.tell(record, occasion)
+        records = [record]
+        if self.exchange.size > 1:
+            messages = self.exchange.gather(
+                _encode(record), occasion.value, advice_for, regular=True
+            )
+            records = list(map(_decode, messages))
+        for party in self.parties:
+            party.hear(records, occasion)
+        return records
+
+
+def advice_for(doings: set[str]) -> str:
+    if Occasion.CHECKPOINT.value in doings:
+        return "Every rank must call trainer.save_checkpoint, though only rank 0 writes."
+    return _SAME_CALLS if doings & _BY_HAND else KEEP_STEP
+
+
+def _encode(record: Record) -> dict[int, Any]:
+    """Only the fields that say something, by their numbers."""
+    pairs = enumerate(zip(_VALUES(record), _DEFAULTS, strict=True))
+    return {number: value for number, (value, default) in pairs if value != default}
+
+
+def _decode(message: dict[int, Any]) -> Record:
+    record = Record(**{_NAMES[number]: value for number, value in message.items()})
+    # A NamedTuple arrives as a plain one.
+    record.supply = record.supply and Supply._make(record.supply)
+    record.next_batch = record.next_batch and NextBatch._make(record.next_batch)
+    record.overflows = list(map(Overflow._make, record.overflows))
+    record.logged = list(map(Logged._make, record.logged))
+    return record

@@ -1,0 +1,172 @@
+"""The training step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol, TypedDict
+
+from torch.optim import Optimizer
+
+from lightning_ringstrategy.parallel.buffers import BufferSync
+from lightning_ringstrategy.parallel.drift import DriftCheck
+from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.gradients import Backward, Contribution, GradientSync
+from lightning_ringstrategy.parallel.policies import choose_policy
+from lightning_ringstrategy.parallel.record import Agreement, Occasion
+from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.updates import Updates
+from lightning_ringstrategy.parallel.window import Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """This rank's rows of a global batch, and where that batch stands."""
+
+    rows: Any
+    number: int  # within its epoch
+    window: int  # how many batches an optimizer step accumulates
+    closes_window: bool
+
+
+class Program(Protocol):
+    """The user's code for one batch."""
+
+    def forward(self) -> Contribution:
+        """Computes the loss, and clears the gradients if the batch opens a window."""
+
+    def update(self, evaluate: Callable[[], None]) -> None:
+        """Steps the optimizer, which first calls `evaluate`: once, or several times as in LBFGS."""
+
+
+def train_step(step: "Step", batch: Batch, program: Program) -> None:
+    """Batch, forward, backward, agree, update. Until `agree` returns, nothing lasting changes.
+
+    Under manual optimisation the user's own code makes these calls, in its own order.
+    """
+    step.begin(batch)  # batch: this rank's rows, or a replay if it has none
+
+    def evaluate() -> None:
+        own = program.forward()  # forward: the user's code gives a loss and a weight
+        with own.hooks:
+            sent = step.backward(own)  # backward: buckets leave as they fill
+            step.agree(sent)  # agree: the one blocking exchange, beside the last bucket
+
+    if batch.closes_window:
+        program.update(evaluate)  # update: the optimizer steps, and the step is committed
+        step.commit()
+    else:
+        with step.accumulating():
+            evaluate()
+
+
+class StepState(TypedDict):
+    """What earlier steps have taught. It decides how the next one rounds and what it exchanges."""
+
+    divisor: float | None
+    hooks_change_buffers: bool
+
+
+class Step:
+    """The parts of a step, and what they keep from one to the next.
+
+    `on_loss` gets each committed step's global loss and weight.
+    """
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        agreement: Agreement,
+        settings: TrainingSettings,
+        on_loss: Callable[[float, float], None],
+    ) -> None:
+        self._replicas = replicas
+        self._agreement = agreement
+        self._aggregation = settings.aggregation
+        self._on_loss = on_loss
+        self.gradients = GradientSync(replicas, agreement, settings)
+        self.buffers = BufferSync(replicas, agreement, settings.broadcast_buffers)
+        drift = DriftCheck(replicas, agreement, settings)
+        self.policy = choose_policy(settings, self.gradients, self.buffers, drift)
+        self.updates = Updates(self.gradients, self.policy, self.commit)
+        self._batch = Batch(rows=None, number=0, window=1, closes_window=True)
+        self._window: Window | None = None
+        self._accumulating = False
+        self._committed = 0  # optimizer steps
+        self._cleanup = ExitStack()
+        # Goes around calls that communicate once a step has been applied.
+        self.late_calls: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def start(self, optimizers: Sequence[Optimizer], steps_done: int, *, manual: bool) -> None:
+        """Once the optimizers exist and a checkpoint has been restored."""
+        self.gradients.check_plan()
+        self.policy.start(optimizers)
+        self._committed, self.gradients.manual = steps_done, manual
+        self._cleanup.close()
+        self._cleanup.enter_context(self.updates.watching(optimizers))
+
+    def begin(self, batch: Batch, *, manual: bool = False) -> None:
+        self._batch, self.gradients.manual, self.updates.weighed = batch, manual, False
+        if batch.number % batch.window == 0:
+            self._window = None
+        self._replicas.adopt()
+        self.policy.before_forward(opens_epoch=batch.number == 0)
+        step_state.results = []
+
+    def backward(self, own: Contribution) -> Backward:
+        manual, reduces = self.gradients.manual, not self._accumulating
+        # Under manual optimisation only the user knows the window, so each call is its own.
+        last = manual or reduces
+        window = self._window or Window(self._aggregation, self._batch.window)
+        self._window, self.updates.weighed = None if last else window, True
+        reduce = reduces and self.policy.reduces_gradients
+        sent = self.gradients.backward(own, self._batch.rows, window, last=last, reduce=reduce)
+        self.buffers.differ |= reduces
+        if reduce and not manual:
+            self.buffers.send()
+        return sent
+
+    def agree(self, sent: Backward) -> None:
+        records = self.gradients.agree(sent)
+        self.buffers.receive(records)
+        if sent.last:
+            self.updates.windows.append(sent.window)
+        if not self.gradients.manual:
+            step_state.results = []  # for a line search's next trial
+
+    def commit(self) -> None:
+        """Does nothing unless an optimizer has stepped since the last call."""
+        if (windows := self.updates.take()) is None:
+            return
+        self._committed += 1
+        self.gradients.commit()
+        with self.late_calls():
+            self.policy.after_update(self._committed)
+        if weight := sum(window.weight for window in windows):
+            self._on_loss(sum(window.loss for window in windows), weight)
+
+    def end_manual(self) -> None:
+        """Shows that no rank has left out a call, and carries what the step has logged."""
+        self._agreement.agree(Occasion.STEP_END)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Gradients stay on their rank until a backward pass outside it."""
+        before, self._accumulating = self._accumulating, True
+        try:
+            yield
+        finally:
+            self._accumulating = before
+
+    def state_dict(self) -> StepState:
+        changed = self.buffers.changed_by_hooks
+        return {"divisor": self.gradients.divisor, "hooks_change_buffers": changed}
+
+    def load_state_dict(self, state: StepState) -> None:
+        self.gradients.divisor = state["divisor"]
+        self.buffers.changed_by_hooks = state["hooks_change_buffers"]
+
+    def close(self) -> None:
+        self._cleanup.close()
+        self.gradients.close()
+        step_state.results = None

@@ -1,0 +1,111 @@
+"""Lightning's connectors for data, checkpoints and signals, and its `save_checkpoint`."""
+
+import signal
+from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.checkpoint.locations import can_search
+from lightning_ringstrategy.data.samplers import UnpaddedSampler
+from lightning_ringstrategy.launch.rank_states import this_rank
+from lightning_ringstrategy.launch.stop_request import not_ended_by_sigterm
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
+
+
+class DataConnector(internals.Extension, internals.DataConnector):
+    def prepare_data(self) -> None:
+        """Lightning's own waits in a Gloo group, as preparing may rightly take days."""
+        trainer: Any = self.trainer
+        exchange = self._ring.exchange
+        if not isinstance(exchange.group, RingGroup):
+            return super().prepare_data()
+        for owner, call in (
+            (trainer.datamodule, internals.call._call_lightning_datamodule_hook),
+            (trainer.lightning_module, internals.call._call_lightning_module_hook),
+        ):
+            if is_overridden("prepare_data", owner):
+                if trainer.local_rank == 0 and (
+                    owner.prepare_data_per_node or not trainer.node_rank
+                ):
+                    call(trainer, "prepare_data")
+                if exchange.size > 1:
+                    dist.barrier(exchange.group, timeout=timedelta(days=10_000))
+
+    def _resolve_sampler(self, dataloader: Any, shuffle: bool, mode: Any = None) -> Any:
+        if mode == RunningStage.TRAINING or not self._requires_distributed_sampler(dataloader):
+            return super()._resolve_sampler(dataloader, shuffle, mode)
+        arguments = {**(self.trainer.distributed_sampler_kwargs or {}), "shuffle": shuffle}
+        sampler = UnpaddedSampler(dataloader.dataset, dataloader.sampler, **arguments)
+        self._ring.uneven.indivisible |= sampler.total_size % sampler.num_replicas != 0
+        return sampler
+
+
+class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
+    def _parse_ckpt_path(
+        self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool
+    ) -> Any:
+        """The ranks settle what "last" is once they have met, unless they cannot read the files."""
+        if can_search(self.trainer):
+            if ckpt_path == "last":
+                return ckpt_path
+            # Lightning would resume unasked from any requeued job's file.
+            unasked = ckpt_path is None and state_fn == "fit" and SLURMEnvironment.detect()
+            if unasked and self._hpc_resume_path:
+                return "hpc"
+        return super()._parse_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
+
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        load = partial(super().resume_start, weights_only=weights_only)
+        self._ring.ownership.load(checkpoint_path, weights_only, load)
+
+    def restore_training_state(self) -> None:
+        super().restore_training_state()
+        if self._ring.is_fit:
+            self._ring.fit.resume.load(self._loaded_checkpoint, self._ckpt_path)
+
+
+class SignalConnector(internals.Extension, internals.SignalConnector):
+    """Lightning's handlers communicate, which would land between any two of this rank's calls."""
+
+    @property
+    def _sigterm_notifier_fn(self) -> Callable[..., None]:
+        return self._ring.signals.on_signal
+
+    @property
+    def _slurm_sigusr_handler_fn(self) -> Callable[..., None]:
+        return self._ring.signals.on_requeue
+
+    def act(self, stop_signal: int, requeue_signal: int) -> None:
+        """On every rank, once they have agreed on a signal."""
+        self._ring.logs.share()
+        if requeue_signal:
+            super()._slurm_sigusr_handler_fn(requeue_signal, None)  # type: ignore[arg-type]
+        self.received_sigterm = stop_signal == signal.SIGTERM
+
+
+def guard_saves(trainer: pl.Trainer) -> None:
+    """For good, as a script goes on to save after its run. The Trainer can still be pickled."""
+    users = vars(trainer).get("save_checkpoint")
+    if getattr(users, "func", None) is not _save_checkpoint:
+        Patches().set(trainer, "save_checkpoint", partial(_save_checkpoint, trainer, users))
+
+
+def _save_checkpoint(trainer: Any, users: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A launcher waits for it. A hook in the parent must not overwrite what its ranks saved."""
+    if trainer.strategy._is_untrained_copy:
+        return
+    run = trainer.strategy.run
+    weights_only = args[1] if len(args) > 1 else kwargs.get("weights_only")
+    swaps = run.fit.swaps.undone() if run and run.is_training and not weights_only else None
+    with this_rank.saving(), not_ended_by_sigterm(), swaps or nullcontext():
+        (users or partial(type(trainer).save_checkpoint, trainer))(*args, **kwargs)

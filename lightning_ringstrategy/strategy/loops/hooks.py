@@ -1,0 +1,126 @@
+"""What a run does between callbacks' hooks, where Lightning has no method to override."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_ringstrategy.errors import RingError, summary
+from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.sharding import unless_state_is_lost
+
+if TYPE_CHECKING:
+    from lightning_ringstrategy.strategy.run import Run
+
+Guard = Callable[[object], AbstractContextManager[object]]
+
+
+class CallbackHooks:
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._trainer: Any = run.trainer
+        self._waiting: Callable[[], None] | None = None
+        self._excusing = False
+        run.patches.wrap(internals.call, "_call_callback_hooks", self._call)
+        module, hooks = run.trainer.lightning_module, ("on_train_batch_end", "on_validation_end")
+        # Otherwise what the module does in its own hook, such as an average of the weights, is
+        # missing from the checkpoint and never made up for. Lightning does so at an epoch's end.
+        self._saves_late = [hook for hook in hooks if run.is_fit and is_overridden(hook, module)]
+
+    def catch_up(self) -> None:
+        """Runs the checkpoint callbacks that have waited for the module's hook."""
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            waiting()
+
+    def excuse_empty_epoch(self, patches: Patches) -> None:
+        """For an epoch that was resumed after its last batch, whose end Lightning would leave out.
+
+        A hook that sums up a list of the epoch's outputs finds it empty, and would fail every
+        restart.
+        """
+
+        def excused(hook: Callable[[], None]) -> None:
+            with _Excuse(self._trainer, hook):
+                hook()
+
+        patches.set(self, "_excusing", True)
+        patches.wrap(self._trainer.lightning_module, "on_train_epoch_end", excused)
+
+    def _call(
+        self, call: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
+    ) -> None:
+        run = self._run
+        if trainer is not self._trainer:
+            return call(trainer, hook, *args, **kwargs)
+        if monitoring := kwargs.get("monitoring_callbacks"):  # checkpointing and early stopping
+            run.logs.share()
+        elif hook == "on_train_batch_end":
+            with run.fit.step.late_calls():
+                run.logs.share_if_awaited()
+
+        if hook == "on_exception":
+            run.signals.take_ctrl_c()  # which Lightning has just set to be ignored
+            self._call_each(_any, hook, *args, guard=lambda _: unless_state_is_lost())
+        elif hook in self._saves_late and trainer.checkpoint_callbacks:
+            self._call_each(lambda callback: not _saves(callback), hook, *args)
+            self._waiting = partial(self._call_each, _saves, hook, *args)
+        elif hook == "on_train_epoch_end" and self._excusing:
+            guard = partial(_Excuse, trainer)
+            self._call_each(lambda each: _monitors(each) == monitoring, hook, guard=guard)
+        else:
+            call(trainer, hook, *args, **kwargs)
+
+        if run.is_fit and hook in ("on_validation_epoch_start", "on_train_end"):
+            averages = WeightAveraging | StochasticWeightAveraging
+            callbacks = trainer.callbacks
+            run.fit.step.policy.realign(swapped=any(isinstance(x, averages) for x in callbacks))
+
+    def _call_each(
+        self, chosen: Callable[[object], bool], hook: str, *args: Any, guard: Guard = nullcontext
+    ) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        before, module._current_fx_name = module._current_fx_name, hook
+        for callback in (each for each in trainer.callbacks if chosen(each)):
+            method, label = getattr(callback, hook), f"[Callback]{callback.state_key}.{hook}"
+            if callable(method):
+                with trainer.profiler.profile(label), guard(method):
+                    method(trainer, module, *args)
+        module._current_fx_name = before
+
+
+class _Excuse:
+    def __init__(self, trainer: pl.Trainer, hook: object) -> None:
+        self._trainer, self._hook = trainer, hook
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        saves = _saves(getattr(self._hook, "__self__", None))
+        if saves or not isinstance(error, Exception) or isinstance(error, RingError):
+            return False
+        rank_zero_warn(
+            f"The rest of {getattr(self._hook, '__qualname__', 'on_train_epoch_end')} is left out "
+            f"for epoch {self._trainer.current_epoch}, which was resumed after its last batch: "
+            f"{summary(error)}. Keep what the hook needs in on_save_checkpoint."
+        )
+        return True
+
+
+def _any(callback: object) -> bool:
+    return True
+
+
+def _saves(callback: object) -> bool:
+    return isinstance(callback, Checkpoint)
+
+
+def _monitors(callback: object) -> bool:
+    return isinstance(callback, Checkpoint | pl.callbacks.EarlyStopping)

@@ -1,0 +1,1 @@
+"""Follows Lightning's loops, so that a fit can be saved and continued at any step."""
