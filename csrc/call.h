@@ -1,6 +1,7 @@
 // The header that describes a call. Every piece on every link carries one.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -53,13 +54,14 @@ inline constexpr int kNoRank = -1;
 struct Call {
   std::uint64_t sequence = 0;
   std::uint64_t count = 0;      // elements
-  std::uint64_t partition = 0;  // digest of how the elements divide into tensors or blocks
+  std::uint32_t partition = 0;  // digest of how the elements divide into tensors or blocks
   std::int32_t root = kNoRank;  // the tag, for Send and Receive
   Operation operation = Operation::Barrier;
   DType dtype = DType::Bytes;
-  Reduction reduction : 4 = Reduction::None;
-  Purpose purpose : 4 = Purpose::None;
+  Reduction reduction = Reduction::None;
+  Purpose purpose = Purpose::None;
   std::uint8_t reserved = 0;  // an all-reduce's Compression; the kind of a piece of mail
+  std::array<std::uint8_t, 3> padding{};
 
   Compression compression() const {
     return operation == Operation::AllReduce ? Compression{reserved} : Compression::None;

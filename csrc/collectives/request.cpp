@@ -80,11 +80,12 @@ Call check_request(const Request& request, int rank, int ranks) {
   }
   const bool is_root = request.root == rank;
   std::size_t bytes = 0;
+  std::uint64_t partition = 0;
   switch (operation) {
     case AllReduce:
     case Broadcast:
       bytes = output;
-      for (const Span span : request.output) call.partition = digest(call.partition, span.size());
+      for (const Span span : request.output) partition = digest(partition, span.size());
       break;
     case Reduce:
       bytes = input;
@@ -97,7 +98,7 @@ Call check_request(const Request& request, int rank, int ranks) {
       require(request.blocks.size() == n, "there must be one tensor for each rank of the group");
       for (const std::size_t block : request.blocks) {
         require(block % element == 0, "a block must hold whole elements");
-        call.partition = digest(call.partition, block);
+        partition = digest(partition, block);
         bytes += block;
       }
       const bool gathers = operation == AllGather || operation == Gather;
@@ -122,6 +123,7 @@ Call check_request(const Request& request, int rank, int ranks) {
     case Barrier: break;
   }
   call.count = bytes / element;
+  call.partition = static_cast<std::uint32_t>(partition ^ (partition >> 32));
   return call;
 }
 

@@ -84,7 +84,7 @@ class CallTable {
 
 Fault disagreement_of(const WaitGraph& graph, const std::vector<OpenCall>& versions) {
   CallTable table;
-  std::map<std::string, std::vector<std::uint64_t>> partitions;
+  std::map<std::string, std::vector<std::uint32_t>> partitions;
   for (const auto& [rank, _, pending] : versions) {
     std::string call = describe(pending->call);
     auto& seen = partitions[call];

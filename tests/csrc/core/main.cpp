@@ -35,7 +35,7 @@ bool passes(const Case& test) {
   std::printf("%s: %s\n", test.topic.c_str(), test.name);
   std::fflush(stdout);
   current_scenario.clear();
-  wakeup(kCaseSeconds);
+  alarm(kCaseSeconds);
   std::string problem;
   try {
     test.body();

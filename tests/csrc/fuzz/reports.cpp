@@ -22,7 +22,7 @@ struct Author {
   }
 
   Pending pending() {
-    Call call{.sequence = count(), .partition = count()};
+    Call call{.sequence = count(), .partition = static_cast<std::uint32_t>(count())};
     call.operation = std::array{Operation::AllReduce, Operation::Barrier, Operation::Send,
                                 Operation::Receive}[script.below(4)];
     return {call,
