@@ -20,7 +20,7 @@ _MARGIN = " " * 22
 
 
 @dataclass(kw_only=True)
-class Step:
+class Check:
     name: str
     status: str = "ok"  # or "warning" or "failed"
     summary: str = ""
@@ -40,7 +40,7 @@ class Report:
 
     def __init__(self, *, speaks: bool, as_json: bool) -> None:
         self._speaks, self._as_json = speaks, as_json
-        self.steps: list[Step] = []
+        self.steps: list[Check] = []
         self.problems: list[Problem] = []
         self.facts: dict[str, Any] = {}  # the rest of the JSON object
 
@@ -49,9 +49,9 @@ class Report:
         return next((problem for problem in self.problems if problem.error), None)
 
     @contextmanager
-    def step(self, name: str) -> Iterator[Step]:
+    def step(self, name: str) -> Iterator[Check]:
         """Records the warnings, and the exception, which it lets through."""
-        self.steps.append(step := Step(name=name))
+        self.steps.append(step := Check(name=name))
         start = time.monotonic()
         try:
             with warnings.catch_warnings():

@@ -72,7 +72,7 @@ def _inherit(duplicate: Any) -> StateFile:
     return StateFile(duplicate.detach())
 
 
-class RankState:
+class ThisRank:
     """What this process is doing, as a rank of its job."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class RankState:
         self.set(State.RAISED if self.state >= State.SAVING else State.DONE)
 
 
-this_rank = RankState()
+this_rank = ThisRank()
 
 
 def _has_exception_hook(trainer: Any) -> bool:

@@ -47,6 +47,7 @@ def open_a_link(rank, transport, free, options):
         time.sleep(0.3)  # for the connections of the heartbeats
         use_up(but=free)
     dist.barrier()
+    time.sleep(0.3 * rank)  # or the fault could reach rank 0 in the barrier
     began, busy = time.monotonic(), time.process_time()
     with pytest.raises(RingError) as caught:
         dist.recv(blank(9), 0) if rank else dist.send(data(0, 9), 1)

@@ -1,7 +1,7 @@
 """Plans the survey on the interfaces that a Mac lists."""
 
 from lightning_ringstrategy.backend.bootstrap.interfaces import Address, offered
-from lightning_ringstrategy.backend.bootstrap.survey.attempts import Host, Planner
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import Planner, SurveyedHost
 
 APPLES_OWN = ["anpi0", "anpi1", "ap1", "awdl0", "llw0", "utun0", "utun1", "utun2", "utun3"]
 THUNDERBOLT = ["en2", "en3"]
@@ -13,7 +13,7 @@ def mac(rank, *more):
         for index, name in enumerate(sorted(APPLES_OWN + THUNDERBOLT))
     ]
     addresses = offered([*own, *more], None)
-    return Host(
+    return SurveyedHost(
         members=[rank], ports={rank: 1}, name="", addresses=addresses, advertise=None, listed=False
     )
 

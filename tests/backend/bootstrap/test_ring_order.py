@@ -7,7 +7,7 @@ import pytest
 
 from lightning_ringstrategy.backend.bootstrap.interfaces import Address
 from lightning_ringstrategy.backend.bootstrap.survey import order
-from lightning_ringstrategy.backend.bootstrap.survey.attempts import Host
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import SurveyedHost
 from lightning_ringstrategy.backend.bootstrap.survey.search import FIRST_WAIT, _waits
 
 
@@ -26,7 +26,9 @@ def make_hosts(count, cabling=()):
                 Address(f"c{cable}", f"10.1.{cable}.{end}", f"10.1.{cable}.0/30", True)
             )
     return [
-        Host(members=[i], ports={i: 1}, name="", addresses=found, advertise=None, listed=False)
+        SurveyedHost(
+            members=[i], ports={i: 1}, name="", addresses=found, advertise=None, listed=False
+        )
         for i, found in enumerate(addresses)
     ]
 

@@ -15,7 +15,7 @@ from lightning_ringstrategy.backend.bootstrap.agreement import labels
 from lightning_ringstrategy.backend.bootstrap.interfaces import Address
 from lightning_ringstrategy.backend.bootstrap.listening import EVERY_ADDRESS, listen
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
-from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Host, Outcome
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Outcome, SurveyedHost
 from lightning_ringstrategy.backend.bootstrap.survey.failure import NoRingError
 from lightning_ringstrategy.backend.bootstrap.survey.probes import Prober
 from lightning_ringstrategy.backend.bootstrap.survey.search import Search
@@ -169,9 +169,11 @@ def _introduce(settings: Settings, own: Sequence[Address], *, alone: bool) -> di
     return post
 
 
-def _host(members: list[int], infos: Sequence[RankInfo], posts: Sequence[dict[str, Any]]) -> Host:
+def _host(
+    members: list[int], infos: Sequence[RankInfo], posts: Sequence[dict[str, Any]]
+) -> SurveyedHost:
     first = posts[members[0]]
-    return Host(
+    return SurveyedHost(
         members=members,
         ports={infos[member].rank: posts[member]["port"] for member in members},
         name=infos[members[0]].host,
@@ -188,7 +190,7 @@ def _path(way: Attempt, port: int) -> Path:
     )
 
 
-def _warn_of_idle_cables(here: Host, paths: Sequence[Sequence[Path]]) -> None:
+def _warn_of_idle_cables(here: SurveyedHost, paths: Sequence[Sequence[Path]]) -> None:
     used = {path.interface for options in paths for path in options}
     idle = sorted({address.interface for address in here.addresses} - used)
     if here.listed and idle and not here.tunnels:

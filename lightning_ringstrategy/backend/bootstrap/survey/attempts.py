@@ -57,7 +57,7 @@ class Attempt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host:
+class SurveyedHost:
     members: list[int]  # its ranks in the group; the first probes for all of them
     ports: dict[int, int]  # by global rank
     name: str
@@ -77,12 +77,14 @@ class Host:
 class Planner:
     """Lists attempts from this host, whose addresses, offered or not, are `own`."""
 
-    def __init__(self, here: Host, own: Sequence[Address], hosts: Sequence[Host]) -> None:
+    def __init__(
+        self, here: SurveyedHost, own: Sequence[Address], hosts: Sequence[SurveyedHost]
+    ) -> None:
         self._here = here
         self._interface_of = {address.ip: address.interface for address in own}
         self._crowd = Counter(address.subnet for host in hosts for address in host.addresses)
 
-    def plan(self, peer: Host, advertised: Sequence[str]) -> list[Attempt]:
+    def plan(self, peer: SurveyedHost, advertised: Sequence[str]) -> list[Attempt]:
         """Best first. `advertised` has the addresses that the peer's `advertise` resolves to."""
         attempts = [
             attempt for ip in advertised for attempt in self._ways(peer, Address("", ip, "", True))
@@ -110,7 +112,7 @@ class Planner:
             ":" in attempt.address,
         )
 
-    def _ways(self, peer: Host, far: Address) -> list[Attempt]:
+    def _ways(self, peer: SurveyedHost, far: Address) -> list[Attempt]:
         here, ip = self._here, ip_address(far.ip)
         near = {a.interface: a for a in here.addresses if a.up and ip in _subnet(a.subnet)}
         attempt = self._attempt(peer, far.ip, far.interface)
@@ -139,13 +141,13 @@ class Planner:
                 attempt.record(Outcome.SKIPPED, f"that interface is not {allowed}")
         return [attempt]
 
-    def _pinned(self, peer: Host, far: Address, near: Address) -> Attempt:
+    def _pinned(self, peer: SurveyedHost, far: Address, near: Address) -> Attempt:
         address = f"{far.ip}%{near.interface}" if far.scoped else far.ip
         attempt = self._attempt(peer, address, far.interface)
         attempt.interface, attempt.subnet, attempt.pinned = near.interface, near.subnet, True
         return attempt
 
-    def _attempt(self, peer: Host, address: str, far_interface: str = "") -> Attempt:
+    def _attempt(self, peer: SurveyedHost, address: str, far_interface: str = "") -> Attempt:
         return Attempt(
             source=self._here.rank,
             target=peer.rank,

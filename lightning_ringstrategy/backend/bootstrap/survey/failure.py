@@ -3,7 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Host, Outcome, working
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import (
+    Attempt,
+    Outcome,
+    SurveyedHost,
+    working,
+)
 from lightning_ringstrategy.backend.bootstrap.survey.order import Pair
 from lightning_ringstrategy.errors import PeerLostError
 
@@ -38,7 +43,9 @@ class NoRingError(PeerLostError):
 
 
 def no_ring(
-    hosts: Sequence[Host], gaps: Sequence[Pair], tried: Mapping[tuple[int, int], list[Attempt]]
+    hosts: Sequence[SurveyedHost],
+    gaps: Sequence[Pair],
+    tried: Mapping[tuple[int, int], list[Attempt]],
 ) -> NoRingError:
     lines = [f"found no ring through the {len(hosts)} hosts"]
     failed: list[Attempt] = []

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from lightning_ringstrategy.backend.bootstrap.survey.attempts import Host
+from lightning_ringstrategy.backend.bootstrap.survey.attempts import SurveyedHost
 
 Pair = tuple[int, int]  # the lower first
 
@@ -19,7 +19,7 @@ def hops(order: Sequence[int]) -> set[Pair]:
     return {pair(order[index - 1], host) for index, host in enumerate(order)}
 
 
-def first_guess(hosts: Sequence[Host]) -> list[int]:
+def first_guess(hosts: Sequence[SurveyedHost]) -> list[int]:
     """The ranks' order, unless subnets of two hosts each show that cables make another ring.
 
     The ranks' order might work there too, but only over some slower network that all share.
@@ -27,7 +27,7 @@ def first_guess(hosts: Sequence[Host]) -> list[int]:
     return find_ring(len(hosts), _sharing_a_subnet(hosts, most=2)) or list(range(len(hosts)))
 
 
-def worth_trying(hosts: Sequence[Host]) -> set[Pair]:
+def worth_trying(hosts: Sequence[SurveyedHost]) -> set[Pair]:
     count = len(hosts)
     steps = range(1, min(_REACH, count - 1) + 1)
     nearby = {pair(host, (host + step) % count) for host in range(count) for step in steps}
@@ -82,7 +82,7 @@ def gaps(guess: Sequence[int], tried: set[Pair], links: set[Pair]) -> list[Pair]
     return sorted(cut_off or loose_ends or broken)
 
 
-def _sharing_a_subnet(hosts: Sequence[Host], most: int) -> set[Pair]:
+def _sharing_a_subnet(hosts: Sequence[SurveyedHost], most: int) -> set[Pair]:
     """The pairs on a subnet that has at most `most` hosts."""
     subnets: dict[str, set[tuple[int, str]]] = defaultdict(set)
     for index, host in enumerate(hosts):

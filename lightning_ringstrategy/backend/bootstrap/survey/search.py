@@ -11,9 +11,9 @@ from lightning_ringstrategy.backend.bootstrap.interfaces import Address
 from lightning_ringstrategy.backend.bootstrap.survey import order
 from lightning_ringstrategy.backend.bootstrap.survey.attempts import (
     Attempt,
-    Host,
     Outcome,
     Planner,
+    SurveyedHost,
     cables,
     choose,
     working,
@@ -37,7 +37,7 @@ class Search:
         self,
         rounds: StoreRounds,
         prober: Prober,
-        hosts: Sequence[Host],
+        hosts: Sequence[SurveyedHost],
         *,
         rank: int,
         own: Sequence[Address],
