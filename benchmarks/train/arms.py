@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from omegaconf import OmegaConf
 
 from lightning_ringstrategy import RingStrategy
+from lightning_ringstrategy.profiling import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Unprofiled(RingStrategy):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         del self._profiling  # fails if it is renamed, when this arm would only repeat the ring
-        self._profiling = SimpleNamespace(watch=lambda *_: None)
+        self._profiling = SimpleNamespace(watch=lambda *_: Profile())
 
 
 _VIEW = {"gradient_as_bucket_view": True}

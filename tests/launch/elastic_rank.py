@@ -41,7 +41,7 @@ def note(**facts):
 
 
 class Story(pl.Callback):
-    """Three ranks get no further than step `lost_by`, and two no further than `back_at`."""
+    """Three ranks get no further than step `lost_by`, and two wait for a signal at `back_at`."""
 
     def __init__(self, lost_by, back_at, victim):
         self.lost_by, self.back_at, self.victim = lost_by, back_at, victim

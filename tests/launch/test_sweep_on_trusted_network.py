@@ -6,8 +6,8 @@ import runpy
 import shutil
 import sys
 
-import ranks
-from programs import ROOT
+from harness import ranks
+from harness.programs import ROOT
 
 
 def sweep_without_a_secret(rank, folder):
@@ -23,7 +23,7 @@ def sweep_without_a_secret(rank, folder):
 
 
 def test_every_job_trains_on_both_ranks_and_no_secret_is_made(tmp_path):
-    shutil.copytree(ROOT / "tests/sweep_app", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/harness/sweep_app", tmp_path, dirs_exist_ok=True)
     assert ranks.run(sweep_without_a_secret, 2, tmp_path) == [[], []]
     events = map(json.loads, (tmp_path / "events").read_text().splitlines())
     ends = [event for event in events if event["event"] == "end"]
