@@ -30,6 +30,7 @@ REPLACED = {
     "save_checkpoint": "A launcher must wait for the whole save, and not only for the writing.",
     # Only with a feature that needs it.
     "backward": "Under manual optimisation, a plain `loss.backward()` goes past the strategy.",
+    "_on_before_batch_transfer": "A rank with no rows of a batch has nothing for the user's hook.",
     "_after_closure": "EmergencyCheckpoint must know when an optimizer starts to change weights.",
     "_init_group": "shard_optimizer: torch's optimizers list here what they are about to step.",
     "_save_checkpoint": "A ModelCheckpoint would overwrite another job's file of the same name.",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,9 @@ class Purpose(IntEnum):
 
 
 class RingGroup(dist.ProcessGroup):
+    # While it is set, it is told of each collective: the group, its name, tensors and options.
+    observer: ClassVar[Callable[["RingGroup", str, Sequence[Tensor], Any], None] | None] = None
+
     def __init__(self, connection: Connection, *, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.connection = connection
@@ -60,6 +63,7 @@ class RingGroup(dist.ProcessGroup):
         self._staging_thread = StagingThread(context, world)
         self._works = WorkTracker(communicator, self._staging_thread)
         self._all_reduce = communicator.bind_all_reduce()
+        self.collectives = 0  # how many torch has asked for
         self._rank = rank
         self._size = size
         self._name = self._description = ""
@@ -102,7 +106,7 @@ class RingGroup(dist.ProcessGroup):
         if (
             not is_dynamo_compiling()
             and opts is not None
-            and not (opts.asyncOp or self._works.collectives)
+            and not (opts.asyncOp or self._works.collectives or self.observer)
         ):
             tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
             codes = DIRECT_CODES.get((tensor.dtype, hash(opts.reduceOp)))
@@ -119,6 +123,7 @@ class RingGroup(dist.ProcessGroup):
                 )
             ):
                 dtype, reduction = codes
+                self.collectives += 1
                 self._all_reduce(address, tensor.nbytes, dtype, reduction, opts)
                 return FINISHED
         return self.allreduce_coalesced([_only(tensors)], opts)  # type: ignore[no-any-return]
@@ -126,7 +131,7 @@ class RingGroup(dist.ProcessGroup):
     @_untraced
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         staging = Staging(Operation.ALL_REDUCE, outputs=tensors, op=_op(opts), in_place=True)
-        return self._run(staging, opts)
+        return self._run(staging, opts, tensors=tensors)
 
     @_untraced
     def start_average(
@@ -186,7 +191,7 @@ class RingGroup(dist.ProcessGroup):
             staging.input, staging.output = [], staging.input
         else:
             staging = Staging(Operation.BROADCAST, outputs=tensors)
-        return self._run(staging, opts, _root(opts))
+        return self._run(staging, opts, _root(opts), tensors=tensors)
 
     @_untraced
     def reduce(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:
@@ -292,7 +297,18 @@ class RingGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _run(self, staging: Staging, opts: Any, root: int = NO_RANK, tag: int = 0) -> dist.Work:
+    def _run(
+        self,
+        staging: Staging,
+        opts: Any,
+        root: int = NO_RANK,
+        tag: int = 0,
+        tensors: Sequence[Tensor] = (),
+    ) -> dist.Work:
+        if not staging.is_message:
+            self.collectives += 1
+            if RingGroup.observer:
+                RingGroup.observer(self, staging.operation.name.lower(), tensors, opts)
         background = opts is None or opts.asyncOp
         # torch marks an unset timeout with a negative one.
         seconds = 0 if opts is None else opts.timeout.total_seconds()

@@ -99,7 +99,6 @@ class RankState(TypedDict, total=False):
     loaders: list[Any]  # the states of those that have one
     ahead: RandomState  # from before the batch that a stream has read ahead
     started: list[bool]  # the validation loaders whose workers are running
-    spare: Any  # the batch that it replays
     buffers: dict[str, Tensor]
     residuals: CompressorState
     logged: LoggedState
@@ -121,15 +120,6 @@ def drawn_from(opening: EpochOpening, loader: int) -> RandomState | None:
 
 def with_draw(opening: EpochOpening, loader: int, state: RandomState) -> EpochOpening:
     return cast(EpochOpening, {**opening, f"drawn {loader}": state})
-
-
-def is_plain(value: Any) -> bool:
-    """Whether an entry may hold it."""
-    if type(value) is dict:
-        return is_plain(list(value.items()))
-    if type(value) in (list, tuple):
-        return all(map(is_plain, value))
-    return type(value) in (Tensor, int, float, bool, str, type(None))
 
 
 def entry_of(checkpoint: Mapping[str, Any], path: object) -> Entry | None:

@@ -36,18 +36,20 @@ class ResumeCopies:
             self._kept = self._latest
 
     def of_all_ranks(self, own: RankState, at: object) -> list[RankState | None]:
-        """Without communication. None for the ranks that were not heard from at that point."""
+        """Without communication. None for the ranks whose state at that point is not known."""
         ranks: list[Any] = [None] * len(self._latest)
         for table in self._kept, self._latest:
             heard = [_unflatten(flat) for flat in table]
             if all(state.pop("at", None) == at for state in heard):
                 # What drew alike then has gone on alike, though a hook may have drawn since.
-                then = dict(heard[self._rank]["random"])
-                for states in (state["random"] for state in heard):
-                    states |= {
-                        k: v for k, v in own["random"].items() if states.get(k) == then.get(k)
-                    }
-                ranks = heard
+                then = heard[self._rank]["random"]
+                drawn = {name: now for name, now in own["random"].items() if then.get(name) != now}
+                ranks = [
+                    state | {"random": state["random"] | drawn}
+                    if all(state["random"].get(name) == then.get(name) for name in drawn)
+                    else None
+                    for state in heard
+                ]
         ranks[self._rank] = own
         return ranks
 

@@ -40,10 +40,9 @@ class LossAggregation:
 
 
 class Mean(LossAggregation):
-    _divides_each_batch = True
+    """A rank's weight is 1, or less if its batch is short."""
 
-    def divisor(self, total_weight: float, contributors: int) -> float:
-        return contributors
+    _divides_each_batch = True
 
 
 class Sum(LossAggregation):

@@ -1,6 +1,8 @@
 """Differentiable collectives, for a loss over the global batch."""
 
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +19,10 @@ from lightning_ringstrategy.parallel.mismatch import at_fault, sides
 class CurrentStep:
     """What the collectives and the training step know of each other."""
 
-    # This rank has run out of data, and takes part without adding anything.
-    replaying: bool = False
+    idle: bool = False  # this rank has no rows of the batch
+    # Set in the user's code while other ranks are idle. See idle.py.
+    announce: Callable[..., AbstractContextManager[None]] | None = None
+    collectives: int = 0  # how many have been `announced`, to anyone or not
     # Of this step's collectives, in order. None outside a training step.
     results: list[Tensor] | None = None
 
@@ -40,6 +44,38 @@ class CurrentStep:
 step_state = CurrentStep()
 
 
+def announced(kind: str, group: Any, *details: object) -> AbstractContextManager[None]:
+    """Around a collective that idle ranks have to join."""
+    step_state.collectives += group is None or group is dist.group.WORLD
+    return step_state.announce(kind, group, *details) if step_state.announce else nullcontext()
+
+
+def gather_tensors(
+    tensor: Tensor | None, group: dist.ProcessGroup | None, device: torch.device
+) -> list[Tensor | None]:
+    """Every rank's tensor, of any shape and dtype, on `device`. None for a rank that has none."""
+    with announced("gather", group):
+        exchange = Exchange(group or dist.group.WORLD, device)  # type: ignore[arg-type]
+        own = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.nbytes)
+        forms = exchange.gather(own, "calls all_gather")
+        longest = max((form[2] for form in forms if form), default=0)
+        # Rounded up, so that each rank's part starts where any dtype may.
+        padded = torch.zeros(longest + -longest % 16, dtype=torch.uint8, device=device)
+        if tensor is not None and tensor.numel():
+            flat = tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+            padded[: tensor.nbytes] = flat.view(torch.uint8)
+        rows = padded.new_empty(exchange.size, len(padded))
+        if longest:
+            dist.all_gather_single(rows.view(-1), padded, exchange.group)
+    return [
+        form
+        and (row[: form[2]].view(form[1]) if form[2] else row.new_empty(0, dtype=form[1])).view(
+            form[0]
+        )
+        for form, row in zip(forms, rows, strict=True)
+    ]
+
+
 @torch.compiler.disable
 def all_sum(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """The sum of every rank's tensor. Without a process group, the tensor itself."""
@@ -54,7 +90,7 @@ def all_gather(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor
     tensor = torch.atleast_1d(tensor)
     if not dist.is_initialized():
         return tensor
-    return _record(_AllGather.apply(tensor[:0] if step_state.replaying else tensor, group))
+    return _record(_AllGather.apply(tensor, group))
 
 
 def _record(result: Tensor) -> Tensor:
@@ -70,9 +106,10 @@ class _AllSum(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         ctx.group = group
         total = tensor.clone(memory_format=torch.contiguous_format)
-        if step_state.replaying:
-            total.zero_()
-        dist.all_reduce(total, group=group)
+        with announced(
+            "all_reduce", group, [(tuple(total.shape), total.dtype, total.is_cpu)], "SUM"
+        ):
+            dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
@@ -84,25 +121,21 @@ class _AllSum(torch.autograd.Function):
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        exchange = Exchange(group or dist.group.WORLD, tensor.device)  # type: ignore[arg-type]
-        shapes = exchange.gather(tuple(tensor.shape), "calls all_gather")
-        if len(set(rests := [shape[1:] for shape in shapes])) > 1:
-            members = dist.get_process_group_ranks(exchange.group)
-            found = (
-                f"rank {members[side[0]]} has shape {shapes[side[0]]}" for side in sides(rests)
-            )
+        gathered = gather_tensors(tensor, group, tensor.device)
+        members = dist.get_process_group_ranks(group or dist.group.WORLD)
+        parts = {rank: x for rank, x in zip(members, gathered, strict=True) if x is not None}
+        if len(set(rests := [(part.shape[1:], part.dtype) for part in parts.values()])) > 1:
+            ranks = list(parts)
+            firsts = ((ranks[side[0]], parts[ranks[side[0]]]) for side in sides(rests))
+            found = (f"rank {r} has shape {tuple(x.shape)} and {x.dtype}" for r, x in firsts)
             raise MismatchError(
                 f"all_gather allows only the first dimension to differ, but {' and '.join(found)}",
-                [members[index] for index in at_fault(rests)],
+                [ranks[index] for index in at_fault(rests)],
             )
-        rows = [shape[0] for shape in shapes]
-        ctx.group, ctx.start, ctx.rows = group, sum(rows[: exchange.rank]), len(tensor)
-
-        padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
-        padded[: len(tensor)] = tensor
-        parts = [torch.empty_like(padded) for _ in rows]
-        dist.all_gather(parts, padded, group)
-        return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+        before = gathered[: dist.get_rank(group)]
+        ctx.group, ctx.rows = group, len(tensor)
+        ctx.start = sum(len(part) for part in before if part is not None)
+        return torch.cat(list(parts.values()))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -8,8 +8,7 @@ if the real one differs. Where that cannot be done, the weights go first.
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.aggregation import Mean
 from lightning_ringstrategy.parallel.compression import Compressor
 from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.overflow import OverflowWatch
 from lightning_ringstrategy.parallel.plan import Plan, plan_buckets
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Overflow, Record
@@ -30,6 +30,7 @@ from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.parallel.window import Window
 
 _IS_TRAINED, _GRADIENT = attrgetter("requires_grad"), attrgetter("grad")
+_TENSOR_HOOKS = attrgetter("_backward_hooks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,6 @@ class Contribution:
     output: Any  # for `LossAggregation.weight`
     backward: Callable[[float], None]  # runs backward on the loss times a factor
     loss_scale: float | None = None  # GradScaler's
-    # The user's, from before backward until the gradients are reduced.
-    hooks: AbstractContextManager[object] = field(default_factory=nullcontext)
 
 
 @dataclass(kw_only=True)
@@ -73,10 +72,11 @@ class _Trained(NamedTuple):
 
 class GradientSync:
     def __init__(
-        self, replicas: Replicas, agreement: Agreement, settings: TrainingSettings
+        self, replicas: Replicas, agreement: Agreement, idle: IdleRanks, settings: TrainingSettings
     ) -> None:
         self._replicas = replicas
         self._agreement = agreement
+        self._idle = idle
         self._exchange = exchange = replicas.exchange
         self.rank = exchange.rank
         self._aggregation = settings.aggregation
@@ -84,6 +84,7 @@ class GradientSync:
         self.compressor = Compressor(replicas, settings.compression)
         self.reducer = Reducer(replicas.module, exchange, self._cap, self.compressor)
         self._overflows = OverflowWatch(agreement)
+        self.fraction = 1.0  # this rank's rows, over those of a full batch
         self.manual = False  # the user's code calls backward and steps the optimizers
         self.divisor: float | None = None  # of the last committed step
         self._latest_divisor: float | None = None
@@ -111,20 +112,24 @@ class GradientSync:
             weight=self._weigh(own, rows),
             loss=0.0 if own.loss is None else float(own.loss.detach().sum()),
             plan=plan.digest,
-            replaying=step_state.replaying,
+            idle=step_state.idle,
         )
         alone = reduce and window.is_empty and not self.manual
         expected = self._expected_divisor(own, plan) if alone else None
         current = Backward(plan=plan, window=window, last=last, record=record, expected=expected)
 
-        if expected is None or self._needs_weights_first(plan):
+        record.needs_divisor = expected not in (None, self._exchange.size) and any(
+            map(_TENSOR_HOOKS, plan.parameters)
+        )
+        if expected is None or record.needs_divisor or self._needs_weights_first(plan):
             record.reached = step_state.reached_from(own.loss)
             current.records = self._agree_on_weights(current)
-        run = self._share_of_backward(own, current)
-        if reduce and self._exchange.size > 1:
-            current.reduction = self.reducer.reduce(plan, run)
-        else:
-            run()
+        with self._idle.user_code():
+            run = self._share_of_backward(own, current)
+            if reduce and self._exchange.size > 1:
+                current.reduction = self.reducer.reduce(plan, run)
+            else:
+                run()
         if reduce:
             self._diverged.clear()
         return current
@@ -152,21 +157,38 @@ class GradientSync:
     def find_set_by_hand(self, parameters: list[Tensor], weighed: bool) -> list[Tensor]:
         """All of them, if any rank has a gradient that comes from no backward pass. Else none."""
         ours = [self._reduced.pop(id(parameter), lambda: None)() for parameter in parameters]
-        by_hand = self._exchange.size > 1 and any(
-            p.grad is not None and p.grad is not gradient and id(p) not in self._diverged
-            for p, gradient in zip(parameters, ours, strict=True)
+        by_hand = (
+            self._exchange.size > 1
+            and not step_state.idle
+            and any(
+                p.grad is not None and p.grad is not gradient and id(p) not in self._diverged
+                for p, gradient in zip(parameters, ours, strict=True)
+            )
         )
-        own = Record(set_by_hand=by_hand, replaying=step_state.replaying)
+        is_mean = isinstance(self._aggregation, Mean)
+        weight = 0.0 if step_state.idle else self.fraction if is_mean else 1.0
+        own = Record(set_by_hand=by_hand, weight=weight)
         records = self._agreement.agree(Occasion.OPTIMIZER, own)
-        ranks = [rank for rank, record in enumerate(records) if record.set_by_hand]
-        is_mean = isinstance(self._aggregation, Mean) and not any(r.replaying for r in records)
-        if ranks and not (is_mean or weighed):
+        if not (ranks := [rank for rank, record in enumerate(records) if record.set_by_hand]):
+            return []
+        if not (is_mean or weighed):
             raise RingError(
                 "gradients were set by hand, so they can only be averaged: that needs "
-                "loss_aggregation='mean' and the same number of batches on every rank.",
+                "loss_aggregation='mean'.",
                 ranks,
             )
-        return parameters if ranks else []
+        # Those that a backward pass has left local carry their weight already.
+        unweighted = self.undiverged(parameters)
+        if not weight:
+            for parameter in unweighted:
+                parameter.grad = None
+        elif (factor := weight * len(records) / sum(_valid_weights(records))) != 1:
+            _scale_gradients(unweighted, factor)
+        return parameters
+
+    def undiverged(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Those whose gradients have had no local backward pass since they were last reduced."""
+        return [parameter for parameter in parameters if id(parameter) not in self._diverged]
 
     def count_as_diverged(self, parameters: Iterable[Tensor]) -> None:
         self._diverged.update(map(id, parameters))
@@ -208,7 +230,8 @@ class GradientSync:
     def _needs_weights_first(self, plan: Plan) -> bool:
         """The ranks may differ in this, as it changes only the order of calls and no arithmetic."""
         return (
-            plan.digest != self._agreed_plan  # its buckets may not match the other ranks'
+            self._idle.any  # those ranks follow the others' backward pass
+            or plan.digest != self._agreed_plan  # its buckets may not match the other ranks'
             or bool(step_state.results)  # with weight 0, it would have to pass gradients on
             or set(map(type, map(_GRADIENT, plan.parameters))) != {type(None)}  # earlier ones
         )
@@ -219,6 +242,8 @@ class GradientSync:
         if any(record.plan != current.plan.digest for record in records):
             self._compare_plans(current.plan)
         self._agreed_plan = current.plan.digest
+        if all(record.needs_divisor for record in records):
+            current.expected = None
         rescale = current.window.add(weights, [r.loss for r in records], last=current.last)
         self._latest_divisor = current.window.divisor
         # Gradients from before this pass are to come through its correction unchanged.
@@ -234,19 +259,12 @@ class GradientSync:
             return lambda: own.backward(weight * self._exchange.size / divisor)
         weighted = [record for record in current.records or () if record.weight]
         needed = sorted({index for record in weighted for index in record.reached})
-
-        def from_collectives() -> None:
-            # Not from the loss, as 0 x NaN is NaN.
+        if needed and not step_state.idle:
+            # The other ranks' losses depend on this one's data. Not from its own: 0 x NaN is NaN.
             results = [(step_state.results or [])[index] for index in needed]
-            torch.autograd.backward(results, [torch.zeros_like(result) for result in results])
-
-        if needed and not step_state.replaying:
-            return from_collectives  # the other ranks' losses depend on this one's data
-        others_may_run = current.records is None or weighted
-        if others_may_run and own.loss is not None and own.loss.requires_grad:
+            return lambda: torch.autograd.backward(results, list(map(torch.zeros_like, results)))
+        if (current.records is None or weighted) and getattr(own.loss, "requires_grad", False):
             _discarding_gradients(current.plan.parameters, lambda: own.backward(0.0))
-        elif needed:
-            _discarding_gradients(current.plan.parameters, from_collectives)
         return lambda: None
 
     def _finish(self, reduction: Reduction, records: list[Record] | None) -> None:
@@ -276,12 +294,13 @@ class GradientSync:
 
     def _weigh(self, own: Contribution, rows: Any) -> float | str:
         """The weight, or what is wrong with it: every rank is to raise that."""
-        if own.loss is None or step_state.replaying:
+        if own.loss is None:
             return 0.0
         try:
             weight = float(self._aggregation.weight(own.output, rows))
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             return f"{type(error).__name__}: {error}"
+        weight *= self.fraction if isinstance(self._aggregation, Mean) else 1
         return weight if 0 <= weight < math.inf else f"it must be finite and >= 0; got {weight}"
 
     def _compare_plans(self, plan: Plan) -> None:

@@ -43,7 +43,6 @@ class Supply(NamedTuple):
 
     fetched: bool  # the loader gave something, if only None
     has_batch: bool
-    has_spare: bool  # a batch to replay
     done: bool  # nothing comes after this batch
     certain: int  # at least so many batches come after it
     broken: bool  # by a signal
@@ -85,13 +84,14 @@ class Record:
     # Data.
     supply: Supply | None = None
     next_batch: NextBatch | None = None
-    replaying: bool = False
+    idle: bool = False  # it has no rows of this batch
     broken_loader: bool = False
 
     # Loss and gradients.
     weight: float | str = 0.0  # or what is wrong with it
     loss: float = 0.0
     plan: int = 0  # the digest of its buckets
+    needs_divisor: bool = False  # its gradient hooks must not see gradients of another scale
     reached: Sequence[int] = ()  # the step's collectives that its loss depends on
     held: int | None = None  # which gradients it had; None until its buckets have left
     set_by_hand: bool = False
@@ -99,7 +99,6 @@ class Record:
 
     # Replicas.
     parameters: int = 0  # their digest, when they are compared
-    hooks_change_buffers: bool = False
 
     # Logging.
     logged: Sequence[Logged] = ()

@@ -26,6 +26,8 @@ class Replicas:
         self._buffers = TensorCache(module, "buffers")
         self._sources: Sequence[object] = []  # of `_parameters`
         self._parameters: dict[str, Tensor] = {}
+        self._buffer_sources: Sequence[object] = []
+        self._shared_buffers: dict[str, Tensor] = {}
         self._known: dict[str, Tensor] = {}
 
     def parameters(self) -> dict[str, Tensor]:
@@ -62,7 +64,11 @@ class Replicas:
             )
 
     def buffers(self) -> dict[str, Tensor]:
-        return self._unignored(self._buffers.named())
+        """As with `parameters`, it is the same object while they are."""
+        named = self._buffers.named()
+        if not same(sources := [named, *self._ignored()], self._buffer_sources):
+            self._buffer_sources, self._shared_buffers = sources, self._unignored(named)
+        return self._shared_buffers
 
     def share_buffers(self) -> None:
         self.exchange.copy_from(0, list(self.buffers().values()))

@@ -1,16 +1,19 @@
 """The training step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypedDict
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ringstrategy.parallel.buffers import BufferSync
+from lightning_ringstrategy.parallel.catch_up import CatchUp
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.gradients import Backward, Contribution, GradientSync
+from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.policies import choose_policy
 from lightning_ringstrategy.parallel.record import Agreement, Occasion
 from lightning_ringstrategy.parallel.replicas import Replicas
@@ -24,6 +27,7 @@ class Batch:
     """This rank's rows of a global batch, and where that batch stands."""
 
     rows: Any
+    fraction: float = 1.0  # of those of a full batch
     number: int  # within its epoch
     window: int  # how many batches an optimizer step accumulates
     closes_window: bool
@@ -32,8 +36,11 @@ class Batch:
 class Program(Protocol):
     """The user's code for one batch."""
 
-    def forward(self) -> Contribution:
-        """Computes the loss, and clears the gradients if the batch opens a window."""
+    def forward(self) -> Any:
+        """Gives the loss and its weight, in any form, or None. An idle rank leaves it out."""
+
+    def backward(self, output: Any, reduce: Callable[[Contribution], None]) -> None:
+        """Calls `reduce` amid its hooks, with cleared gradients if the batch opens a window."""
 
     def update(self, evaluate: Callable[[], None]) -> None:
         """Steps the optimizer, which first calls `evaluate`: once, or several times as in LBFGS."""
@@ -44,13 +51,15 @@ def train_step(step: "Step", batch: Batch, program: Program) -> None:
 
     Under manual optimisation the user's own code makes these calls, in its own order.
     """
-    step.begin(batch)  # batch: this rank's rows, or a replay if it has none
+    step.begin(batch)  # batch: this rank's rows, of which there may be none
 
     def evaluate() -> None:
-        own = program.forward()  # forward: the user's code gives a loss and a weight
-        with own.hooks:
-            sent = step.backward(own)  # backward: buckets leave as they fill
-            step.agree(sent)  # agree: the one blocking exchange, beside the last bucket
+        output = step.forward(program)  # forward: the user's code gives a loss and a weight
+        program.backward(output, reduce)
+
+    def reduce(own: Contribution) -> None:
+        sent = step.backward(own)  # backward: buckets leave as they fill
+        step.agree(sent)  # agree: the one blocking exchange, beside the last bucket
 
     if batch.closes_window:
         program.update(evaluate)  # update: the optimizer steps, and the step is committed
@@ -61,10 +70,9 @@ def train_step(step: "Step", batch: Batch, program: Program) -> None:
 
 
 class StepState(TypedDict):
-    """What earlier steps have taught. It decides how the next one rounds and what it exchanges."""
+    """What earlier steps have taught. It decides how the next one rounds."""
 
     divisor: float | None
-    hooks_change_buffers: bool
 
 
 class Step:
@@ -77,44 +85,67 @@ class Step:
         self,
         replicas: Replicas,
         agreement: Agreement,
+        idle: IdleRanks,
         settings: TrainingSettings,
+        optimizers: Callable[[], Sequence[Optimizer]],
         on_loss: Callable[[float, float], None],
     ) -> None:
         self._replicas = replicas
         self._agreement = agreement
         self._aggregation = settings.aggregation
         self._on_loss = on_loss
-        self.gradients = GradientSync(replicas, agreement, settings)
-        self.buffers = BufferSync(replicas, agreement, settings.broadcast_buffers)
+        self._idle = idle
+        self._optimizers = optimizers
+        self._catch_up = CatchUp(replicas, idle, optimizers)
+        self.gradients = GradientSync(replicas, agreement, idle, settings)
+        self.buffers = BufferSync(replicas, settings.broadcast_buffers)
         drift = DriftCheck(replicas, agreement, settings)
         self.policy = choose_policy(settings, self.gradients, self.buffers, drift)
-        self.updates = Updates(self.gradients, self.policy, self.commit)
+        self.updates = Updates(
+            self.gradients, self.policy, idle, optimizers, self._catch_up_to_update, self.commit
+        )
         self._batch = Batch(rows=None, number=0, window=1, closes_window=True)
         self._window: Window | None = None
-        self._accumulating = False
+        self.is_accumulating = False
         self._committed = 0  # optimizer steps
         self._cleanup = ExitStack()
         # Goes around calls that communicate once a step has been applied.
         self.late_calls: Callable[[], AbstractContextManager[object]] = nullcontext
 
-    def start(self, optimizers: Sequence[Optimizer], steps_done: int, *, manual: bool) -> None:
+    def start(self, steps_done: int, *, manual: bool) -> None:
         """Once the optimizers exist and a checkpoint has been restored."""
         self.gradients.check_plan()
-        self.policy.start(optimizers)
+        self.policy.start(self._optimizers())
         self._committed, self.gradients.manual = steps_done, manual
         self._cleanup.close()
-        self._cleanup.enter_context(self.updates.watching(optimizers))
+        self._cleanup.enter_context(self.updates.watching(self._optimizers()))
 
     def begin(self, batch: Batch, *, manual: bool = False) -> None:
         self._batch, self.gradients.manual, self.updates.weighed = batch, manual, False
+        self.gradients.fraction = batch.fraction
         if batch.number % batch.window == 0:
             self._window = None
         self._replicas.adopt()
         self.policy.before_forward(opens_epoch=batch.number == 0)
         step_state.results = []
 
+    def forward(self, program: Program) -> Any:
+        with self._idle.user_code():
+            output = None if step_state.idle else program.forward()
+        self.catch_up()
+        return output
+
+    def catch_up(self) -> None:
+        """Gives idle ranks what the user's code has changed on the others."""
+        self._catch_up.settings()
+        if self.policy.reduces_gradients:
+            self._catch_up.tensors(all_buffers=self.buffers.enabled)
+
     def backward(self, own: Contribution) -> Backward:
-        manual, reduces = self.gradients.manual, not self._accumulating
+        manual, reduces = self.gradients.manual, not self.is_accumulating
+        if manual and self._idle.any:
+            self._catch_up.settings()
+            self._catch_up_gradients(self._replicas.parameters().values())
         # Under manual optimisation only the user knows the window, so each call is its own.
         last = manual or reduces
         window = self._window or Window(self._aggregation, self._batch.window)
@@ -128,7 +159,7 @@ class Step:
 
     def agree(self, sent: Backward) -> None:
         records = self.gradients.agree(sent)
-        self.buffers.receive(records)
+        self.buffers.receive(usable=not any(record.idle for record in records))
         if sent.last:
             self.updates.windows.append(sent.window)
         if not self.gradients.manual:
@@ -147,26 +178,38 @@ class Step:
 
     def end_manual(self) -> None:
         """Shows that no rank has left out a call, and carries what the step has logged."""
+        if self._idle.any:
+            self._catch_up_to_update(list(self._replicas.parameters().values()))
         self._agreement.agree(Occasion.STEP_END)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Gradients stay on their rank until a backward pass outside it."""
-        before, self._accumulating = self._accumulating, True
+        before, self.is_accumulating = self.is_accumulating, True
         try:
             yield
         finally:
-            self._accumulating = before
+            self.is_accumulating = before
 
     def state_dict(self) -> StepState:
-        changed = self.buffers.changed_by_hooks
-        return {"divisor": self.gradients.divisor, "hooks_change_buffers": changed}
+        return {"divisor": self.gradients.divisor}
 
     def load_state_dict(self, state: StepState) -> None:
         self.gradients.divisor = state["divisor"]
-        self.buffers.changed_by_hooks = state["hooks_change_buffers"]
 
     def close(self) -> None:
         self._cleanup.close()
         self.gradients.close()
         step_state.results = None
+
+    def _catch_up_to_update(self, parameters: list[Tensor]) -> None:
+        if self._idle.any:
+            self.catch_up()
+            self._catch_up_gradients(parameters)
+
+    def _catch_up_gradients(self, parameters: Iterable[Tensor]) -> None:
+        if self.policy.reduces_gradients:
+            self._catch_up.gradients(self.gradients.undiverged(parameters))
+        elif self._idle.here:
+            for parameter in parameters:
+                parameter.grad = None

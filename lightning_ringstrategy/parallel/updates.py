@@ -1,7 +1,7 @@
 """Stands around every optimizer step, so that it sees the global gradient and the global loss."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ringstrategy.parallel.functional import announced
 from lightning_ringstrategy.parallel.gradients import GradientSync
+from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.policies import SyncPolicy
 from lightning_ringstrategy.parallel.window import Window
 
@@ -21,14 +23,24 @@ class _NothingToApply(Exception):
 
 
 class Updates:
-    """Under manual optimisation it calls `commit` after each optimizer step."""
+    """Under manual optimisation it calls `catch_up` before each step, and `commit` after it."""
 
     def __init__(
-        self, gradients: GradientSync, policy: SyncPolicy, commit: Callable[[], None]
+        self,
+        gradients: GradientSync,
+        policy: SyncPolicy,
+        idle: IdleRanks,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        catch_up: Callable[[list[Tensor]], None],
+        commit: Callable[[], None],
     ) -> None:
         self._gradients = gradients
         self._policy = policy
+        self._idle = idle
+        self._optimizers = optimizers
+        self._catch_up = catch_up
         self._commit = commit
+        self._direct = ExitStack()  # lasts for a direct step
         self.windows: list[Window] = []  # closed since the last commit
         self.weighed = False  # this batch has had a backward pass
         self._stepped = False  # since the last commit
@@ -38,15 +50,16 @@ class Updates:
     @torch.compiler.disable
     def run(self, step: Callable[[Closure], Any], optimizer: Optimizer, closure: Closure) -> Any:
         """`step` steps the optimizer, with the closure that it is given."""
-        self._inside = True
-        try:
-            result = step(partial(self._evaluate, closure, optimizer))
-        except _NothingToApply:
-            result = None
-        finally:
-            self._inside = False
-        self._gradients.compressor.after_step()
-        self._after_step()
+        with self._announced(optimizer, "wrapped"):
+            self._inside = True
+            try:
+                result = step(partial(self._evaluate, closure, optimizer))
+            except _NothingToApply:
+                result = None
+            finally:
+                self._inside = False
+            self._gradients.compressor.after_step()
+            self._after_step()
         return result
 
     @contextmanager
@@ -68,7 +81,8 @@ class Updates:
     def _evaluate(self, closure: Closure, optimizer: Optimizer) -> Any:
         """Runs an optimizer's closure, and returns the global loss in place of the rank's own."""
         start = len(self.windows)
-        result = closure()
+        with self._idle.user_code() if self._gradients.manual else nullcontext():
+            result = closure()
         self._finish_gradients(optimizer)
         windows = self.windows[start:]
         if self._evaluated:
@@ -89,6 +103,7 @@ class Updates:
         if self._gradients.manual:
             by_hand = self._gradients.find_set_by_hand(_parameters(optimizer), self.weighed)
             self._policy.before_manual_update(by_hand)
+            self._catch_up(_parameters(optimizer))
 
     def _is_empty(self, optimizer: Optimizer) -> bool:
         if self.windows and not any(window.weight for window in self.windows):
@@ -101,6 +116,9 @@ class Updates:
         if self._inside:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)  # args[0] is `self`
+        self._direct.enter_context(
+            self._announced(optimizer, "direct" if closure is None else "closure")
+        )
         if closure is None:
             self._finish_gradients(optimizer)
             return None
@@ -108,7 +126,13 @@ class Updates:
 
     def _after_direct_step(self, *_: object) -> None:
         if not self._inside:
-            self._after_step()
+            with self._direct:
+                self._after_step()
+
+    def _announced(self, optimizer: Optimizer, way: str) -> AbstractContextManager[None]:
+        if not self._idle.any:
+            return nullcontext()
+        return announced("step", None, list(self._optimizers()).index(optimizer), way)
 
     def _after_step(self) -> None:
         self._stepped, self._evaluated = True, False

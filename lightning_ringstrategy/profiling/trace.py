@@ -102,12 +102,12 @@ class Trace:
         exchange, width = self._exchange, max(*lengths, 1)
         row = torch.frombuffer(bytearray(own.ljust(width)), dtype=torch.int8).to(exchange.device)
         if exchange.rank != 0:
-            dist.gather(row, None, 0, exchange.group)
+            dist.gather(row, group=exchange.group, group_dst=0)
             return []
         rows = bytearray(width * exchange.size)
         on_host = torch.frombuffer(rows, dtype=torch.int8)
         gathered = on_host.to(exchange.device)
-        dist.gather(row, list(gathered.split(width)), 0, exchange.group)
+        dist.gather(row, list(gathered.split(width)), group=exchange.group, group_dst=0)
         on_host.copy_(gathered)
         return [bytes(memoryview(rows)[rank * width :][:n]) for rank, n in enumerate(lengths)]
 

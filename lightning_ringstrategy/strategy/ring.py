@@ -45,7 +45,7 @@ from lightning_ringstrategy.strategy.loops.launchers import (
     is_beside_job,
     is_single,
 )
-from lightning_ringstrategy.strategy.loops.optimization import manual_backward
+from lightning_ringstrategy.strategy.loops.optimization import backward_in_step
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import Checkpoints
 from lightning_ringstrategy.strategy.run import Fit, Run
 
@@ -223,17 +223,14 @@ class RingStrategy(BaseStrategy):
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
         weight, module = kwargs.pop("weight", None), self.lightning_module
-        if self.run is None or (fit := self._fit) is None:
+        if self.run is None or self._fit is None:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
         def backward(loss: Tensor) -> None:
             assert module is not None
             self.precision_plugin.backward(loss, module, optimizer, *args, **kwargs)
 
-        if fit.in_backward:  # the step has called it, and runs the hooks itself
-            backward(closure_loss)
-        else:
-            manual_backward(self.run, closure_loss, weight, backward)
+        backward_in_step(self.run, closure_loss, weight, backward)
         return closure_loss.detach()
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
@@ -284,6 +281,13 @@ class RingStrategy(BaseStrategy):
         self.run.fit.start_training()
         if not is_single(self):
             this_rank.start_training(self.run.trainer, self._settings.shard_optimizer)
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        def move(rows: Any) -> Any:
+            return BaseStrategy.batch_to_device(self, rows, *args, **kwargs)
+
+        batches = self.run.batches if self.run is not None and self.run.is_training else None
+        return batches.transfer(batch, move) if batches and batches.awaits_transfer else move(batch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         assert self._fit is not None

@@ -19,6 +19,8 @@ from lightning_ringstrategy.launch.stop_request import StoppedInFetch
 from lightning_ringstrategy.options import RingOptions, resolve
 from lightning_ringstrategy.parallel.batchnorm import portable_sync_batchnorm
 from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.gradients import Contribution
+from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.mismatch import expect_same
 from lightning_ringstrategy.parallel.record import Agreement, Occasion
 from lightning_ringstrategy.parallel.replicas import Replicas
@@ -28,11 +30,11 @@ from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.profiling import Profile, Profiling
 from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.loops import install
+from lightning_ringstrategy.strategy.loops.batches import TrainingBatches
 from lightning_ringstrategy.strategy.loops.evaluation import UnevenShares
-from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks
+from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks, has_hooks_between_steps
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
 from lightning_ringstrategy.strategy.loops.optimization import report_loss
-from lightning_ringstrategy.strategy.loops.replay import TrainingBatches
 from lightning_ringstrategy.strategy.loops.resume.averaging import Swaps
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import SHARDED, Checkpoints
 from lightning_ringstrategy.strategy.loops.resume.emergency_save import EmergencySave
@@ -66,6 +68,7 @@ class Run:
         patches.callback(lambda: groups.close(failed=self.failure.made))
         self.exchange = self.exchange_on(groups.world)
         self.agreement = Agreement(self.exchange)
+        self.idle = IdleRanks(self.exchange, trainer.strategy.root_device)
         self.signals = AgreedSignals(
             self.agreement,
             timeout=resolve(options).timeout,
@@ -81,8 +84,10 @@ class Run:
         self.hooks = CallbackHooks(self)
         self.ownership = Ownership(patches, trainer, self.exchange, self.checkpoints)
         if self.is_fit:
-            self.batches = TrainingBatches(trainer, self.agreement, self.signals.stop_if_agreed)
-            self.loaders = Loaders(patches, trainer, self.batches)
+            self.batches = TrainingBatches(
+                trainer, self.agreement, self.idle, self.signals.stop_if_agreed
+            )
+            self.loaders = Loaders(patches, trainer)
         install.after_meeting(self)
         self.is_open = True
 
@@ -110,6 +115,7 @@ class Run:
         if not self.is_open or self.failure.made:
             return
         self.signals.stand_down()
+        self.logs.write_own_rows()
         if not self.trainer.training:
             self.uneven.explain(error)
         self.failure.make(error, agreed=error is self.signals.agreed_stop)
@@ -145,8 +151,17 @@ class Fit:
         self.replicas = Replicas(module, exchange, self._optimized_parameters)
         self.replicas.start()
         run.patches.enter_context(portable_sync_batchnorm(module))
-        self.step = Step(self.replicas, run.agreement, settings, partial(report_loss, trainer))
+        self.step = Step(
+            self.replicas,
+            run.agreement,
+            run.idle,
+            settings,
+            lambda: trainer.optimizers,
+            partial(report_loss, trainer),
+        )
         self.in_backward = False
+        # The step's output and `reduce`, on their way through Lightning to the strategy.
+        self.awaiting_backward: tuple[Any, Callable[[Contribution], None]] | None = None
         self.sharding = ShardedOptimizers(run, self.replicas)
 
         self._callback = None if trainer.fast_dev_run else emergency_of(trainer)  # type: ignore[attr-defined]
@@ -170,7 +185,9 @@ class Fit:
     def start_training(self) -> None:
         trainer, folder = self._run.trainer, self.folder
         manual = not trainer.lightning_module.automatic_optimization
-        self.step.start(trainer.optimizers, trainer.global_step, manual=manual)
+        hooked = self._run.exchange.gather(has_hooks_between_steps(trainer), "starts training")
+        self.step.buffers.has_hooks = any(hooked)
+        self.step.start(trainer.global_step, manual=manual)
         if folder and (step := max(folder.by_step(), default=0)) > trainer.global_step:
             rank_zero_warn(
                 f"This run starts at step {trainer.global_step}, but {folder.path} has this job's "
@@ -178,12 +195,17 @@ class Fit:
                 "start a new job, give it a name in LIGHTNING_RING_JOB."
             )
 
-    def after_optimization(self) -> None:
-        """Between a batch's optimizer steps and its schedulers and hooks."""
+    def after_optimization(self, outputs: Any) -> Any:
+        """Between a batch's optimizer steps and its schedulers and hooks, which get the result."""
+        run = self._run
         with self.step.late_calls():
-            self._run.batches.end_replay(share_buffers=self._run.settings.broadcast_buffers)
+            if not run.idle.any and 0 < len(run.batches.active) < run.exchange.size:
+                run.idle.begin(run.batches.active)  # a loader has given None without warning
+                self.step.catch_up()
+            outputs = run.batches.lend(outputs)
             if self.emergency:
                 self.emergency.share_buffers()
+        return outputs
 
     def close(self) -> None:
         checkpoints = self._run.checkpoints

@@ -16,13 +16,14 @@ from harness.fitting import (
     ring,
     rows,
 )
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 from torchmetrics import MeanMetric
 
-from lightning_ringstrategy import EmergencyCheckpoint, MismatchError
+from lightning_ringstrategy import EmergencyCheckpoint, MismatchError, RingStrategy, all_sum
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.parallel.exchange import Exchange
 
@@ -59,7 +60,6 @@ class Everything(Regression):
     def __init__(self, weighted=False):
         super().__init__()
         self.net.insert(1, nn.Sequential(nn.BatchNorm1d(8), nn.Dropout()).double())
-        self.register_buffer("table", torch.arange(5.0))
         self.mean, self.weighted = MeanMetric(), weighted
 
     def training_step(self, batch, index):
@@ -81,7 +81,7 @@ def count_blocking_calls(rank, folder):
     gather, run, all_reduce = RingGroup.gather_bytes, RingGroup._run, RingGroup.allreduce
 
     def noting(call, blocks=lambda *_: True):
-        return lambda *args: (blocks(*args) and calls.append(1), call(*args))[1]
+        return lambda *args, **more: (blocks(*args) and calls.append(1), call(*args, **more))[1]
 
     RingGroup.gather_bytes = noting(gather)
     RingGroup.allreduce = noting(all_reduce)
@@ -229,8 +229,78 @@ def temper(rank):
 def test_a_buffer_that_a_hook_changes_follows_rank_0():
     first, second = ranks.run(temper, 2)
     assert first == [[0, 1, 2, 3, 4, 5, 6], [0, 0, 0, 1, 2, 3, 4]]
-    # A hook that starts late is noticed in the step after its first change.
-    assert second == [first[0], [0, 0, 0, 0, 2, 3, 4]]
+    assert second == first
+
+
+class Routes(Regression):
+    """Counts into a buffer in forward, and sums the ranks' counts in a hook."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(2))
+        self.totals = []
+
+    def training_step(self, batch, index):
+        self.counts[self.global_rank] += 1
+        return self.loss(batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.totals.append(all_sum(self.counts).tolist())
+        self.counts.zero_()
+
+
+def route(rank):
+    make_trainer(2).fit(module := Routes(), loader(16, 2))
+    return module.totals
+
+
+def test_a_hook_sees_the_ranks_own_buffers():
+    assert ranks.run(route, 2) == [[[1, 1]] * 4] * 2
+
+
+def clipping(kind):
+    class Clips(kind):
+        def backward(self, *args, **kwargs):
+            loss = super().backward(*args, **kwargs)
+            nn.utils.clip_grad_value_(self.lightning_module.parameters(), 0.05)
+            return loss
+
+    return Clips()
+
+
+def average_weights(rank, kind):
+    module = Regression()
+    module.net.insert(1, nn.BatchNorm1d(8).double())
+    averaging = StochasticWeightAveraging(0.05, 1, device=None)
+    trainer = make_trainer(2, clipping(kind), max_epochs=3, callbacks=[averaging])
+    data = rows(16)
+    trainer.fit(module, DataLoader(data, 2, sampler=DistributedSampler(data, 2, rank)))
+    return flat(module)
+
+
+def test_a_subclass_of_the_strategy_and_an_epoch_with_no_backward_work_as_under_ddp():
+    expected, _ = ranks.run(average_weights, 2, DDPStrategy)
+    assert_same(ranks.run(average_weights, 2, RingStrategy), [expected] * 2)
+
+
+class FailsLater(LogsLate):
+    def on_train_batch_start(self, batch, index):
+        if index == 3:
+            raise LookupError
+
+
+def fail_with_a_row_waiting(rank):
+    with pytest.raises(LookupError):
+        make_trainer(2, logger=(logger := Rows()), log_every_n_steps=1).fit(
+            FailsLater(), loader(24, 2)
+        )
+    return logger
+
+
+def test_a_failure_loses_only_the_values_that_were_never_combined():
+    logger, _ = ranks.run(fail_with_a_row_waiting, 2)
+    assert [step for step, _ in logger.of("early")] == [0, 1, 2]
+    assert [step for step, _ in logger.of("late_step")] == [0, 1]
 
 
 def drop_batches(rank):

@@ -165,7 +165,7 @@ def fit_and_log(rank):
     return module.at_batch_end, found, module.norm.num_batches_tracked, module.norm.running_mean
 
 
-def test_logs_are_reduced_by_name_and_a_replay_adds_nothing():
+def test_logs_are_reduced_by_name_and_an_idle_rank_adds_nothing():
     values = [0, 1, 0, 1, 2, 10, 11, 12, 20, 21, 22, 0, 1, 2, 3, 10, 11, 12, 13]
     for rank, (at_batch_end, found, tracked, mean) in enumerate(ranks.run(fit_and_log, 3)):
         assert at_batch_end == [(2, 10), (2.5, 15), (2, 10)]
@@ -173,7 +173,8 @@ def test_logs_are_reduced_by_name_and_a_replay_adds_nothing():
             **{"a": 2, "b": 10, "rare": 7, "late": 3, "steps": (1, 3, 2)[rank]},
             **{"x": pytest.approx(sum(values) / len(values)), "total": sum(values)},
         }
-        assert (tracked, mean) == (1, pytest.approx(0.05))  # rank 0's one batch
+        # Rank 0's one batch, and then the last two of rank 1, which leads from there on.
+        assert (tracked, mean) == (3, pytest.approx(0.05 * 0.81 + 1.1 * 0.9 + 2.1))
 
 
 class Plateau(Regression):
@@ -253,8 +254,8 @@ def fit_and_reread(rank, folder):
     return module.read, module.outputs
 
 
-def test_reading_back_a_value_and_what_hooks_and_the_logger_get_in_a_replay(tmp_path):
-    assert ranks.run(fit_and_reread, 2, tmp_path) == [([5, 6], [True, False] * 2), ([], [True] * 4)]
+def test_reading_back_a_value_and_what_hooks_and_the_logger_get_on_an_idle_rank(tmp_path):
+    assert ranks.run(fit_and_reread, 2, tmp_path) == [([5, 6], [True] * 4), ([], [True] * 4)]
     rows = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
     steps = [(row["own"], row["weight"]) for row in rows if row["weight"]]
     assert steps == [("0.0", "2.0"), ("", "1.0")] * 2

@@ -1,32 +1,33 @@
-"""Training on ranks that have different numbers of batches.
+"""Fetches the training batches of ranks whose shares may differ in length.
 
-A rank that has run out replays its last batch with weight 0 until all have, so that collectives
-inside the step still line up. Nothing of a replay is kept. Each step's record says how many batches
-are certain to follow, and the ranks meet over a fetch only where one of them has none.
+An epoch lasts until every rank is through. Each step's record says how many batches are certain to
+follow, and the ranks meet over a fetch only where one of them may have none.
 """
 
+import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import lightning.pytorch as pl
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torchmetrics import Metric
+import numpy as np
+from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
 from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.messages import user_object
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record, Supply
-from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
 
-_REPLAY_NOTE = (
-    "This rank had run out of data, and was replaying its last batch with weight 0. In a replay it "
-    "adds no rows to all_gather, and on_train_batch_end gets empty outputs."
+_IDLE_NOTE = (
+    "This rank had no rows of this batch. It left out training_step, and its hooks got a batch and "
+    "outputs whose tensors have no rows."
 )
 
 
@@ -34,25 +35,35 @@ class TrainingBatches:
     """Stands in for the epoch loop's fetcher. It calls `after_meeting` when a fetch has waited."""
 
     def __init__(
-        self, trainer: pl.Trainer, agreement: Agreement, after_meeting: Callable[[], None]
+        self,
+        trainer: pl.Trainer,
+        agreement: Agreement,
+        idle: IdleRanks,
+        after_meeting: Callable[[], None],
     ) -> None:
         self._trainer = trainer
         self._agreement = agreement
         self._exchange = agreement.exchange
+        self._idle = idle
         self._after_meeting = after_meeting
         self._fetcher: Any = None
         self._true_length = False
         self._untold: Supply | None = None
         self._supplies: list[Supply] = []  # every rank's for the latest batch, once they are known
-        self._undo: Callable[[], None] = lambda: None
-        self.spare: Any = None  # the batch to replay
+        self._collectives = 0  # the user's, by the last fetch
+        self._latest: Any = None  # batch
+        self._for_batch = Patches()
+        self.awaits_transfer = False  # the batch has yet to be moved to its device
+        self.fraction = 1.0  # this rank's rows, over those of a full batch
         self.done = False
         agreement.parties.append(self)
 
     @property
-    def has_any(self) -> bool:
-        """False if it has turned out, in the step, that every rank's loader gave None."""
-        return not self._supplies or bool(self._working)
+    def active(self) -> list[int]:
+        """The ranks that have rows of this batch, as far as that is known."""
+        supplies = enumerate(self._supplies)
+        known = [rank for rank, supply in supplies if supply.has_batch]
+        return known if self._supplies else list(range(self._exchange.size))
 
     def start_epoch(self, fetcher: Any) -> None:
         self._fetcher, self._supplies, self._untold = fetcher, [], None
@@ -63,61 +74,63 @@ class TrainingBatches:
         """Around one batch. Gives what the loop is to fetch from."""
         fetches_itself = isinstance(self._fetcher, internals.IterFetcher)
         try:
-            yield self._fetcher if fetches_itself else self
+            with self._for_batch:
+                yield self._fetcher if fetches_itself else self
         except Exception as error:
             if fetches_itself and isinstance(error, RingError):
                 error.add_note("With `dataloader_iter`, every rank needs as many batches.")
-            if step_state.replaying:
-                error.add_note(_REPLAY_NOTE)
+            if step_state.idle and not isinstance(error, RingError):
+                error.add_note(_IDLE_NOTE)
             raise
         finally:
-            self._undo()
-            self._undo = lambda: None
-            step_state.replaying = False
+            self._idle.begin([])
+            step_state.idle = self.awaits_transfer = False
 
     def __next__(self) -> tuple[Any, int, int]:
         fetcher, before = self._fetcher, self._supplies
         item, broken = (None, False) if fetcher.done else try_fetch(fetcher)
         batch = None if item is None else item[0]
-        self._supplies, self._untold = (
-            [],
-            Supply(
-                fetched=item is not None,
-                has_batch=batch is not None,
-                has_spare=self.spare is not None,
-                done=fetcher.done,
-                certain=self._count_certain(),
-                broken=broken,
-            ),
-        )
-        if len(before) > 1 and all(supply.certain and supply.has_batch for supply in before):
+        own = Supply(item is not None, batch is not None, fetcher.done, self._certain(), broken)
+        self._supplies, self._untold = [], own
+        # A step with collectives needs to know beforehand if a rank has no rows.
+        collectives, self._collectives = self._collectives, self._count_collectives()
+        is_quiet = len(before) > 1 and collectives == self._collectives
+        if is_quiet and all(supply.certain and supply.has_batch for supply in before):
             self.done = fetcher.done and all(supply.certain == 1 for supply in before)
         else:
-            self._meet(batch)
+            self._meet()
 
+        self.awaits_transfer = True
         if batch is not None:
-            # The step may change its batch in place.
-            is_needed = fetcher.done and not (self.done and fetcher.length is not None)
-            self.spare = deepcopy(batch) if is_needed else batch
-        elif self.has_any:
-            step_state.replaying = True
-            self._undo = _snapshot(self._trainer.lightning_module)
-            batch = deepcopy(self.spare)
+            self._latest = batch
+        elif self.active:
+            step_state.idle, module = True, self._trainer.lightning_module
+            self._for_batch.set(module, "_on_before_batch_transfer", lambda batch, **_: batch)
+            for result in self._trainer.fit_loop.epoch_loop._results.values():
+                result._forward_cache = None  # or the loggers would get the last batch's again
+            batch = () if self._latest is None else _without_rows(self._latest)
         return batch, 0, 0  # the loop counts batches itself
+
+    def transfer(self, batch: Any, to_device: Callable[[Any], Any]) -> Any:
+        """An idle rank's batch goes past the module's hooks for this."""
+        self.awaits_transfer = False
+        return self.lend(batch if step_state.idle else to_device(batch))
+
+    def lend(self, value: Any) -> Any:
+        """An idle rank's hooks get the lead's batch or outputs, without their rows."""
+        if self._idle.any:
+            lent = None
+            if self._exchange.rank == self._idle.lead:
+                with suppress(pickle.PickleError, TypeError, AttributeError):
+                    lent = user_object(_without_rows(value))
+            lent = self._exchange.broadcast(lent, self._idle.lead, unpickle=True)
+            value = lent if self._idle.here and lent is not None else value
+        device = self._trainer.strategy.root_device
+        return move_data_to_device(value, device) if step_state.idle else value
 
     def raise_if_broken(self) -> None:
         if any(supply.broken for supply in self._supplies):
             raise StoppedInFetch
-
-    def end_replay(self, *, share_buffers: bool) -> None:
-        """After the optimizer's step, as `on_train_batch_end` may save a checkpoint."""
-        self._undo()
-        if share_buffers and 0 < len(working := self._working) < len(self._supplies):
-            # A buffer may hold the replay or something global; either way that rank's is right.
-            module = self._trainer.lightning_module
-            restored = set(map(id, _batch_norm_statistics(module)))
-            buffers = Replicas(module, self._exchange).buffers().values()
-            self._exchange.copy_from(working[0], [b for b in buffers if id(b) not in restored])
 
     def tell(self, record: Record, occasion: Occasion) -> None:
         record.supply, self._untold = self._untold, None
@@ -128,22 +141,18 @@ class TrainingBatches:
             if occasion is Occasion.BACKWARD:  # a stream knows only of its own end
                 self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = self.done
 
-    @property
-    def _working(self) -> list[int]:
-        return [rank for rank, supply in enumerate(self._supplies) if supply.has_batch]
-
-    def _meet(self, batch: Any) -> None:
+    def _meet(self) -> None:
         self._agreement.agree(Occasion.BATCH)
         self.raise_if_broken()
         if not any(supply.fetched for supply in self._supplies):
             raise StopIteration
         self._after_meeting()
-        working = self._working
-        if working and not all(each.has_batch or each.has_spare for each in self._supplies):
-            lent = user_object(batch) if self._exchange.rank == working[0] else None
-            self.spare = self._exchange.broadcast(lent, working[0], unpickle=True)
+        self._idle.begin(self.active)
 
-    def _count_certain(self) -> int:
+    def _count_collectives(self) -> int:
+        return step_state.collectives + getattr(self._exchange.group, "collectives", 0)
+
+    def _certain(self) -> int:
         fetcher, trainer = self._fetcher, self._trainer
         # A manual step could be applied before the ranks hear that a loader has broken.
         if fetcher.done or not trainer.lightning_module.automatic_optimization:
@@ -155,30 +164,9 @@ class TrainingBatches:
         return int(is_ready and trainer.accumulate_grad_batches == 1)
 
 
-def _batch_norm_statistics(module: nn.Module) -> list[Tensor]:
-    """Not the synchronised ones, which come from the ranks that do have data."""
-    return [
-        buffer
-        for layer in module.modules()
-        if isinstance(layer, _NormBase) and not isinstance(layer, nn.SyncBatchNorm)
-        for buffer in layer.buffers()
-    ]
+def _without_rows(value: Any) -> Any:
+    def cut(part: Any) -> Any:
+        part = part[:0] if part.ndim else part
+        return part.detach().to("cpu", copy=True) if isinstance(part, Tensor) else part
 
-
-def _snapshot(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that puts batch-norm statistics and torchmetrics back as they are now."""
-    buffers = [(buffer, buffer.clone()) for buffer in _batch_norm_statistics(module)]
-    metrics = [
-        (layer, {"_update_count": layer.update_count, **layer._copy_state_dict()})
-        for layer in module.modules()
-        if isinstance(layer, Metric)
-    ]
-
-    def restore() -> None:
-        for buffer, value in buffers:
-            buffer.data.copy_(value)
-        for metric, state in metrics:
-            for name, part in deepcopy(state).items():
-                setattr(metric, name, part)
-
-    return restore
+    return apply_to_collection(value, (Tensor, np.ndarray), cut, allow_frozen=True)

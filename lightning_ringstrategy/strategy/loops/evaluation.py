@@ -63,8 +63,9 @@ class EvaluationLoop(internals.Extension, internals.EvaluationLoop):
     def _evaluation_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any
     ) -> None:
-        if batch is not _NO_BATCH:
-            return super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        with self._ring.idle.user_code():
+            if batch is not _NO_BATCH:
+                return super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         # What others log in this step reaches this rank too.
         connector, seen = self.trainer._logger_connector, self._seen_batches_per_dataloader
         several = self._is_sequential and self.num_dataloaders > 1
@@ -104,8 +105,9 @@ class PredictionLoop(internals.Extension, internals.PredictionLoop):
     def _predict_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any
     ) -> None:
-        if batch is not _NO_BATCH:
-            super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        with self._ring.idle.user_code():
+            if batch is not _NO_BATCH:
+                super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
 
 def _in_step(fetcher: Any, run: "Run") -> Any:
@@ -142,13 +144,16 @@ class _InStep:
         if self._ahead is not None:
             own.next_batch = NextBatch(self._ahead[2], self._ahead[1], self._fetcher.done)
         records = run.agreement.agree(Occasion.EVALUATION, own)
+        run.idle.begin([])
         if any(record.broken_loader for record in records):
             raise StoppedInFetch
         if not (offered := [record.next_batch for record in records if record.next_batch]):
             raise StopIteration
         run.signals.stop_if_agreed()
         loader, number, _ = min(offered)
-        run.uneven.sat_out |= sum(each.loader == loader for each in offered) < len(records)
+        places = enumerate(record.next_batch for record in records)
+        run.idle.begin([rank for rank, each in places if each and each.loader == loader])
+        run.uneven.sat_out |= run.idle.any
         self.done = all(each.loader == loader and each.last for each in offered)
         if self._ahead is None or self._ahead[2] != loader:
             return _NO_BATCH, number, loader

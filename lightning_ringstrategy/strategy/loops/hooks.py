@@ -18,6 +18,13 @@ from lightning_ringstrategy.strategy.sharding import unless_state_is_lost
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
 
+_BETWEEN_STEPS = (
+    *("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"),
+    *("optimizer_step", "on_loss_aggregated", "lr_scheduler_step", "on_train_batch_end"),
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+    "on_train_batch_start",
+)
+
 Guard = Callable[[object], AbstractContextManager[object]]
 
 
@@ -61,6 +68,11 @@ class CallbackHooks:
             return call(trainer, hook, *args, **kwargs)
         if monitoring := kwargs.get("monitoring_callbacks"):  # checkpointing and early stopping
             run.logs.share()
+        elif hook in ("on_validation_batch_end", "on_test_batch_end"):
+            # As in training, a hook may expect a key from the first batch on.
+            in_step = not isinstance(trainer._evaluation_loop._data_fetcher, internals.IterFetcher)
+            if trainer._logger_connector._first_loop_iter and in_step and not run.idle.any:
+                run.logs.share()
         elif hook == "on_train_batch_end":
             with run.fit.step.late_calls():
                 run.logs.share_if_awaited()
@@ -93,6 +105,14 @@ class CallbackHooks:
                 with trainer.profiler.profile(label), guard(method):
                     method(trainer, module, *args)
         module._current_fx_name = before
+
+
+def has_hooks_between_steps(trainer: Any) -> bool:
+    """Whether any code of the user's runs between a backward pass and the next forward pass."""
+    owners = trainer.lightning_module, trainer.datamodule, *trainer.callbacks
+    hooks = (getattr(owner, name, None) for owner in owners for name in _BETWEEN_STEPS)
+    homes = (getattr(hook, "__module__", None) or "" for hook in hooks if hook is not None)
+    return not all(home.startswith("lightning.") for home in homes)
 
 
 class _Excuse:

@@ -53,10 +53,10 @@ class Extension:
     def extend(cls, part: object, run: "Run") -> None:
         run.patches.set(part, "_ring", run)
         run.patches.callback(setattr, part, "__class__", type(part))
-        part.__class__ = _on_top(cls, type(part))  # type: ignore[arg-type]
+        part.__class__ = _joined(cls, type(part))  # type: ignore[arg-type]
 
 
 @cache
-def _on_top(ours: type, theirs: type) -> type:
-    """`theirs` may be a subclass of the user's. The name shows in profilers, so it stays."""
-    return type(theirs.__name__, (ours, theirs), {})
+def _joined(ours: type, theirs: type) -> type:
+    """A subclass of the user's goes before ours. The name shows in profilers, so it stays."""
+    return type(theirs.__name__, (ours,) if issubclass(ours, theirs) else (theirs, ours), {})

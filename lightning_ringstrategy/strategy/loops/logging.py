@@ -7,6 +7,7 @@ they were its own. A batch's row for the loggers waits for those that come after
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -29,9 +30,8 @@ class Results(internals.Extension, internals.ResultCollection):
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         is_metric = isinstance(value, Metric)
         special = options["rank_zero_only"] or options["sync_dist_group"] or options["enable_graph"]
-        if step_state.replaying and not is_metric:
-            if (earlier := self.get(f"{fx}.{name}")) is not None:
-                earlier._forward_cache = None  # or the logger would get it again
+        if step_state.idle and not is_metric:
+            pass  # a hook has made it from no rows
         elif special or not (is_metric or options["sync_dist"]):
             super().log(fx, name, value, **options)
         else:
@@ -163,11 +163,23 @@ class SharedLogs:
             if key and parts[0].batch < len(rows) and parts[0].options["on_step"]:
                 late[parts[0].batch] |= self._publish(parts[0], key)
         for batch, row in enumerate(rows):
-            if row and (metrics := row.metrics | late[batch]):
-                loop, connector = self._trainer.fit_loop.epoch_loop, self._trainer._logger_connector
-                with Patches() as patches:
-                    patches.set(loop, "_batches_that_stepped", row.batches_that_stepped)
-                    connector.log_metrics(metrics, row.step)
+            self._write(row, late[batch])
+
+    def write_own_rows(self) -> None:
+        """The run has failed, so values that are still held will never be combined."""
+        rows, self._rows = self._rows, []
+        held = {each.name + end for each in self._held for end in ("", "_step")}
+        for row in filter(None, rows):
+            own = {name: value for name, value in row.metrics.items() if name not in held}
+            with suppress(Exception):  # nothing may hide the failure
+                self._write(row._replace(metrics=own), {})
+
+    def _write(self, row: _Row | None, late: dict[str, Tensor]) -> None:
+        if row and (metrics := row.metrics | late):
+            with Patches() as patches:
+                loop = self._trainer.fit_loop.epoch_loop
+                patches.set(loop, "_batches_that_stepped", row.batches_that_stepped)
+                self._trainer._logger_connector.log_metrics(metrics, row.step)
 
     def _exchange(self, *, only_reading: bool) -> bool:
         """True if every rank has arrived at a point that all pass."""
@@ -179,11 +191,11 @@ class SharedLogs:
         return not any(record.only_reading for record in records)
 
     def _decides(self, callback: object) -> bool:
-        if not isinstance(callback, ModelCheckpoint) or callback.monitor is None:
+        if not isinstance(callback, ModelCheckpoint):
             return False
         every = callback._every_n_train_steps
         due = every > 0 and self._trainer.global_step % every == 0
-        return due or callback._train_time_interval is not None
+        return due or (callback._train_time_interval is not None and callback.monitor is not None)
 
     def _results_of(self, entry: Logged) -> Any:
         trainer = self._trainer

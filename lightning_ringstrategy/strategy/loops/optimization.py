@@ -3,17 +3,20 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.functional import announced, step_state
 from lightning_ringstrategy.parallel.gradients import Contribution
+from lightning_ringstrategy.parallel.messages import user_object
 from lightning_ringstrategy.parallel.step import Batch, train_step
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.profiling.recording import Phase
@@ -26,13 +29,12 @@ if TYPE_CHECKING:
 class AutomaticOptimization(internals.Extension, internals.AutomaticOptimization):
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> Any:
         run, trainer = self._ring, self.trainer
-        batch = _batch(trainer, kwargs, closes_window=not trainer.fit_loop._should_accumulate())
+        batch = _batch(run, kwargs, closes_window=not trainer.fit_loop._should_accumulate())
         program = _Program(self, optimizer, batch_idx, kwargs)
         train_step(run.fit.step, batch, program)
-        if batch.closes_window and run.batches.has_any:
+        if batch.closes_window and run.batches.active:  # every loader may have given None
             self.optim_progress.optimizer.step.increment_completed()
-        run.fit.after_optimization()
-        return {} if program.skipped or step_state.replaying else program.result.asdict()
+        return run.fit.after_optimization({} if program.skipped else program.result.asdict())
 
 
 class _Program:
@@ -45,12 +47,16 @@ class _Program:
         self.result = ClosureResult(None)
         self.skipped = False
 
-    def forward(self) -> Contribution:
+    def forward(self) -> Any:
+        loop, trainer = self._loop, self._loop.trainer
+        with torch.enable_grad(), loop._ring.profile.phase(Phase.TRAINING_STEP):
+            output = _call_strategy(trainer, "training_step", *self._kwargs.values())
+        trainer.strategy.post_training_step()
+        return output
+
+    def backward(self, output: Any, reduce: Callable[[Contribution], None]) -> None:
         loop, trainer = self._loop, self._loop.trainer
         with torch.enable_grad():
-            with loop._ring.profile.phase(Phase.TRAINING_STEP):
-                output = _call_strategy(trainer, "training_step", *self._kwargs.values())
-            trainer.strategy.post_training_step()
             # A rank that skips its batch still runs the hooks, which may communicate.
             self.skipped = output is None
             self.result = ClosureResult.from_training_step_output(
@@ -58,8 +64,10 @@ class _Program:
             )
             if zero_grad := loop._make_zero_grad_fn(self._number, self._optimizer):
                 zero_grad()
-        assert self.result.closure_loss is not None
-        return _contribution(loop._ring, self.result.closure_loss, output, self._backward)
+            if backward := loop._make_backward_fn(self._optimizer):  # which calls the strategy's
+                assert self.result.closure_loss is not None
+                loop._ring.fit.awaiting_backward = output, reduce
+                backward(self.result.closure_loss)
 
     def update(self, evaluate: Callable[[], None]) -> None:
         trainer = self._loop.trainer
@@ -73,9 +81,6 @@ class _Program:
         arguments = trainer.current_epoch, self._number, optimizer, closure
         internals.call._call_lightning_module_hook(trainer, "optimizer_step", *arguments)
         closure.consume_result()  # which raises if the user's hook has not called it
-
-    def _backward(self, loss: Tensor) -> None:
-        _call_strategy(self._loop.trainer, "backward", loss, self._optimizer)
 
 
 class ManualOptimization(internals.Extension, internals.ManualOptimization):
@@ -93,36 +98,82 @@ class ManualOptimization(internals.Extension, internals.ManualOptimization):
                 output={"loss": loss, "weight": None},
                 backward=lambda factor: backward([_scaled(x, factor) for x in roots], *args, **kw),
                 loss_scale=_loss_scale(self.trainer),
-                hooks=_in_backward(run),
             )
-            _backward_and_agree(run, own)
+            accumulating = run.fit.step.is_accumulating
+            with announced("backward", None, False, accumulating), _in_backward(run):
+                _reduce(run, own)
 
-        run.fit.step.begin(_batch(self.trainer, kwargs, closes_window=True), manual=True)
-        with run.profile.phase(Phase.TRAINING_STEP), Patches() as patches:
-            patches.wrap(torch.autograd, "backward", catch)
-            outputs = super().run(kwargs)
+        run.fit.step.begin(_batch(run, kwargs, closes_window=True), manual=True)
+        if step_state.idle:
+            self._follow()
+            outputs = {}
+        else:
+            with run.profile.phase(Phase.TRAINING_STEP), Patches() as patches, run.idle.user_code():
+                patches.wrap(torch.autograd, "backward", catch)
+                outputs = super().run(kwargs)
+        if run.idle.any:
+            self._lend_states()
         run.fit.step.end_manual()
-        run.fit.after_optimization()
-        return {} if step_state.replaying else outputs
+        return run.fit.after_optimization(outputs)
+
+    def _follow(self) -> None:
+        """With no rows, this rank makes the backward calls and optimizer steps of the others."""
+        run, strategy, zero = self._ring, self.trainer.strategy, torch.zeros(())
+
+        def backward(_: object, with_hooks: bool, accumulating: bool) -> None:
+            with run.fit.step.accumulating() if accumulating else nullcontext():
+                if with_hooks:
+                    _amid_hooks(run, zero, None, _unused, partial(_reduce, run))
+                else:
+                    _reduce(run, Contribution(loss=None, output=None, backward=_unused))
+
+        def step(_: object, index: int, way: str) -> None:
+            optimizers = strategy._lightning_optimizers if way == "wrapped" else strategy.optimizers
+            optimizers[index].step(*(() if way == "direct" else (lambda: zero,)))
+
+        self.on_run_start()
+        with Patches() as patches:
+            patches.set(run.idle, "joins", run.idle.joins | {"backward": backward, "step": step})
+            patches.set(self.trainer.lightning_module, "_current_fx_name", "training_step")
+            with run.idle.user_code():
+                pass
+        self.on_run_end()
+
+    def _lend_states(self) -> None:
+        """The user's step has moved its schedulers and scalers on."""
+        run, trainer = self._ring, self.trainer
+        scalers = (x for x in vars(trainer.lightning_module).values() if isinstance(x, GradScaler))
+        parts: list[Any] = [
+            *(config.scheduler for config in trainer.lr_scheduler_configs),
+            *scalers,
+        ]
+        is_lead = run.exchange.rank == run.idle.lead
+        own = user_object([part.state_dict() for part in parts]) if is_lead else None
+        states: Any = run.exchange.broadcast(own, run.idle.lead, unpickle=True)
+        for part, state in zip(parts, states, strict=True) if run.idle.here else ():
+            part.load_state_dict(state)
 
 
 @torch.compiler.disable
-def manual_backward(
+def backward_in_step(
     run: "Run", loss: Tensor, weight: object, backward: Callable[[Tensor], None]
 ) -> None:
-    own = _contribution(run, loss, {"loss": loss, "weight": weight}, backward)
-    _backward_and_agree(run, own)
+    """The strategy's `backward`, whether the step has called it or `manual_backward`."""
+    awaiting, run.fit.awaiting_backward = run.fit.awaiting_backward, None
+    if awaiting:
+        return _amid_hooks(run, loss, awaiting[0], backward, awaiting[1])
+    with announced("backward", None, True, run.fit.step.is_accumulating):
+        _amid_hooks(run, loss, {"loss": loss, "weight": weight}, backward, partial(_reduce, run))
 
 
-def _backward_and_agree(run: "Run", own: Contribution) -> None:
-    with own.hooks:
-        run.fit.step.agree(run.fit.step.backward(own))
+def _reduce(run: "Run", own: Contribution) -> None:
+    run.fit.step.agree(run.fit.step.backward(own))
 
 
 def report_loss(trainer: pl.Trainer, loss: float, weight: float) -> None:
     module = trainer.lightning_module
     with Patches() as patches:
-        patches.set(step_state, "replaying", False)  # what these hooks log is no replay
+        patches.set(step_state, "idle", False)  # what these hooks log is of the whole batch
         patches.set(module, "_current_fx_name", module._current_fx_name or "optimizer_step")
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if hook := getattr(callback, "on_loss_aggregated", None):
@@ -131,36 +182,35 @@ def report_loss(trainer: pl.Trainer, loss: float, weight: float) -> None:
             hook(loss, weight)
 
 
-def _batch(trainer: pl.Trainer, kwargs: dict[str, Any], *, closes_window: bool) -> Batch:
+def _batch(run: "Run", kwargs: dict[str, Any], *, closes_window: bool) -> Batch:
     return Batch(
         rows=next(iter(kwargs.values())),
-        number=trainer.fit_loop.batch_idx,
-        window=trainer.accumulate_grad_batches,
+        fraction=run.batches.fraction,
+        number=run.trainer.fit_loop.batch_idx,
+        window=run.trainer.accumulate_grad_batches,
         closes_window=closes_window,
     )
 
 
-def _contribution(
-    run: "Run", loss: Tensor, output: Any, backward: Callable[[Tensor], None]
-) -> Contribution:
+def _amid_hooks(
+    run: "Run",
+    loss: Tensor,
+    output: Any,
+    backward: Callable[[Tensor], None],
+    reduce: Callable[[Contribution], None],
+) -> None:
     module, precision = run.trainer.lightning_module, run.trainer.precision_plugin
-    with torch.enable_grad():
-        root = precision.pre_backward(loss, module)
-
-    @contextmanager
-    def hooks() -> Iterator[None]:
-        with _in_backward(run):
-            yield
-        run.batches.raise_if_broken()
-        precision.post_backward(root, module)  # so `on_after_backward` sees reduced gradients
-
-    return Contribution(
+    root = precision.pre_backward(loss, module)
+    own = Contribution(
         loss=None if output is None else loss,
         output=output,
         backward=lambda factor: backward(_scaled(root, factor)),
         loss_scale=_loss_scale(run.trainer),
-        hooks=hooks(),
     )
+    with _in_backward(run):
+        reduce(own)
+    run.batches.raise_if_broken()
+    precision.post_backward(root, module)  # so `on_after_backward` sees reduced gradients
 
 
 @contextmanager
@@ -173,6 +223,10 @@ def _in_backward(run: "Run") -> Iterator[None]:
         run.fit.in_backward = False
 
 
+def _unused(_: object) -> None:
+    """An idle rank runs no backward pass."""
+
+
 def _call_strategy(trainer: pl.Trainer, hook: str, *args: Any) -> Any:
     return internals.call._call_strategy_hook(trainer, hook, *args)
 
@@ -181,7 +235,7 @@ def _loss_scale(trainer: pl.Trainer) -> float | None:
     """That of Lightning's GradScaler, or of one that the module keeps for manual optimisation."""
     lightnings = getattr(trainer.precision_plugin, "scaler", None)
     for scaler in lightnings, *vars(trainer.lightning_module).values():
-        if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
+        if isinstance(scaler, GradScaler) and scaler.is_enabled():
             return scaler.get_scale()
     return None
 

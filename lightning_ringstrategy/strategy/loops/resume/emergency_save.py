@@ -58,7 +58,7 @@ class EmergencySave(Watcher):
     def share_buffers(self) -> None:
         """A checkpoint holds rank 0's, and rank 0 may be lost next."""
         is_due = self._applying or self._rollback.copies_all
-        if is_due and self._shares_buffers and not self._fit.step.buffers.arrived:
+        if is_due and self._shares_buffers and not self._fit.step.buffers.take():
             self._fit.replicas.share_buffers()
 
     def on_point(self, point: ResumePoint) -> None:

@@ -18,19 +18,16 @@ from lightning_ringstrategy.checkpoint.format import (
     EpochOpening,
     RankState,
     drawn_from,
-    is_plain,
     with_draw,
 )
 from lightning_ringstrategy.data.randomness import Generators, RandomState
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
-from lightning_ringstrategy.strategy.loops.replay import TrainingBatches
 from lightning_ringstrategy.strategy.loops.resume import loader_parts
 
 
 class Loaders:
-    def __init__(self, patches: Patches, trainer: pl.Trainer, batches: TrainingBatches) -> None:
-        self._batches = batches
+    def __init__(self, patches: Patches, trainer: pl.Trainer) -> None:
         self._loop = trainer.fit_loop
         self.generators = Generators(trainer.strategy.root_device)
         self.reads_first_batch = True  # of a stream, as soon as its loader is made
@@ -69,9 +66,6 @@ class Loaders:
             "started": [getattr(x, "_iterator", None) is not None for x in self._validation()],
             "random": self.generators.capture(),
         }
-        # How much a replay draws may depend on the batch that it replays.
-        if fetcher.done and not self._batches.done and is_plain(self._batches.spare):
-            state["spare"] = self._batches.spare
         return state
 
     def reopen(self, part: RankState, *, skip: bool) -> bool:
@@ -96,7 +90,7 @@ class Loaders:
             self.generators.restore(opening["read"])
             count = part["taken"] - opening["start"] if skip else 0
             in_order = self._skip(combined, count, part.get("firsts", {}))
-        fetcher.fetched, self._batches.spare = part["taken"], part.get("spare")
+        fetcher.fetched = part["taken"]
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length
         elif not isinstance(fetcher, internals.IterFetcher):

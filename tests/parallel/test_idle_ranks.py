@@ -1,0 +1,201 @@
+"""A rank with no rows of a batch runs none of the user's step, and still ends like the others."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import ranks
+from harness.fitting import Regression, assert_same, flat, make_trainer, mlp, ring, rows
+from torch.optim.lr_scheduler import ExponentialLR
+from torch.utils.data import DataLoader, default_collate
+
+from lightning_ringstrategy import RingError, all_gather
+
+# Rank 0 runs out first, so that another has to lead.
+COUNTS = (1, 4, 3)
+
+own_data = partial(make_trainer, 3, use_distributed_sampler=False)
+
+
+def batches_of(rank):
+    data = rows(24)[8 * rank :]
+    return [default_collate(data[2 * index :][:2]) for index in range(COUNTS[rank])]
+
+
+def loader_of(rank):
+    return DataLoader(batches_of(rank), batch_size=None)
+
+
+def global_batches():
+    for index in range(max(COUNTS)):
+        parts = [batches_of(rank)[index] for rank in range(3) if index < COUNTS[rank]]
+        yield [torch.cat(each) for each in zip(*parts, strict=True)]
+
+
+class Counted(Regression):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.hooked = 0, []
+
+    def on_before_batch_transfer(self, batch, index):
+        assert len(batch[0]) == 2
+        return batch
+
+    def training_step(self, batch, index):
+        self.calls += 1
+        return self.step(batch, index)
+
+    def step(self, batch, index):
+        return {"loss": self.loss(batch), "errors": self.net(batch[0]) - batch[1]}
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.automatic_optimization:
+            self.hooked.append((len(batch[0]), tuple(outputs["errors"].shape)))
+
+
+class ChangesThings(Counted):
+    """Its step sets the learning rate, freezes a layer, and moves a teacher."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = mlp(1).requires_grad_(False)
+
+    def step(self, batch, index):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 / (1 + index)
+        self.net[2].requires_grad_(index != 2)
+        for ours, theirs in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+            ours.data.lerp_(theirs.data, 0.5)
+        return super().step([batch[0], self.teacher(batch[0]) + batch[1]], index)
+
+
+class Contrastive(Counted):
+    def step(self, batch, index):
+        outputs = all_gather(self.net(batch[0]))
+        return {"loss": (outputs @ outputs.T).logsumexp(1).mean(), "errors": outputs[:2]}
+
+
+class Manual(Counted):
+    """Two optimizers, accumulation, clipping and a scheduler, all in the user's code."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def step(self, batch, index):
+        first, second = self.optimizers()
+        with first.toggle_model():
+            first.zero_grad(set_to_none=False)
+            self.manual_backward(self.loss(batch))
+            self.clip_gradients(first, 0.1, "norm")
+            first.step()
+        with second.toggle_model():
+            self.loss(batch).backward()
+        if index % 2:
+            second.optimizer.step()
+            second.zero_grad()
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        first = torch.optim.Adam(self.net[0].parameters(), lr=0.1)
+        second = torch.optim.SGD(self.net[2:].parameters(), lr=0.1, momentum=0.5)
+        return [first, second], [ExponentialLR(first, 0.5)]
+
+
+class ByHand(Manual):
+    configure_optimizers = Regression.configure_optimizers
+
+    def step(self, batch, index):
+        gradients = torch.autograd.grad(self.loss(batch), list(self.parameters()))
+        for parameter, gradient in zip(self.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        self.optimizers().step()
+
+
+class LineSearch(Manual):
+    def step(self, batch, index):
+        def closure():
+            self.zero_grad()
+            self.manual_backward(loss := self.loss(batch))
+            return loss
+
+        self.optimizers().step(closure)
+
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+
+KINDS = Counted, ChangesThings, Contrastive, Manual, ByHand, LineSearch
+
+
+def fit_each(rank, options):
+    found = []
+    for kind in KINDS[: -1 if options.get("shard_optimizer") else None]:
+        module, trainer = kind(), own_data(ring(**options), max_epochs=2)
+        trainer.fit(module, loader_of(rank))
+        found.append((flat(module), trainer.global_step, module.calls, module.hooked))
+    return found
+
+
+@pytest.fixture(scope="module")
+def alone():
+    found = []
+    for kind in KINDS:
+        module, trainer = kind(), make_trainer(1, "auto", max_epochs=2)
+        module.on_before_batch_transfer = lambda batch, index: batch
+        trainer.fit(module, DataLoader(list(global_batches()), batch_size=None))
+        found.append((flat(module), trainer.global_step))
+    return found
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shard_optimizer": True}, {"process_group_backend": "gloo"}], ids=str
+)
+def test_the_step_runs_once_a_batch_and_gives_the_update_of_one_process(alone, options):
+    for rank, results in enumerate(ranks.run(fit_each, 3, options)):
+        for (weights, steps, calls, _), expected in zip(results, alone, strict=False):
+            assert_same(weights, expected[0])
+            assert (steps, calls) == (expected[1], 2 * COUNTS[rank])
+        sizes = [2 * (index < COUNTS[rank]) for index in range(4)] * 2
+        assert results[0][3] == [(size, (size, 2)) for size in sizes]
+
+
+class Raw(Regression):
+    def __init__(self, call):
+        super().__init__()
+        self.call, self.results = call, []
+
+    def training_step(self, batch, index):
+        self.results.append(self.call(torch.tensor([self.global_rank + 1.0])))
+        return self.loss(batch)
+
+    validation_step = training_step
+
+
+def reduce_in_every_way(value):
+    dist.barrier()
+    results = []
+    for op in "SUM", "AVG", "MIN", "MAX", "PRODUCT":
+        dist.all_reduce(copy := value.clone(), getattr(dist.ReduceOp, op))
+        results.append(copy.item())
+    dist.broadcast(value, 1)
+    return [*results, value.item()]
+
+
+def make_raw_calls(rank):
+    training, validation = Raw(reduce_in_every_way), Raw(reduce_in_every_way)
+    own_data().fit(training, loader_of(rank))
+    own_data().validate(validation, loader_of(rank), verbose=False)
+    for call, what in [
+        (lambda x: dist.all_gather([x.clone() for _ in range(3)], x), "all_gather"),
+        (lambda x: dist.broadcast(x, 0), "a broadcast from rank 0"),
+    ]:
+        with pytest.raises(RingError, match=f"{what}, but this batch has no rows for rank 0"):
+            own_data().fit(Raw(call), loader_of(rank))
+    return training.results, validation.results
+
+
+def test_torchs_own_collectives_cover_the_ranks_that_have_rows():
+    expected = [[6, 2, 1, 3, 6, 2], *[[5, 2.5, 2, 3, 6, 2]] * 2, [2] * 6]
+    for rank, results in enumerate(ranks.run(make_raw_calls, 3)):
+        assert results == (expected[: COUNTS[rank]],) * 2
