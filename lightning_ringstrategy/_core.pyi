@@ -166,6 +166,18 @@ class Communicator:
         purpose: int = 0,
     ) -> Work:
         """Queues a call on (address, bytes) spans, which must stay valid until it is done."""
+    def check(
+        self,
+        operation: Operation,
+        dtype: int,
+        reduction: int,
+        root: int,
+        input: Sequence[tuple[int, int]],
+        output: Sequence[tuple[int, int]],
+        blocks: Sequence[int],
+        /,
+    ) -> None:
+        """Raises the ValueError that `submit` would. It does not touch the spans' memory."""
     def gather_bytes(self, data: bytes, purpose: int) -> bytes:
         """A blocking all-gather of equally long byte strings, joined in rank order."""
     def bind_all_reduce(self) -> Callable[..., None]:

@@ -54,6 +54,7 @@ class Communicator {
   // only of this group.
   void close(bool aborted = false);
 
+  int rank() const { return rank_; }
   int ranks() const { return ranks_; }
   World& world() { return *world_; }
   bool inherited() const { return world_->inherited(); }

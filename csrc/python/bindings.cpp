@@ -310,6 +310,14 @@ void bind_communicator(py::module_& module) {
           },
           "operation"_a, "dtype"_a, "reduction"_a, "root"_a, "tag"_a, "input"_a, "output"_a,
           "blocks"_a, "timeout"_a, "background"_a, "purpose"_a = 0)
+      .def("check",
+           [](const Communicator& self, Operation operation, std::uint8_t dtype,
+              std::uint8_t reduction, int root, const Spans& input, const Spans& output,
+              std::vector<std::size_t> blocks) {
+             check_request({operation, DType{dtype}, Reduction{reduction}, root, 0, to_spans(input),
+                            to_spans(output), std::move(blocks)},
+                           self.rank(), self.ranks());
+           })
       .def("gather_bytes", &gather_bytes, "data"_a, "purpose"_a)
       .def("bind_all_reduce", &bind_all_reduce)
       .def(

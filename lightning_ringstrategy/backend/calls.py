@@ -1,28 +1,18 @@
 """Checks a call's arguments, and where each rank has a block, says which bytes are whose."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from lightning_ringstrategy._core import DTYPES, REDUCTIONS, Operation
+from lightning_ringstrategy._core import Operation
 from lightning_ringstrategy.backend.staging import Span, Staging
 
 Tensors = list[Tensor]
 
 _GATHERING = (Operation.ALL_GATHER, Operation.GATHER)
-_ROOTED = (Operation.BROADCAST, Operation.REDUCE, Operation.GATHER, Operation.SCATTER)
-_FLOATS = ("float32", "float64", "bfloat16", "float16")
-
-# The reductions that the core has no kernel for.
-_UNDEFINED = {
-    (DTYPES[dtype], REDUCTIONS[reduction]): f"{reduction} of {dtype}"
-    for dtypes, reductions in ((_FLOATS, ("band", "bor", "bxor")), (("bool", "uint64"), ("avg",)))
-    for dtype in dtypes
-    for reduction in reductions
-}
 
 
 def by_rank(lists: list[Tensors]) -> list[Tensors]:
@@ -97,22 +87,6 @@ def residual_span(gradients: Tensors, residual: Tensor | None) -> Span:
             "the residual must hold one float32 for each element of the gradients, on the CPU"
         )
     return residual.data_ptr(), residual.nbytes
-
-
-def check_early(staging: Staging, root: int, rank: int, size: int) -> None:
-    """Refuses what the core would, for a call that reaches it later and in pieces."""
-    if staging.operation in _ROOTED and not 0 <= root < size:
-        raise ValueError(f"rank {root} is not in this group of {size}")
-    if problem := _UNDEFINED.get((staging.dtype, staging.reduction)):
-        raise ValueError(f"the ring backend has no {problem}")
-    written = sorted(span for span in staging.output if span[1])
-    if any(sum(span) > following[0] for span, following in pairwise(written)):
-        raise ValueError("the output tensors of one call must not share memory")
-    if staging.operation == Operation.ALL_TO_ALL:
-        if not len(staging.input) == len(staging.output) == size:
-            raise ValueError("all_to_all needs one input and one output for each rank of the group")
-        if staging.input[rank][1] != staging.output[rank][1]:
-            raise ValueError("all_to_all must receive from this rank as much as it sends to it")
 
 
 def _stage(operation: Operation, whole: Tensors, own: Tensors, op: ReduceOp | None) -> Staging:

@@ -351,7 +351,9 @@ class RingGroup(dist.ProcessGroup):
 
     def _run_staged(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
         """For a call on a device, or a collective that must not overtake one."""
-        calls.check_early(staging, root, self._rank, self._size)
+        # The core sees this call later and in pieces, but the caller must hear of a refusal now.
+        header = staging.operation, staging.dtype, staging.reduction, root
+        self.communicator.check(*header, staging.input, staging.output, staging.blocks)
         if (timeout := details.get("timeout")) is not None:
             for earlier in self._staging_thread.collectives.copy():
                 earlier.limit(timeout)

@@ -19,9 +19,8 @@ class Admission:
         self._store, self._prefix, self._own = store, prefix, info
         self._claims = {info.nonce: info}
         self._latest = time.monotonic()
-        self._heartbeats: dict[str, int | None] | None = (
-            None  # at the latest claim, if they conflict
-        )
+        # As of the latest claim, if the claims conflict.
+        self._heartbeats: dict[str, int | None] | None = None
 
     def admit(self) -> list[RankInfo] | None:
         """The claims, once there is nobody left to wait for."""
