@@ -38,8 +38,6 @@ REPLACED = {
     "_swap_models": "WeightAveraging does not say which weights the module holds.",
     "reset": "Lightning's wrapper draws from a user's sampler here, and a resume must draw alike.",
     "on_train_epoch_end": "It may fail on the empty epoch of a fit resumed after the last batch.",
-    "estimated_stepping_batches": "Finding 'last' makes the optimizers without touching the data.",
-    "setup_data": "As estimated_stepping_batches.",
     "is_available": "Lightning refuses every parallel strategy on MPS.",
     "launch": "A sweep that includes stock DDP must end that job's ranks too.",
     "excepthook": "The ranks of one terminal print a diagnosis once.",

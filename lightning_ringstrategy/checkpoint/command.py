@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from traceback import walk_stack
 from typing import Any, cast
 
+import psutil
 from omegaconf import OmegaConf
 
 from lightning_ringstrategy.checkpoint import settings
-from lightning_ringstrategy.checkpoint.settings import Settings, dotted, may_change
+from lightning_ringstrategy.checkpoint.settings import OUTPUT, Settings, dotted, may_change
 
 _FLAG = re.compile(r"--?[^\d.].*", re.DOTALL)  # not a negative number
 _ASSIGNMENT = re.compile(r"([-+~]*[\w./@-]+)=(.*)", re.DOTALL)
@@ -26,6 +27,8 @@ _SWITCH_VALUE = re.compile(r"last|latest|auto|true|false|yes|no|\d|.*\.(ckpt|pth
 class Command:
     script: str
     arguments: Settings = field(repr=False)  # those that a restart keeps
+    outputs: Settings  # those that name a folder to write to
+    launched: float
     swept: str  # a digest of the overrides that set this job apart in its sweep, or empty
     # These are Hydra's, and empty without it.
     config: Settings = field(repr=False)
@@ -52,9 +55,15 @@ class Command:
             counted[name] = f"{value}, swept" if free else value
         if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
             counted["SLURM_ARRAY_TASK_ID"] = task
+        # As the process began: `seed_everything` sets it too, and a restart may seed anew.
+        process = psutil.Process()
+        with suppress(psutil.AccessDenied, KeyError):
+            counted["PL_GLOBAL_SEED"] = process.environ()["PL_GLOBAL_SEED"]
         return cls(
             script=os.path.abspath(os.path.join(hydra.runtime.cwd if hydra else "", script)),
             arguments=counted,
+            outputs={name: value for name, value in given.items() if OUTPUT.fullmatch(name)},
+            launched=process.create_time(),
             swept=settings.digest(sorted(swept.items())) if swept else "",
             config=_task_config() if hydra else {},
             launch_dir=hydra.runtime.cwd if hydra else "",
@@ -96,7 +105,7 @@ def _parse(words: list[str]) -> Settings:
         elif not may_change(dotted(word), following):
             values[flag := dotted(word)].append("")
         elif _is_value(following, dotted(word)):
-            rest.pop()
+            values[dotted(word)].append(_plain(rest.pop()))
     return {name: " ".join(filter(None, given)) for name, given in values.items()}
 
 

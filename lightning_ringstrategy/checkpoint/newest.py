@@ -19,11 +19,11 @@ from lightning_ringstrategy.checkpoint.format import KEY
 from lightning_ringstrategy.checkpoint.header import Header, read_header
 from lightning_ringstrategy.checkpoint.job import VARIABLE, Job
 from lightning_ringstrategy.checkpoint.locations import Location
-from lightning_ringstrategy.checkpoint.settings import Settings
 from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.parallel.exchange import Exchange
 
 Writer = Callable[[IO[bytes]], object]
+Excuses = Callable[[Header], set[str]]  # the traits in which a file may differ, and still be taken
 
 _LISTED = 5  # files in one message
 _MEANT = re.compile(r"/(last|emergency-)[^/]*$")
@@ -57,7 +57,7 @@ def offer(
     found: dict[str, Location],
     trainer: pl.Trainer,
     job: Job,
-    optimizer: Settings | None,
+    excuses: Excuses,
     weights_only: bool | None,
 ) -> list[Offer]:
     offers = []
@@ -66,7 +66,7 @@ def offer(
             if (header := read_header(path)) is None:
                 continue
             own = header.job is not None and not job.differences(header.job)
-            why = _refusal(header, location, trainer, job, optimizer)
+            why = _refusal(header, location, trainer, job, excuses)
             if not (why or own or weights_only is False) and resemblance.needs_trust(header):
                 why = "it loads only with weights_only=False"
         except Exception as error:  # a foreign file may hold anything
@@ -126,7 +126,7 @@ def expect_none_meant(found: dict[str, Location], exchange: Exchange) -> None:
 
 
 def _refusal(
-    header: Header, location: Location, trainer: pl.Trainer, job: Job, optimizer: Settings | None
+    header: Header, location: Location, trainer: pl.Trainer, job: Job, excuses: Excuses
 ) -> str:
     if not header.job and (location.named_only or not (location.given or KEY in header.content)):
         return "it names no job, and lies in another run's folder"
@@ -135,7 +135,9 @@ def _refusal(
     if not fitting and differences != []:  # a script that only evaluates is not the job itself
         differences = [] if resemblance.fits_model(header, trainer.lightning_module) else ["model"]
     elif differences is None:
-        differences = resemblance.differences(header, trainer, optimizer)
+        differences = resemblance.differences(header, trainer)
+    elif location.given and set(differences) <= excuses(header):
+        differences = []
     if differences:
         whose = f"job {header.job.tag}" if header.job else "it"
         return f"{whose} differs in its {', '.join(differences)}"

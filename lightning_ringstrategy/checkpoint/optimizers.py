@@ -1,17 +1,22 @@
 """The settings of a module's optimizers, which tell two jobs of one script apart."""
 
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_ringstrategy.checkpoint.settings import LIMIT, Settings, flatten
-from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.checkpoint.settings import LIMIT, RATE, Settings, flatten
 
 _NOT_SETTINGS = {"params", "param_names", "initial_lr", "foreach", "fused", "capturable"}
+# Other attributes may be counters, or differ at every start.
+_ATTRIBUTE = re.compile(rf"{RATE.pattern}|weight_decay|wd|momentum|betas")
+
+
+def of_attributes(module: pl.LightningModule) -> Settings:
+    """What can be told before `configure_optimizers` runs, which is after a checkpoint loads."""
+    return dict(flatten({k: v for k, v in vars(module).items() if _ATTRIBUTE.fullmatch(k)}))
 
 
 def of_groups(optimizers: Iterable[Iterable[Mapping[str, Any]]]) -> Settings:
@@ -29,39 +34,3 @@ def of_groups(optimizers: Iterable[Iterable[Mapping[str, Any]]]) -> Settings:
 def of_trainer(trainer: pl.Trainer) -> Settings:
     kinds = {f"{n}.class": type(each).__name__ for n, each in enumerate(trainer.optimizers)}
     return kinds | of_groups(each.param_groups for each in trainer.optimizers)
-
-
-def preview(trainer: pl.Trainer) -> Settings | None:
-    """Makes the optimizers and drops them, as Lightning loads a checkpoint before it makes them.
-
-    The data stays untouched, since the checkpoint may hold its state. None if they depend on it.
-    """
-    asked: list[pl.Trainer] = []
-
-    def with_steps(count: int) -> Settings | None:
-        with Patches() as patches:
-            made_up = property(lambda trainer: asked.append(trainer) or count)  # type: ignore[func-returns-value]
-            patches.set(pl.Trainer, "estimated_stepping_batches", made_up)
-            return _make(trainer)
-
-    settings = with_steps(100_000)
-    return None if asked and settings != with_steps(70_001) else settings
-
-
-def _make(trainer: pl.Trainer) -> Settings | None:
-    strategy = trainer.strategy
-    with Patches() as patches, isolate_rng():
-        patches.set(trainer.fit_loop, "setup_data", _refuse)
-        for name in "optimizers", "lr_scheduler_configs":
-            patches.callback(setattr, strategy, name, getattr(strategy, name))
-        try:
-            strategy.setup_optimizers(trainer)
-        except RingError:
-            raise
-        except Exception:  # a real fault comes again when Lightning makes them
-            return None
-        return of_trainer(trainer)
-
-
-def _refuse() -> NoReturn:
-    raise RuntimeError("the data is not set up before the checkpoint is loaded")

@@ -1,7 +1,8 @@
 """Judges a checkpoint that does not name this job by what it holds."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -10,12 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ringstrategy.checkpoint import optimizers
 from lightning_ringstrategy.checkpoint.header import Header
-from lightning_ringstrategy.checkpoint.job import (
-    OPTIMIZER,
-    hyperparameters,
-    of_hparams,
-    shapes,
-)
+from lightning_ringstrategy.checkpoint.job import hyperparameters, of_hparams, shapes
 from lightning_ringstrategy.checkpoint.settings import LIMIT, Settings
 
 # Schedulers and optimizers change the others as they go.
@@ -35,7 +31,7 @@ def fits_model(header: Header, module: pl.LightningModule) -> bool:
     return adapts or state.keys() == module.state_dict().keys()
 
 
-def differences(header: Header, trainer: pl.Trainer, optimizer: Settings | None) -> list[str]:
+def differences(header: Header, trainer: pl.Trainer) -> list[str]:
     """As `Job.differences`, for a file that names no job."""
     content, module = header.content, trainer.lightning_module
     if not fits_model(header, module):
@@ -44,10 +40,7 @@ def differences(header: Header, trainer: pl.Trainer, optimizer: Settings | None)
         content.get("hyper_parameters", {}), content.get("datamodule_hyper_parameters", {})
     )
     own = {k: v for k, v in hyperparameters(trainer).items() if not LIMIT.fullmatch(k)}
-    found = ["hyperparameters"] if _conflicts(own, stored) else []
-    if optimizer is not None and not _fits_optimizers(header, module, optimizer):
-        found.append(OPTIMIZER)
-    return found
+    return ["hyperparameters"] if _conflicts(own, stored) else []
 
 
 def needs_trust(header: Header) -> bool:
@@ -59,9 +52,12 @@ def needs_trust(header: Header) -> bool:
         return bool(torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
 
-def _fits_optimizers(header: Header, module: pl.LightningModule, own: Settings) -> bool:
-    states = header.content.get("optimizer_states", [])
-    groups = [state["param_groups"] for state in states]
+def fits_optimizers(content: Mapping[str, Any], trainer: pl.Trainer, *, exactly: bool) -> bool:
+    """Whether the checkpoint's optimizers are those that the module has just made."""
+    module, own = trainer.lightning_module, optimizers.of_trainer(trainer)
+    groups = [state["param_groups"] for state in content.get("optimizer_states", [])]
+    if exactly:
+        return optimizers.of_groups(groups).items() <= own.items()
     known = all(type(group.get("lr")) in (int, float) for each in groups for group in each)
     if not known or not groups:
         return True
@@ -70,7 +66,7 @@ def _fits_optimizers(header: Header, module: pl.LightningModule, own: Settings) 
     if _only(own, _STEADY).keys() - stored.keys():
         return False
     steady = set(_STEADY)
-    scheduled = bool(header.content.get("lr_schedulers"))
+    scheduled = bool(content.get("lr_schedulers"))
     if scheduled:
         steady -= {"momentum", "betas"}
     by_hand = not module.automatic_optimization or is_overridden("optimizer_step", module)

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import socket
+import time
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -21,9 +22,12 @@ from omegaconf import Container, OmegaConf
 Settings = dict[str, str]  # by dotted name
 
 RESUME_FLAG = r"(auto_|no_)?resume(_from\w*|_path|_ckpt|_checkpoint|_training)?|continue|restart"
+OUTPUT = re.compile(
+    r"(.*\.)?((checkpoint|ckpt|save|log|output|out|default_root|work)_?(dir|folder)|dirpath)"
+)
 _ANYWHERE = rf"""
     {RESUME_FLAG} | ckpt(_path)? | (max|min)_epochs | max_time | t_max | devices
-    | (checkpoint|ckpt|save|log|output|out|default_root|work)_?(dir|folder) | dirpath
+    | {OUTPUT.pattern}
     | (checkpoint|ckpt|save|log)_every\w* | num_workers | pin_memory | persistent_workers
     | (local|node|global)_rank | world_size | master_(addr|port) | (slurm_)?job_id | rdzv_\w+
     | \w*(password|secret|api_key) | ((hf|api|auth|access)_)?token
@@ -47,8 +51,13 @@ _OUR_VALUES = {
     "compression": "bf16|fp16|int8",
 }
 LIMIT = re.compile(r"(.*\.)?((max|num|n|total)_)?(train(ing)?_)?(steps|epochs|iters|iterations)")
-_RATE = re.compile(r"(.*[._])?(lr|learning_rate)")
+RATE = re.compile(r"(.*[._])?(lr|learning_rate)")
 _BATCH = re.compile(r"(.*\.)?batch_size")
+_RUN_NAME = re.compile(
+    rf"(.*[._])?((run|exp|experiment|job)[._]?(name|id)|timestamp)|name|{OUTPUT.pattern}"
+)
+# A date, perhaps with a time, or the seconds since 1970.
+_STAMP = re.compile(r"(?<!\d)(20\d\d([-_./: T]?\d\d){2,5}|[12]\d{9})(\.\d+)?(?!\d)")
 _MOST_ITEMS, _DEEPEST = 1000, 12  # hyperparameters may hold a dataset, or a cycle
 
 
@@ -90,21 +99,29 @@ def flatten(value: object, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def digests(
-    settings: Settings, *, ranks: int = 1, limits: Collection[str] = (), output_dir: str = ""
+    settings: Settings,
+    *,
+    ranks: int = 1,
+    limits: Collection[str] = (),
+    output_dir: str = "",
+    launched: float | None = None,
 ) -> list[str]:
     """One for each way to read them. Two starts have the same settings if one way agrees.
 
     A script may scale its learning rate and its batch size by the `ranks`, repeat the Trainer's
-    `limits` under other names, or name things after the launch.
+    `limits` under other names, name things after the launch, or spell a path in another way.
     """
     ids = os.environ.get("SLURM_JOB_ID"), os.environ.get("TORCHELASTIC_RUN_ID")
     names = "|".join(map(re.escape, filter(None, (output_dir, *ids, socket.gethostname()))))
     launch = re.compile(rf"(?<![^\W_])({names})(?![^\W_])")
-    rates = {name: text for name, text in settings.items() if _RATE.fullmatch(name)}
+    rates = {name: text for name, text in settings.items() if RATE.fullmatch(name)}
     batches = {name: text for name, text in settings.items() if _BATCH.fullmatch(name)}
     counts = {name: text for name, text in settings.items() if LIMIT.fullmatch(name)}
     others = {name: settings[name] for name in settings.keys() - {*rates, *batches, *counts}}
-    unnamed = {k: v if "seed" in k else launch.sub("", v) for k, v in others.items()}
+    unnamed = {
+        k: v if "seed" in k else _one_spelling(_unstamped(k, launch.sub("", v), launched))
+        for k, v in others.items()
+    }
     ways = (
         [_scaled(rates, ranks**-power) for power in (0, 0.5, 1)],
         [_scaled(batches, ranks**power) for power in (0, 1)],
@@ -113,6 +130,27 @@ def digests(
     )
     parts = ([digest(sorted(way.items())) for way in each] for each in ways)
     return [digest(*chosen) for chosen in product(*parts)]
+
+
+def _unstamped(name: str, text: str, launched: float | None) -> str:
+    """Outside a run's name, a time from before the launch may choose data or weights."""
+
+    def is_of_launch(stamp: re.Match[str]) -> bool:
+        digits, span = re.sub(r"\D", "", stamp[1]), ((launched or time.time()) - 60, time.time())
+        if len(digits) < 12:
+            return span[0] <= int(digits) <= span[1]
+        bounds = (
+            [time.strftime("%Y%m%d%H%M%S", zone(at))[: len(digits)] for at in span]
+            for zone in (time.localtime, time.gmtime)
+        )
+        return any(first <= digits <= last for first, last in bounds)
+
+    return _STAMP.sub(lambda x: "" if _RUN_NAME.fullmatch(name) or is_of_launch(x) else x[0], text)
+
+
+def _one_spelling(text: str) -> str:
+    words = (os.path.normpath(word) if "/" in word else word for word in text.split(" "))
+    return " ".join(word.removeprefix(os.getcwd() + os.sep) for word in words)
 
 
 def _scaled(settings: Settings, factor: float) -> Settings:

@@ -108,6 +108,7 @@ class Run:
                 results = run_stage()
             self.agreement.agree(Occasion.RUN_END)
             self.signals.stop_if_agreed()
+        self.ownership.finish()
         return results
 
     def report(self, error: BaseException) -> None:

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from contextlib import suppress
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -15,7 +16,7 @@ from unittest import mock
 import fsspec
 import pytest
 import torch
-from harness import ranks
+from harness import programs, ranks
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, one_process
 from harness.resuming import Job
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -26,6 +27,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_ringstrategy import EmergencyCheckpoint
 from lightning_ringstrategy.checkpoint.files import write_whole
+from lightning_ringstrategy.checkpoint.history import FITS
 
 KEY = "lightning_ringstrategy"
 VERSION_1 = Path(__file__).with_name("checkpoints") / "version-1.ckpt"
@@ -178,8 +180,9 @@ def test_a_file_that_names_no_job_is_taken_aloud_if_it_fits():
     (file,) = contents()
     forget_job(file := file.rename("saved/emergency-step=5.ckpt"))
     before = contents()
+    with pytest.raises(ValueError, match="a job with other optimizer settings"):
+        rescued(model=Model(dropout=0.1, lr=0.2))
     for other, why in [
-        (Model(stop=1, dropout=0.1, lr=0.2), "optimizer settings"),
         (Model(stop=1, dropout=0.2), "hyperparameters"),
         (Model(stop=1, dropout=0.1, wide=True), "model"),
     ]:
@@ -366,9 +369,113 @@ def test_optimizers_that_depend_on_the_data():
     assert first.drawn == second.drawn
     assert rescued(model=OneCycle()).began == 2
     rescued("decay.py", DecaysByLength(stop=2))
-    assert rescued("decay.py", DecaysByLength()).began == 2
+    assert rescued("decay.py", DecaysByLength(stop=3)).began == 2
     with pytest.raises(ValueError, match="a job with other optimizer settings"):
-        rescued("decay.py", DecaysByLength(lr=0.2))
+        rescued("decay.py", Model())
+
+
+class ScalesItsRate(Model):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.trainable, self.calls = (each for each in self.parameters()), []
+
+    def on_load_checkpoint(self, checkpoint):
+        self.calls.append("load")
+
+    def configure_optimizers(self):
+        self.calls.append("configure")
+        self.lr *= self.trainer.world_size
+        return torch.optim.SGD(list(self.trainable) or self.parameters(), lr=self.lr)
+
+
+@on_ranks(2)
+def test_optimizers_are_made_once_and_after_loading():
+    rescued(model=ScalesItsRate(stop=2))
+    other, own = ScalesItsRate(stop=1, lr=0.01), ScalesItsRate(stop=3)
+    assert rescued(model=other).began == 0
+    assert (other.calls, other.lr) == (["configure"], 0.02)
+    assert rescued(model=own).began == 2
+    assert (own.calls, own.lr) == (["load", "configure"], 0.2)
+    own.stop = None
+    assert rescued(model=own).began == 3
+
+
+class RestoresItsRate(Model):
+    def on_train_epoch_start(self):
+        self.lr = self.optimizers().param_groups[0]["lr"] = self.lr / 2
+
+    def on_load_checkpoint(self, checkpoint):
+        self.lr = checkpoint["optimizer_states"][0]["param_groups"][0]["lr"]
+
+
+@on_ranks(1)
+def test_optimizers_may_follow_what_was_loaded():
+    assert [rescued(model=RestoresItsRate(stop=stop)).began for stop in (5, 9, 10)] == [0, 5, 9]
+
+
+def folds(*stops, **arguments):
+    """A new process's loop. Returns each fold's first step, or None if it had nothing to train."""
+    FITS.clear()
+    saver = partial(EmergencyCheckpoint, "saved")
+    return [logged("train.py", Model(stop=stop), saver(), **arguments).began for stop in stops]
+
+
+@on_ranks(2)
+def test_each_fold_trains_and_resumes_its_own():
+    assert folds(None, 3, 5) == [0, 0, 3]  # the third fit is the second, started again
+    assert folds(None, None, 1) == [None, 5, 0]
+    assert folds(None, None, None, None, max_epochs=4) == [6, 6, 1, 0]
+
+
+@on_ranks(1)
+def test_a_named_job_has_folds_too():
+    assert folds(None, None, env={"LIGHTNING_RING_JOB": "named"}) == [0, 0]
+
+
+@on_ranks(1)
+def test_a_finished_fit_in_a_given_folder_is_taken_aloud():
+    first, again = (fit("train.py", None, ModelCheckpoint("given")) for _ in range(2))
+    assert (again.began, "takes step 12" in again.said) == (None, True)
+    assert_same(again.weights, first.weights)
+
+
+def test_folds_under_a_spawning_name(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNED_FOLDS)
+    env = programs.python_path(programs.ROOT / "tests")
+    programs.succeed(sys.executable, "train.py", cwd=tmp_path, env=env)
+    assert len(list(tmp_path.glob("lightning_logs/version_*/checkpoints/*.ckpt"))) == 2
+
+
+SPAWNED_FOLDS = """
+import lightning, lightning_ringstrategy
+from harness.fitting import Regression, loader
+
+for fold in range(2):
+    trainer = lightning.Trainer(strategy="ring_fork", accelerator="cpu", devices=2, max_epochs=1)
+    trainer.fit(Regression(), loader(8, 2), ckpt_path="last")
+"""
+
+
+@on_ranks(1)
+def test_a_start_with_another_seed_deletes_nothing():
+    kept = {}
+    for seed, stop, path in (1, 1, None), (2, 2, None), (3, 3, "last"), (4, 4, "last"):
+        model = Model(stop=stop)
+        torch.manual_seed(seed)
+        assert rescued(model=model, path=path).began == (stop - 1 if path else 0)
+        assert kept.items() < contents().items()
+        kept = contents()
+
+
+@on_ranks(1)
+def test_another_output_folder_is_another_job_unless_it_was_moved():
+    def into(folder, stop):
+        savers = EmergencyCheckpoint("saved"), ModelCheckpoint(folder)
+        return fit(f"train.py --output_dir {folder}", Model(stop=stop), *savers).began
+
+    assert [into("a", 5), into("b", 9), into("a", 6)] == [0, 0, 5]
+    os.rename("b", "c")
+    assert into("c", None) == 8
 
 
 @on_ranks(1)

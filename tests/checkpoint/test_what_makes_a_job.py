@@ -1,6 +1,9 @@
 """What tells two jobs apart, and what a restart may change."""
 
+import os
+import subprocess
 import sys
+import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -53,6 +56,10 @@ def differences(saved, restarted):
         ("--amp small.yaml", "--amp --resume last small.yaml"),
         ("--offset -1", "--resume-from run/a.ckpt --offset -1 --compression int8 --devices 4"),
         ("fit --config a.yaml", "fit --config a.yaml --ckpt_path last --trainer.devices 3"),
+        ("--config c1.yaml data=a/b/", "--config ./c1.yaml data=a//b"),
+        ("c1.yaml", f"{os.getcwd()}/c1.yaml"),
+        ("--run-name a-2024-01-02_10-00-00", "--run-name a-2024-01-03_11-30-00"),
+        ("--output_dir out/20240102-100000", "--output_dir out/20240103-113000"),
         ("--api-key one", "--api-key two --strategy ring_spawn"),
     ],
 )
@@ -70,6 +77,9 @@ def test_a_restart_may_change_these_arguments(job, first, second):
         ("--resume small.yaml", "--resume large.yaml"),
         ("--verbose small.yaml", "--verbose large.yaml"),
         ("--offset -1", "--offset -2"),
+        ("--config c1.yaml", "--config ../c1.yaml"),
+        ("--data 2024-01-02", "--data 2024-01-03"),
+        ("init=out/2024-01-02/10-00-00/a.pt", "init=out/2024-01-02/11-00-00/a.pt"),
         ("-m resnet", "-m vit"),
         ("--strategy greedy", "--strategy beam"),
         ("strategy=clustering", "strategy=scoring"),
@@ -125,6 +135,26 @@ def test_names_may_follow_the_launch_but_seeds_and_array_tasks_count(job):
     assert differences(*launched("train.py --name run-{}")) == []
     assert differences(*launched("train.py --seed {}")) == ["arguments"]
     assert differences(*(job(SLURM_ARRAY_TASK_ID=task) for task in "01")) == ["arguments"]
+
+
+@pytest.mark.parametrize("form", ["run-%Y-%m-%d_%H-%M-%S", "%Y%m%d%H%M%S", "at %s"])
+def test_any_setting_may_hold_the_time_of_the_launch(job, form):
+    def stamped(age):
+        return job(hparams={"note": time.strftime(form, time.localtime(time.time() - age))})
+
+    assert differences(stamped(5), stamped(0)) == []
+    assert differences(stamped(10**6), stamped(0)) == ["hyperparameters"]
+
+
+def test_only_a_seed_from_outside_counts_as_an_argument():
+    code = (
+        "import lightning; lightning.seed_everything(5)\n"
+        "from lightning_ringstrategy.checkpoint.command import Command\n"
+        "print(Command.current().arguments)"
+    )
+    env = os.environ | {"PL_GLOBAL_SEED": "1"}
+    said = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert said.strip() == "{'PL_GLOBAL_SEED': '1'}"
 
 
 def test_a_script_may_move_but_two_of_one_name_are_two(job, tmp_path):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from functools import partial, partialmethod
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -231,6 +232,15 @@ class _SpawnLauncher(Launcher, multiprocessing._MultiProcessingLauncher):
         self._already_fit |= fitting
         self._recover_results_in_main_process(output, trainer)
         return output.trainer_results
+
+    def get_extra_results(self, trainer: Any) -> dict[str, Any]:
+        # Lightning would search a list for tensors, and refuses a frozen dataclass.
+        kept = SimpleNamespace(fits=trainer.strategy.checkpoints.fits)
+        return super().get_extra_results(trainer) | {"ring": kept}
+
+    def update_main_process_results(self, trainer: Any, extra: dict[str, Any]) -> None:
+        super().update_main_process_results(trainer, extra)
+        trainer.strategy.checkpoints.fits[:] = extra["ring"].fits
 
 
 def _port_for_new_ranks(strategy: Any) -> int:

@@ -12,6 +12,7 @@ from lightning_ringstrategy.backend.group import current_fault
 from lightning_ringstrategy.checkpoint.command import Command
 from lightning_ringstrategy.checkpoint.folder import Folder
 from lightning_ringstrategy.checkpoint.format import KEY, Entry, name_job
+from lightning_ringstrategy.checkpoint.history import FITS
 from lightning_ringstrategy.checkpoint.job import Job
 from lightning_ringstrategy.checkpoint.saving import FitState, together
 from lightning_ringstrategy.errors import MismatchError, RingError, summary
@@ -32,6 +33,7 @@ class Checkpoints:
 
     def __init__(self) -> None:
         self.command = Command.current()
+        self.fits = FITS.setdefault(self.command.output_dir, [])  # a spawned rank gets a copy
         self.job: Job | None = None  # of the latest fit
         self.final: FitState | None = None  # the same, for a checkpoint made after it
         self.inherited: Entry | None = None  # in its place, if that fit has trained nothing

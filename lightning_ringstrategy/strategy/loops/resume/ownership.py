@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ import lightning.pytorch as pl
 from fsspec.core import url_to_fs
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_ringstrategy.checkpoint import files, newest, optimizers
+from lightning_ringstrategy.checkpoint import files, history, newest, optimizers, resemblance
 from lightning_ringstrategy.checkpoint.checksums import load_whole
 from lightning_ringstrategy.checkpoint.emergency import emergency_of
 from lightning_ringstrategy.checkpoint.folder import Folder
 from lightning_ringstrategy.checkpoint.format import job_record
 from lightning_ringstrategy.checkpoint.header import Header, read_header
-from lightning_ringstrategy.checkpoint.job import OPTIMIZER, VARIABLE, Job
-from lightning_ringstrategy.checkpoint.locations import Location, locations, requeued
+from lightning_ringstrategy.checkpoint.job import OPTIMIZER, OUTPUTS, TURN, VARIABLE, Job
+from lightning_ringstrategy.checkpoint.locations import locations, requeued
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import Checkpoints
@@ -38,14 +40,10 @@ class Ownership:
 
     def load(self, path: Any, weights_only: bool | None, load: Callable[[Any], None]) -> None:
         """Calls `load` with this rank's path to the checkpoint, if there is one."""
-        trainer, exchange, command = self._trainer, self._exchange, self._checkpoints.command
-        fitting, latest = trainer.state.fn == "fit", self._checkpoints.job
+        trainer, exchange = self._trainer, self._exchange
         # A tuner loads again, within the run.
-        if self._start is None and (fitting or path in _SEARCHES):
-            job = _of_rank_0(Job.of(trainer, command), exchange)
-            if not fitting and latest and latest.traits["model"] == job.traits["model"]:
-                job = latest
-            self._start = _Start(job, path, locations(trainer, command))
+        if self._start is None and (trainer.state.fn == "fit" or path in _SEARCHES):
+            self._start = _Start(trainer, path, exchange, self._checkpoints)
         if self._start and path in _SEARCHES:
             load(self._start.find_last(self._patches, trainer, exchange, weights_only))
         elif path:
@@ -59,6 +57,7 @@ class Ownership:
             return None
         trainer = self._trainer
         self._checkpoints.job = job = _of_rank_0(start.settle(trainer), self._exchange)
+        start.fit.job = job
         for location in start.locations:
             files.remove_abandoned(location.partial_files(job.tag))
         for callback in trainer.checkpoint_callbacks:
@@ -66,6 +65,11 @@ class Ownership:
                 self._patches.wrap(callback, "_save_checkpoint", self._set_aside_and_save)
                 self._patches.wrap(callback, "_remove_checkpoint", self._remove_if_own)
         return job
+
+    def finish(self) -> None:
+        """The run has come to its end."""
+        if self._start and self._trainer.state.fn == "fit":
+            self._start.fit.last_step = self._trainer.global_step
 
     def _set_aside_and_save(self, save: Callable[..., None], trainer: Any, path: str) -> None:
         if other := self._of_another_job(path):
@@ -89,26 +93,37 @@ class Ownership:
             header = read_header(str(path))
         except Exception:  # a CheckpointIO's own format, or nothing to resume from
             return None
-        return header if header and (not header.job or job.differences(header.job)) else None
+        other = header.job if header else None
+        return None if other and other.seed == job.seed and not job.differences(other) else header
 
 
 class _Start:
     """What a run knows of its job before its optimizers are made."""
 
-    def __init__(self, job: Job, path: object, locations: list[Location]) -> None:
-        self.job, self.locations = job, locations
-        self._path = path
+    def __init__(
+        self, trainer: pl.Trainer, path: object, exchange: Exchange, checkpoints: Checkpoints
+    ) -> None:
+        command, fits, latest = checkpoints.command, checkpoints.fits, checkpoints.job
+        self._path, self._outputs = path, command.outputs.values()
+        self.locations = locations(trainer, command)
+        places = {posixpath.join(each.folder, each.pattern) for each in self.locations}
+        self._ends = {(x.job.tag, x.last_step) for x in fits if x.job.traits[TURN] == ["0"]}
+        job = _of_rank_0(Job.of(trainer, command), exchange)
+        if trainer.state.fn == "fit":
+            self.fit = history.begin(fits, job, trainer, places)
+            job = self.fit.job
+        elif latest and latest.traits["model"] == job.traits["model"]:
+            job = latest
+        else:
+            job = history.in_latest_turn(fits, job, places)
+        self.job = _of_rank_0(job, exchange)
 
     def find_last(
         self, patches: Patches, trainer: pl.Trainer, exchange: Exchange, weights_only: bool | None
     ) -> str | None:
         found = newest.scan([requeued(trainer)] if self._path == "hpc" else self.locations)
-        fitting, settings = trainer.state.fn == "fit", None
-        if fitting and any(exchange.gather(bool(found), "looks for checkpoints")):
-            settings = exchange.gather(optimizers.preview(trainer), "previews the optimizers")[0]
-        if settings is not None:
-            self.job = self.job.with_optimizers(settings, exchange.size)
-        offers = newest.offer(found, trainer, self.job, settings, weights_only)
+        fitting = trainer.state.fn == "fit"
+        offers = newest.offer(found, trainer, self.job, self._excuses, weights_only)
 
         def store(best: newest.Offer, write: newest.Writer) -> Path:
             if fitting and best["own"] and (emergency := emergency_of(trainer)):
@@ -124,18 +139,40 @@ class _Start:
         return path
 
     def settle(self, trainer: pl.Trainer) -> Job:
-        job, connector = self.job, trainer._checkpoint_connector
-        if OPTIMIZER not in job.traits:
-            job = job.with_optimizers(optimizers.of_trainer(trainer), trainer.world_size)
-        earlier = Job.stored(job_record(connector._loaded_checkpoint))
-        searched = self._path in _SEARCHES
-        if searched and earlier and OPTIMIZER in job.differences(earlier):
+        connector, module = trainer._checkpoint_connector, trainer.lightning_module
+        job = self.job.with_optimizers(optimizers.of_trainer(trainer), trainer.world_size)
+        loaded, searched = connector._loaded_checkpoint, self._path in _SEARCHES
+        earlier = Job.stored(job_record(loaded))
+        fits = partial(resemblance.fits_optimizers, loaded, trainer)
+        differs = (
+            OPTIMIZER in job.differences(earlier)
+            if earlier
+            else searched and not fits(exactly=False)
+        )
+        # A module may make its optimizers from what it has loaded, or its last fit has changed.
+        restores = is_overridden("on_load_checkpoint", module)
+        if (
+            differs
+            and earlier
+            and (earlier.tag == self.fit.follows or (restores and fits(exactly=True)))
+        ):
+            job = job.with_traits({OPTIMIZER: earlier.traits[OPTIMIZER]})
+        elif differs and searched:
             raise ValueError(
                 f"ckpt_path='last' found {connector._ckpt_path}, which a job with other optimizer "
-                "settings has saved. That shows only now, as configure_optimizers depends on "
-                f"the data. Pass a checkpoint's path, or name each job in {VARIABLE}."
+                "settings has saved. That shows only now that configure_optimizers has run. Pass "
+                "that path to go on from it, or None to start afresh. To keep such jobs apart, "
+                f"put the settings into save_hyperparameters, or name each job in {VARIABLE}."
             )
-        return job.start(trainer.lightning_module, None if searched else self._path, earlier)
+        return job.start(module, None if searched else self._path, earlier)
+
+    def _excuses(self, header: Header) -> set[str]:
+        """A moved folder still holds its run, and a finished fit may be asked for again."""
+        moved = any(
+            Path(header.path).resolve().is_relative_to(Path(x).resolve()) for x in self._outputs
+        )
+        again = header.job and (header.job.tag, header.progress[0]) in self._ends
+        return {trait for trait, holds in ((OUTPUTS, moved), (TURN, again)) if holds}
 
 
 def _of_rank_0(job: Job, exchange: Exchange) -> Job:
