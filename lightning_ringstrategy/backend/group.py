@@ -68,7 +68,7 @@ class RingGroup(dist.ProcessGroup):
         self._size = size
         self._name = self._description = ""
         if size > 1:
-            arm_watchdog(world, global_rank)
+            arm_watchdog(world, global_rank, connection.settings.timeout.total_seconds())
 
     def getBackendName(self) -> str:
         return NAME

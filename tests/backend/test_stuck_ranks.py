@@ -159,6 +159,32 @@ def test_ranks_that_catch_the_error_may_take_their_time_and_go_on(tmp_path):
     assert ranks.run(handle_the_error, 3, tmp_path) == [3] * 3
 
 
+def save_slowly():
+    time.sleep(8)
+
+
+def catch_the_error(rank, folder, then):
+    os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
+    stuck_rank._GRACE_SECONDS = 1
+    ranks.join_ring(timeout=5)
+    with suppress(RingTimeoutError):
+        time.sleep(120) if rank == 1 else dist.barrier()
+    if rank == 1 and then == "blocks":
+        threading.Event().wait()
+    elif rank == 1 and then == "saves":
+        save_slowly()
+    elif rank == 1:
+        dist.destroy_process_group()
+        time.sleep(8)
+
+
+@pytest.mark.parametrize("then", ["blocks", long("saves"), long("leaves the group")])
+def test_a_rank_that_catches_the_error_ends_only_if_it_is_stuck_again(tmp_path, then):
+    stuck = ranks.outcomes(catch_the_error, 2, tmp_path, then, deadline=60)[1]
+    ended = "is stuck again, so its process is ended" in (tmp_path / "stderr1").read_text()
+    assert (ended, stuck.returned) == (then == "blocks", then != "blocks")
+
+
 def idle_in_a_notebook(rank, folder):
     builtins.__IPYTHON__ = True
     stuck_rank.multiprocessing.parent_process = lambda: None
