@@ -31,6 +31,7 @@ class Settings:
     saver: str | None = "emergency"
     sharded: bool = False
     timeout: float = 3600
+    save_seconds: float = 3600
     hanging_worker: bool = False
     shared_memory: bool = False
     # From "RANK step" (at STEP), "RANK save" or "RANK end" to the ACTS of that rank there.
@@ -145,6 +146,7 @@ def weights_when_left_alone(rank):
 
 def main(settings):
     deadlines.GRACE_SECONDS = GRACE
+    deadlines.SAVE_SECONDS = settings.save_seconds
     savers = {
         "emergency": EmergencyCheckpoint("saved"),
         "hook": OnExceptionCheckpoint("saved"),
