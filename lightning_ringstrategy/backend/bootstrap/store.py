@@ -56,7 +56,10 @@ def open_store(address: str, port: int, rank: int, world_size: int, settings: Se
     elif is_on_one_machine(world_size) and not _is_loopback(address):
         address = _LOCALHOST
     opening = _Opening(address, port, serves, settings)
-    spare = _SPARE_DESCRIPTORS + world_size * serves
+    # A rank 0 with no store can tell nobody, so the ranks that share its limit fail with it.
+    spare = _SPARE_DESCRIPTORS + world_size * (
+        serves or (_is_loopback(address) and not _agent_serves())
+    )
     starting = not serves and 0 in started_together(world_size)
     who = f"rank {rank} ({socket.gethostname()})"
     whose = "its own store" if serves else "rank 0's store"

@@ -135,3 +135,12 @@ def make_a_group():
 @pytest.mark.parametrize(("start", "spare"), [(serve_a_store, 5), (make_a_group, 0)])
 def test_the_store_and_a_groups_set_up_both_say_so(start, spare):
     assert advised(run(join_with_few, 1, start, spare)[0]) > LIMIT
+
+
+def open_with_too_few_for_rank_0(rank):
+    port, settings = int(os.environ["MASTER_PORT"]), resolve(RingOptions(timeout=20))
+    return join_with_few(rank, lambda: open_store("127.0.0.1", port, rank, 3, settings), 17)
+
+
+def test_ranks_that_share_rank_0s_limit_do_not_wait_for_its_store():
+    assert all(advised(error) > LIMIT for error in run(open_with_too_few_for_rank_0, 3))
