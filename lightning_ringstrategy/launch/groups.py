@@ -16,6 +16,7 @@ from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
 from lightning_ringstrategy.backend.bootstrap.secret import find_secret
 from lightning_ringstrategy.backend.bootstrap.store import open_store
 from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.launch import elastic
 from lightning_ringstrategy.launch.environment import SingleRank
 from lightning_ringstrategy.options import RingOptions, Settings, given, resolve
 
@@ -118,6 +119,7 @@ def _default_group(
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
     # torch's own store would wait for every rank, and could not say which is missing.
     store: dist.Store = open_store(address, port, rank, size, settings)
+    elastic.expect_one_store(store, rank, size, settings)
     if found is not None:  # only now, so that the store's server is never down in between
         dist.destroy_process_group()
     if backend != NAME and size > 1:

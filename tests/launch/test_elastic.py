@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import groupby
@@ -292,6 +293,40 @@ def test_a_launch_that_would_hang_gets_a_warning(tmp_path, nodes, restarts, envi
     cure = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
     counts = [(tmp_path / f"warned{rank}").read_text().count(cure) for rank in range(count)]
     assert counts == [int(warns), 0][:count]
+
+
+class SlowAgents(ForkedAgents):
+    """One rank's failure does not restart the others before they have said their own error."""
+
+    def _spawn(self, host, arguments, environment):
+        return super()._spawn(host, ["--monitor-interval=10", *arguments], environment)
+
+
+@pytest.mark.long
+def test_restarts_that_cannot_meet_say_why(tmp_path):
+    environment = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0",
+        "LIGHTNING_RING_PEER_TIMEOUT": "3",
+    }
+    program = [elastic_rank.__file__, LOST_BY, BACK_AT, "node0"]
+    with (
+        hosts.cluster() as cluster,
+        SlowAgents(cluster, tmp_path, program, environment) as agents,
+    ):
+        lost, promoted, other = agents.hosts
+        expect(tmp_path, 3)
+        agents.start(*agents.hosts)
+        agents.wait_until(lambda: agents.noted(lost, "waits"), "three hosts had trained")
+        expect(tmp_path, 2)
+        agents.kill(lost)
+        end = time.monotonic() + 90
+        for host, cause in (other, "for rank 0's store"), (promoted, "has moved rank 0"):
+            while not (errors := agents.noted(host, "error")):
+                assert time.monotonic() < end
+                time.sleep(0.1)
+            assert cause in errors[0]["text"]
+            assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in errors[0]["text"]
 
 
 def test_the_docs_give_the_command_that_is_tested():
