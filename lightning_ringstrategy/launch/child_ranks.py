@@ -5,6 +5,7 @@ it makes. They are never started twice, as new ones would run the script from it
 """
 
 import atexit
+import ctypes
 import os
 import signal
 import subprocess
@@ -245,6 +246,7 @@ class ChildRanks:
         if not self._failure:
             if failure := self._first_failure():
                 _say(f"After the last run, {failure}")
+                _fail_once_python_has_ended()
             return
         if isinstance(group := dist.group.WORLD, RingGroup):
             group.world.announce_failure(self._failure)  # or a child's save might wait for us
@@ -270,6 +272,12 @@ def _fate(child: subprocess.Popen[bytes]) -> str:
     if child.returncode < 0:
         return f"was killed by signal {-child.returncode}"
     return f"ended with status {child.returncode}"
+
+
+def _fail_once_python_has_ended() -> None:
+    """An exit handler cannot set the status, and `os._exit` would lose what is not yet flushed."""
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
 
 
 def _say(text: str) -> None:

@@ -66,6 +66,7 @@ def _terminate(worker: Any) -> None:
     if util.is_exiting():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise
     worker.kill()
+    worker.wait(1)  # torch does not, and would leave a zombie
 
 
 def _work(loop: Callable[..., None], signals: Collection[int], *args: Any, **kwargs: Any) -> None:

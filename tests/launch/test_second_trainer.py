@@ -156,6 +156,27 @@ def test_rank_0_evaluates_alone_under_our_launchers(tmp_path, call):
     programs.succeed(sys.executable, "train.py", cwd=tmp_path, env=env)
 
 
+FAILS_AFTER_ITS_FIT = """
+import psutil, sys, time
+from test_second_trainer import fit
+fit(2)
+if not (children := psutil.Process().children()):
+    sys.exit(3)
+unflushed = open("results.txt", "w")
+unflushed.write("kept")
+while children[0].status() != psutil.STATUS_ZOMBIE:
+    time.sleep(0.05)
+"""
+
+
+def test_a_rank_that_fails_after_the_last_run_fails_the_job(tmp_path):
+    (tmp_path / "train.py").write_text(FAILS_AFTER_ITS_FIT)
+    env = programs.python_path(os.path.dirname(__file__))
+    status, printed = programs.attempt(sys.executable, "train.py", cwd=tmp_path, env=env)
+    assert (status, (tmp_path / "results.txt").read_text()) == (1, "kept"), printed
+    assert "rank 1 ended with status 3" in printed
+
+
 def evaluate_together(rank):
     fit(1)
     trainer = make_trainer(1, "ring")
