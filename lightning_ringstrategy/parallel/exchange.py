@@ -41,6 +41,10 @@ class Exchange:
         self.rank = group.rank()
         self.size = group.size()
         self.crosses_network = isinstance(group, RingGroup) and group.crosses_network
+        # Whether more than a copy in the host's memory moves the bytes.
+        self.is_slow = self.size > 1 and (
+            self.crosses_network or device.type != "cpu" or not isinstance(group, RingGroup)
+        )
         self._widths = _widths.setdefault(group, deque([_LEAST_WIDTH], maxlen=8))
 
     def gather(

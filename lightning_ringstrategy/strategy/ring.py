@@ -32,6 +32,7 @@ from lightning_ringstrategy.options import (
     unknown_option,
 )
 from lightning_ringstrategy.parallel.aggregation import LossAggregation, resolve_aggregation
+from lightning_ringstrategy.parallel.compiled import splitting_graphs
 from lightning_ringstrategy.parallel.exchange import float64_device
 from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
@@ -218,6 +219,14 @@ class RingStrategy(BaseStrategy):
             allocator.keep_freed_memory()
         self.optimizers = []  # those of an earlier fit
         self.run.start_fit(self._profiling)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        # In shared memory the buckets take too little time to be worth a graph's lost fusions.
+        fit = self._fit
+        if fit is None or not (fit.step.policy.reduces_gradients and fit.replicas.exchange.is_slow):
+            return super().training_step(*args, **kwargs)
+        with splitting_graphs(self._settings.bucket_cap_mb * 2**20):
+            return super().training_step(*args, **kwargs)
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
