@@ -28,7 +28,10 @@ REPLACED = {
     # On the Trainer.
     "_run_stage": "Nothing else surrounds the loop of a run, whose end the ranks agree on.",
     "save_checkpoint": "A launcher must wait for the whole save, and not only for the writing.",
+    # On the module.
+    "all_gather": "The strategy gets a list's tensors one by one, and nothing of an empty list.",
     # Only with a feature that needs it.
+    "_sync_dist": "torchmetrics calls a `dist_sync_fn` once for each element of a list.",
     "backward": "Under manual optimisation, a plain `loss.backward()` goes past the strategy.",
     "_on_before_batch_transfer": "A rank with no rows of a batch has nothing for the user's hook.",
     "_after_closure": "EmergencyCheckpoint must know when an optimizer starts to change weights.",

@@ -53,7 +53,7 @@ class Sum(LossAggregation):
 class Samples(LossAggregation):
     def weight(self, output: Any, batch: Any) -> float:
         _refuse_weight(self, output)
-        sizes = set(_first_dimensions(batch))
+        sizes = set(first_dimensions(batch))
         if len(sizes) != 1:
             found = f"its parts have {sorted(sizes)} rows" if sizes else "it holds no tensor"
             raise ValueError(
@@ -127,17 +127,17 @@ def _check_period(steps: object) -> int:
     raise ValueError(f"average_every must be a whole number >= 1; got {steps!r}")
 
 
-def _first_dimensions(batch: Any) -> Iterator[int]:
+def first_dimensions(batch: Any) -> Iterator[int]:
     if hasattr(batch, "shape"):
         yield from batch.shape[:1]
     elif isinstance(batch, Mapping):
         for part in batch.values():
-            yield from _first_dimensions(part)
+            yield from first_dimensions(part)
     elif is_dataclass(batch):
         for field in fields(batch):
-            yield from _first_dimensions(getattr(batch, field.name))
+            yield from first_dimensions(getattr(batch, field.name))
     elif isinstance(batch, list | tuple):
         if batch and all(isinstance(part, str | int | float) for part in batch):
             yield len(batch)  # texts or labels, one a sample
         for part in batch:
-            yield from _first_dimensions(part)
+            yield from first_dimensions(part)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import at_fault, sides
 
 
@@ -20,6 +21,7 @@ class CurrentStep:
     """What the collectives and the training step know of each other."""
 
     idle: bool = False  # this rank has no rows of the batch
+    alone: bool = False  # a Trainer of one device is running beside a job
     # Set in the user's code while other ranks are idle. See idle.py.
     announce: Callable[..., AbstractContextManager[None]] | None = None
     collectives: int = 0  # how many have been `announced`, to anyone or not
@@ -42,6 +44,11 @@ class CurrentStep:
 
 
 step_state = CurrentStep()
+
+
+def is_alone(group: dist.ProcessGroup | None) -> bool:
+    """Whether a collective on that group has no other rank to hear from."""
+    return not dist.is_initialized() or (step_state.alone and group in (None, dist.group.WORLD))
 
 
 def announced(kind: str, group: Any, *details: object) -> AbstractContextManager[None]:
@@ -76,10 +83,17 @@ def gather_tensors(
     ]
 
 
+def gather_notes(note: object, group: dist.ProcessGroup | None, device: torch.device) -> list[Any]:
+    """Every rank's note, as messages.py allows them. None for an idle rank."""
+    own = torch.frombuffer(bytearray(pack(note)), dtype=torch.uint8)
+    parts = gather_tensors(own, group, device)
+    return [None if part is None else unpack(part.cpu().numpy().tobytes()) for part in parts]
+
+
 @torch.compiler.disable
 def all_sum(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """The sum of every rank's tensor. Without a process group, the tensor itself."""
-    if not dist.is_initialized():
+    if is_alone(group):
         return tensor
     return _record(_AllSum.apply(tensor, group))
 
@@ -88,9 +102,16 @@ def all_sum(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 def all_gather(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """Every rank's tensor, joined in rank order along the first dimension, which may differ."""
     tensor = torch.atleast_1d(tensor)
-    if not dist.is_initialized():
+    if is_alone(group):
         return tensor
-    return _record(_AllGather.apply(tensor, group))
+    return _record(_AllGather.apply(tensor, group, tensor.device, False))
+
+
+def gather_stacked(
+    tensor: Tensor | None, group: dist.ProcessGroup | None, device: torch.device
+) -> Tensor:
+    """The tensors of the ranks that have any, stacked. If lengths differ, all rows as one."""
+    return _record(_AllGather.apply(tensor, group, device, True))
 
 
 def _record(result: Tensor) -> Tensor:
@@ -120,23 +141,40 @@ class _AllSum(torch.autograd.Function):
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        gathered = gather_tensors(tensor, group, tensor.device)
+    def forward(
+        ctx: Any, tensor: Tensor | None, group: Any, device: torch.device, stack: bool
+    ) -> Tensor:
+        gathered = gather_tensors(tensor, group, device)
         members = dist.get_process_group_ranks(group or dist.group.WORLD)
         parts = {rank: x for rank, x in zip(members, gathered, strict=True) if x is not None}
-        if len(set(rests := [(part.shape[1:], part.dtype) for part in parts.values()])) > 1:
-            ranks = list(parts)
-            firsts = ((ranks[side[0]], parts[ranks[side[0]]]) for side in sides(rests))
-            found = (f"rank {r} has shape {tuple(x.shape)} and {x.dtype}" for r, x in firsts)
-            raise MismatchError(
-                f"all_gather allows only the first dimension to differ, but {' and '.join(found)}",
-                [ranks[index] for index in at_fault(rests)],
-            )
         before = gathered[: dist.get_rank(group)]
-        ctx.group, ctx.rows = group, len(tensor)
-        ctx.start = sum(len(part) for part in before if part is not None)
-        return torch.cat(list(parts.values()))
+        ctx.group, ctx.shape = group, None if tensor is None else tensor.shape
+        ctx.start = sum(part.numel() for part in before if part is not None)
+        if not _are_alike(parts):  # `torch.tensor([])` has neither the others' shape nor dtype
+            most = max(parts, key=lambda rank: parts[rank].ndim)
+            parts = {rank: x for rank, x in parts.items() if x.numel()} or {most: parts[most]}
+        if stack and _are_alike(parts):
+            return torch.stack(list(parts.values()))
+        rows = _join_rows({rank: torch.atleast_1d(part) for rank, part in parts.items()})
+        return rows[None].clone() if stack else rows
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllSum.apply(gradient, ctx.group).narrow(0, ctx.start, ctx.rows), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        total = _AllSum.apply(gradient, ctx.group).flatten()
+        return total.narrow(0, ctx.start, ctx.shape.numel()).view(ctx.shape), None, None, None
+
+
+def _are_alike(parts: dict[int, Tensor]) -> bool:
+    return len({(part.shape, part.dtype) for part in parts.values()}) == 1
+
+
+def _join_rows(parts: dict[int, Tensor]) -> Tensor:
+    if len(set(rests := [(part.shape[1:], part.dtype) for part in parts.values()])) > 1:
+        ranks = list(parts)
+        firsts = ((ranks[side[0]], parts[ranks[side[0]]]) for side in sides(rests))
+        found = (f"rank {r} has shape {tuple(x.shape)} and {x.dtype}" for r, x in firsts)
+        raise MismatchError(
+            f"all_gather allows only the first dimension to differ, but {' and '.join(found)}",
+            [ranks[index] for index in at_fault(rests)],
+        )
+    return torch.cat(list(parts.values()))

@@ -69,6 +69,9 @@ class Logged(NamedTuple):
     value: float | None  # None for a torchmetrics Metric, which reduces itself
     double: bool
     batch_size: int
+    sync_dist: bool  # if not, it stands for a rank's running sum of the epoch's calls
+    samples: int | None  # how many the rank has seen this epoch, for a value from outside the steps
+    after_collective: bool  # one in the hooks that end the epoch
 
 
 class Overflow(NamedTuple):
@@ -103,6 +106,7 @@ class Record:
     # Logging.
     logged: Sequence[Logged] = ()
     only_reading: bool = False  # it wants the logged values ahead of a point that all ranks pass
+    uncomputed: Sequence[str] = ()  # its torchmetrics that have no cached result
     monitor: float | None = None
     timings: dict[str, Any] | None = None
 

@@ -33,7 +33,8 @@ from lightning_ringstrategy.options import (
 )
 from lightning_ringstrategy.parallel.aggregation import LossAggregation, resolve_aggregation
 from lightning_ringstrategy.parallel.compiled import splitting_graphs
-from lightning_ringstrategy.parallel.exchange import float64_device
+from lightning_ringstrategy.parallel.functional import gather_stacked
+from lightning_ringstrategy.parallel.reduction import reduce
 from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.profiling import Profiling
@@ -261,29 +262,19 @@ class RingStrategy(BaseStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return super().broadcast(obj, src) if self._has_company() else obj
 
+    @torch.compiler.disable
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if group is None and is_single(self):
-            return (tensor if sync_grads else tensor.detach()).unsqueeze(0).clone()
-        return super().all_gather(tensor, group, sync_grads)
+        with nullcontext() if sync_grads else torch.no_grad():
+            if self._is_alone(group):
+                return tensor.unsqueeze(0).clone() if is_single(self) else tensor
+            device = getattr(tensor, "device", self.root_device)  # None: only others have one
+            return gather_stacked(tensor, group, device)
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        """In place, except that the mean of integers is a new tensor of floats."""
-        if not isinstance(tensor, Tensor) or not dist.is_initialized():
+        if not isinstance(tensor, Tensor) or self._is_alone(group):
             return tensor
-        if group is None and is_single(self):
-            return tensor
-        if isinstance(reduce_op, str):
-            name = reduce_op.upper()
-            reduce_op = getattr(dist.ReduceOp, "AVG" if name == "MEAN" else name)
-        if reduce_op != dist.ReduceOp.AVG:
-            dist.all_reduce(tensor, dist.ReduceOp.SUM if reduce_op is None else reduce_op, group)
-            return tensor
-        if tensor.is_floating_point() or tensor.is_complex():
-            dist.all_reduce(tensor, dist.ReduceOp.AVG, group)
-            return tensor
-        total = tensor.to(float64_device(tensor.device)).double()
-        dist.all_reduce(total, dist.ReduceOp.AVG, group)
-        return total.to(torch.get_default_dtype()).to(tensor.device)
+        idle = self.run.idle if self.run is not None and self.run.is_open else None
+        return reduce(tensor, group, reduce_op, len(idle.active) if idle and idle.any else None)
 
     def on_train_start(self) -> None:
         assert self.run is not None
@@ -334,6 +325,9 @@ class RingStrategy(BaseStrategy):
     @property
     def _fit(self) -> Fit | None:
         return self.run.fit if self.run is not None and self.run.is_training else None
+
+    def _is_alone(self, group: Any) -> bool:
+        return not dist.is_initialized() or (is_single(self) and group in (None, dist.group.WORLD))
 
     def _has_company(self) -> bool:
         """After a failure, a hook that saves would raise the fault again, and hide the cause."""

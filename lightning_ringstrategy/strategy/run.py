@@ -34,6 +34,7 @@ from lightning_ringstrategy.strategy.loops.batches import TrainingBatches
 from lightning_ringstrategy.strategy.loops.evaluation import UnevenShares
 from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks, has_hooks_between_steps
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
+from lightning_ringstrategy.strategy.loops.metrics import SharedMetrics
 from lightning_ringstrategy.strategy.loops.optimization import report_loss
 from lightning_ringstrategy.strategy.loops.resume.averaging import Swaps
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import SHARDED, Checkpoints
@@ -77,7 +78,8 @@ class Run:
             act=partial(install.act_on_signals, trainer),
         )
         patches.callback(self.signals.close)
-        self.logs = SharedLogs(trainer, self.agreement)
+        self.metrics = SharedMetrics(patches, trainer, self.agreement, self.idle)
+        self.logs = SharedLogs(trainer, self.agreement, self.metrics)
         self.sums = RunningSums(trainer)
         self.uneven = UnevenShares()
         self.profile = Profile()

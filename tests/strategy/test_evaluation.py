@@ -39,6 +39,7 @@ class Counts(pl.LightningModule):
         self.log("metric", self.metrics[dataloader_idx])
 
     def predict_step(self, batch, index):
+        self.seen += batch.tolist()
         return batch
 
     def on_validation_epoch_end(self):
@@ -61,8 +62,8 @@ def evaluate(rank, count):
         (found,) = entry(module, numbers(count, shuffle=shuffle), verbose=False)
         results.append((module.seen, module.ends, found))
     module = Counts()
-    predicted = [x for batch in trainer.predict(module, numbers(count)) for x in batch.tolist()]
-    return [*results, (predicted, module.ends, None)]
+    trainer.predict(module, numbers(count))
+    return [*results, (module.seen, module.ends, None)]
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 9])
@@ -102,7 +103,9 @@ def test_a_random_sampler_is_shared_out_without_overlap():
 
 class Gathers(Counts):
     def validation_step(self, batch, index):
-        self.seen += self.all_gather(batch).flatten().tolist()
+        parts = [torch.empty_like(batch) for _ in range(3)]
+        torch.distributed.all_gather(parts, batch)
+        self.seen += torch.cat(parts).tolist()
 
 
 def gather_in_step(rank, padded, batch_size=1):
@@ -167,10 +170,10 @@ def fit_and_log(rank):
 
 def test_logs_are_reduced_by_name_and_an_idle_rank_adds_nothing():
     values = [0, 1, 0, 1, 2, 10, 11, 12, 20, 21, 22, 0, 1, 2, 3, 10, 11, 12, 13]
-    for rank, (at_batch_end, found, tracked, mean) in enumerate(ranks.run(fit_and_log, 3)):
+    for at_batch_end, found, tracked, mean in ranks.run(fit_and_log, 3):
         assert at_batch_end == [(2, 10), (2.5, 15), (2, 10)]
         assert found == {
-            **{"a": 2, "b": 10, "rare": 7, "late": 3, "steps": (1, 3, 2)[rank]},
+            **{"a": 2, "b": 10, "rare": 7, "late": 3, "steps": 6},
             **{"x": pytest.approx(sum(values) / len(values)), "total": sum(values)},
         }
         # Rank 0's one batch, and then the last two of rank 1, which leads from there on.
@@ -255,7 +258,8 @@ def fit_and_reread(rank, folder):
 
 
 def test_reading_back_a_value_and_what_hooks_and_the_logger_get_on_an_idle_rank(tmp_path):
-    assert ranks.run(fit_and_reread, 2, tmp_path) == [([5, 6], [True] * 4), ([], [True] * 4)]
+    read = pytest.approx([20 / 3, 23 / 3])  # rank 1 has seen two of the three samples
+    assert ranks.run(fit_and_reread, 2, tmp_path) == [(read, [True] * 4), ([], [True] * 4)]
     rows = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
     steps = [(row["own"], row["weight"]) for row in rows if row["weight"]]
     assert steps == [("0.0", "2.0"), ("", "1.0")] * 2

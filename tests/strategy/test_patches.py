@@ -96,6 +96,7 @@ def test_a_fit_replaces_few_and_leaves_the_trainer_as_it_was(tmp_path):
             "save_checkpoint",
             "_run_stage",
             "_after_closure",
+            "all_gather",
         }
 
 

@@ -19,7 +19,7 @@ LOOPS = PACKAGE / "strategy" / "loops"
 LIGHTNING = [Path(lightning.__file__).with_name(part) for part in ("pytorch", "fabric")]
 # torch's or Python's own, which Lightning also happens to have.
 NOT_LIGHTNINGS = {"_version", "_make", "_replace", "_start_method", "_check_input_dim"}
-OUR_OWN_METHODS = {"_lend_metrics", "_lend_states", "_follow", "act"}
+OUR_OWN_METHODS = {"_lend_states", "_follow", "act"}
 
 
 def sources(*folders):

@@ -141,8 +141,8 @@ def test_entry_points_and_checkpoints_without_gloo(tmp_path):
     loaded = Regression.load_from_checkpoint(path, weights_only=True)
     assert_same(flat(loaded), one_process(24, 12))
     outputs = loaded.net(next(iter(loader(4, 4)))[0]).detach()
-    for rank, (_, predictions, resumed, backends) in enumerate(results):
-        assert_same(predictions, outputs[rank::2])
+    for _, predictions, resumed, backends in results:
+        assert_same(predictions, outputs)
         assert_same(resumed, one_process(24, 12, epochs=2))
         assert backends == ["ring"]  # a gradient group ends with its run
 

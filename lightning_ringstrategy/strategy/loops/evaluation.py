@@ -1,4 +1,4 @@
-"""Validation, test and prediction that see each sample once.
+"""Validation and test that see each sample once.
 
 The samplers do not pad. The ranks walk through their loaders in step, and one that has no batch
 sits the step out, so that hooks and logging between steps still line up.
@@ -6,8 +6,7 @@ sits the step out, so that hooks and logging between steps still line up.
 
 from typing import TYPE_CHECKING, Any
 
-import torch
-from lightning.pytorch.loops import evaluation_loop, prediction_loop
+from lightning.pytorch.loops import evaluation_loop
 
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
@@ -75,39 +74,14 @@ class EvaluationLoop(internals.Extension, internals.EvaluationLoop):
             connector.update_eval_step_metrics(seen[dataloader_idx])
             seen[dataloader_idx] += 1
 
+    def _on_evaluation_epoch_end(self) -> None:
+        with self._ring.logs.ending_epoch():
+            super()._on_evaluation_epoch_end()
+
     def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:
         if self._ring.is_fit and not self.trainer.sanity_checking:
             self._ring.fit.points.note_validation()
-        if self._ring.uneven.sat_out:
-            self._lend_metrics()
         super()._on_evaluation_end(*args, **kwargs)
-
-    def _lend_metrics(self) -> None:
-        """A rank with no batch has logged nothing, but its callbacks must decide alike."""
-        own, uneven = self.trainer.callback_metrics, self._ring.uneven
-        for name in uneven.borrowed:
-            own.pop(name, None)
-        everyone = self._ring.exchange.gather({name: value.tolist() for name, value in own.items()})
-        lent = {k: v for metrics in reversed(everyone) for k, v in metrics.items() if k not in own}
-        own.update((name, torch.tensor(value)) for name, value in lent.items())
-        uneven.borrowed = set(lent)
-
-
-class PredictionLoop(internals.Extension, internals.PredictionLoop):
-    def setup_data(self) -> None:
-        with counting_by_longest(prediction_loop, self.trainer, self._ring.exchange):
-            super().setup_data()
-
-    def on_run_start(self) -> None:
-        super().on_run_start()
-        self._data_fetcher = _in_step(self._data_fetcher, self._ring)
-
-    def _predict_step(
-        self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any
-    ) -> None:
-        with self._ring.idle.user_code():
-            if batch is not _NO_BATCH:
-                super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
 
 def _in_step(fetcher: Any, run: "Run") -> Any:

@@ -47,7 +47,7 @@ class FitLoop(internals.Extension, internals.FitLoop):
     def on_advance_end(self) -> None:
         fit = self._ring.fit
         self._ring.sums.log_the_rest()
-        with fit.points.ending_epoch():
+        with fit.points.ending_epoch(), self._ring.logs.ending_epoch():
             super().on_advance_end()
 
     def on_run_end(self) -> None:

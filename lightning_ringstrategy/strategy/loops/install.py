@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ringstrategy.launch.loader_workers import job_signals, shield_workers
 from lightning_ringstrategy.strategy.loops import connectors, evaluation, fit, logging, optimization
+from lightning_ringstrategy.strategy.loops.gathering import adapt_collectives
+from lightning_ringstrategy.strategy.loops.prediction import PredictionLoop
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 def before_meeting(run: "Run") -> None:
     connectors.CheckpointConnector.extend(run.trainer._checkpoint_connector, run)
+    if run.trainer.predicting:  # it is told of `return_predictions` before the ranks meet
+        PredictionLoop.extend(run.trainer.predict_loop, run)
 
 
 def after_meeting(run: "Run") -> None:
@@ -25,12 +29,11 @@ def after_meeting(run: "Run") -> None:
         optimization.AutomaticOptimization.extend(epoch_loop.automatic_optimization, run)
         optimization.ManualOptimization.extend(epoch_loop.manual_optimization, run)
         logging.Results.extend(epoch_loop._results, run)
-    if trainer.predicting:
-        evaluation.PredictionLoop.extend(trainer.predict_loop, run)
-    else:
+    if not trainer.predicting:
         evaluation.EvaluationLoop.extend(trainer._evaluation_loop, run)
         logging.Results.extend(trainer._evaluation_loop._results, run)
     run.patches.wrap(trainer, "_run_stage", run.run_stage)
+    adapt_collectives(run.patches, trainer)
 
     shield_workers(run.patches, job_signals(trainer._accelerator_connector.cluster_environment))
     # A rank with no batch is no cause for caution here.

@@ -1,11 +1,14 @@
 """Subclasses of Lightning's launchers, which start the ranks of a run."""
 
 import os
+import pickle
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from functools import partial, partialmethod
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,6 +43,7 @@ from lightning_ringstrategy.options import resolve
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops.connectors import guard_saves
+from lightning_ringstrategy.strategy.loops.prediction import save_predictions
 
 _StockScripts = subprocess_script._SubprocessScriptLauncher
 
@@ -196,6 +200,15 @@ class _SpawnLauncher(Launcher, multiprocessing._MultiProcessingLauncher):
         return self._start_method == "fork"
 
     def _launch(self, trainer: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not trainer.predicting:
+            return self._spawn(trainer, run, args, kwargs)
+        with TemporaryDirectory() as folder:
+            path = Path(folder, "predictions")
+            self._spawn(trainer, partial(save_predictions, path, run), args, kwargs)
+            with path.open("rb") as file:
+                return pickle.load(file)
+
+    def _spawn(self, trainer: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """As Lightning's `launch`, which has no hook for how the parent waits."""
         strategy, method = trainer.strategy, self._start_method
         fitting, spawning = trainer.state.fn == TrainerFn.FITTING, method == "spawn"

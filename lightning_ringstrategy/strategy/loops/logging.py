@@ -1,13 +1,14 @@
-"""`self.log(sync_dist=True)`, reduced by name.
+"""`self.log`, reduced by name.
 
-Lightning reduces each value as it is logged, so ranks must log the same keys in the same order.
-Here a rank holds such values back for its next record, and each then logs the combined values as if
-they were its own. A batch's row for the loggers waits for those that come after its exchange.
+Lightning reduces a value with `sync_dist` as it is logged, so ranks must log the same keys in the
+same order. Here a rank holds such values back for its next record, and each then logs the combined
+values as if they were its own. A batch's row for the loggers waits for those that come after its
+exchange. Other values are summed by each rank, and combined at the epoch's end: see epoch_sums.py.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -18,24 +19,43 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.logged import combine
+from lightning_ringstrategy.parallel.preceding import preceded_by
 from lightning_ringstrategy.parallel.record import Agreement, Logged, Occasion, Record
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
-
-_KEPT = ("prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
+from lightning_ringstrategy.strategy.loops.epoch_sums import OPTIONS, EpochSums, key_of
+from lightning_ringstrategy.strategy.loops.gathering import naming_no_batch
+from lightning_ringstrategy.strategy.loops.metrics import SharedMetrics
 
 
 class Results(internals.Extension, internals.ResultCollection):
     @torch.compiler.disable
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
-        is_metric = isinstance(value, Metric)
+        is_metric, reduction = isinstance(value, Metric), options["reduce_fx"]
+        reduction = getattr(reduction, "__name__", str(reduction)).lower().replace("avg", "mean")
+        options["reduce_fx"] = reduction
+        if options["enable_graph"] and not (options["on_step"] or options["sync_dist_group"]):
+            options["sync_dist"] = False  # the epoch's value is combined all the same
         special = options["rank_zero_only"] or options["sync_dist_group"] or options["enable_graph"]
         if step_state.idle and not is_metric:
             pass  # a hook has made it from no rows
-        elif special or not (is_metric or options["sync_dist"]):
+        elif not (is_metric or options["sync_dist"]):
+            # Without these, it equals the entry that a rank makes on hearing of the name.
+            del options["sync_dist_fn"], options["sync_dist_group"]
+            super().log(fx, name, value, **options)
+            self._ring.logs.note_value(name)
+        elif special:
             super().log(fx, name, value, **options)
         else:
             self._ring.logs.hold(self, fx, name, value, options)
+
+    @staticmethod
+    def _get_cache(result_metric: Any, on_step: bool) -> Tensor | None:
+        """Lightning would advise `sync_dist=True` as it computes a value."""
+        if not on_step and result_metric.meta.on_epoch and result_metric._computed is None:
+            result_metric.compute()
+        return internals.ResultCollection._get_cache(result_metric, on_step)
 
     @torch.compiler.disable
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
@@ -45,6 +65,12 @@ class Results(internals.Extension, internals.ResultCollection):
 
 
 class LoggerConnector(internals.Extension, internals.LoggerConnector):
+    def on_batch_start(self, batch: Any, dataloader_idx: int | None = None) -> None:
+        if self._first_loop_iter is None:
+            self._ring.metrics.look()
+        self._ring.logs.sums.count(batch)
+        super().on_batch_start(batch, dataloader_idx)
+
     def on_batch_end(self) -> None:
         self._ring.hooks.catch_up()
         self._ring.logs.end_batch()
@@ -56,11 +82,16 @@ class LoggerConnector(internals.Extension, internals.LoggerConnector):
 
     def epoch_end_reached(self) -> None:
         super().epoch_end_reached()
+        self._ring.metrics.end_epoch()
         self._ring.logs.share()
 
     def on_epoch_end(self) -> None:
         self._ring.logs.share()
         super().on_epoch_end()
+
+    def reset_results(self) -> None:
+        self._ring.logs.sums.reset()
+        super().reset_results()
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
@@ -79,21 +110,28 @@ class _Row(NamedTuple):
 
 
 class SharedLogs:
-    def __init__(self, trainer: pl.Trainer, agreement: Agreement) -> None:
+    def __init__(self, trainer: pl.Trainer, agreement: Agreement, metrics: SharedMetrics) -> None:
         self._trainer = trainer
         self._agreement = agreement
         self._held: list[Logged] = []
         self._rows: list[_Row | None] = []  # for each batch that has ended since the last exchange
-        self._metrics: dict[tuple[object, ...], Metric] = {}
+        self._shared_metrics = metrics
+        self._metrics: dict[tuple[object, ...], tuple[Metric, str | None]] = {}  # with their paths
+        self.sums = EpochSums(trainer)
+        self._is_ending = False  # the epoch
+        self._communicated = False  # its last hooks have
+        self._has_news = False  # they have logged what a read has to combine or compute
         self._is_first_batch = True
         agreement.parties.append(self)
 
     def hold(self, results: Any, hook: str, name: str, value: Any, options: dict[str, Any]) -> None:
-        reduction = options["reduce_fx"]
-        reduction = getattr(reduction, "__name__", str(reduction)).lower().replace("avg", "mean")
-        size, is_metric = options["batch_size"], isinstance(value, Metric)
-        if is_metric:
-            self._metrics[hook, name, results.dataloader_idx] = value
+        reduction, size = options["reduce_fx"], options["batch_size"]
+        self.note_value(name)
+        if is_metric := isinstance(value, Metric):
+            key = hook, name, results.dataloader_idx
+            if key not in self._metrics or self._metrics[key][0] is not value:
+                self._metrics[key] = value, self._shared_metrics.path_of(value)
+            options["metric_attribute"] = self._metrics[key][1] or options["metric_attribute"]
         elif size is None and options["on_epoch"] and reduction == "mean":
             size = None if results.batch is None else extract_batch_size(results.batch)
         entry = Logged(
@@ -102,13 +140,36 @@ class SharedLogs:
             hook=hook,
             name=name,
             loader=results.dataloader_idx,
-            options={key: options[key] for key in _KEPT},
+            options={key: options[key] for key in OPTIONS},
             reduction=reduction,
             value=None if is_metric else float(value.detach()),
             double=not is_metric and value.dtype == torch.float64,
             batch_size=1 if size is None else int(size),
+            sync_dist=True,
+            samples=self.sums.samples_behind(hook),
+            after_collective=self._communicated,
         )
         self._held.append(entry)
+
+    def note_value(self, name: str) -> None:
+        self._has_news |= self._is_ending
+        if self._communicated:
+            self.sums.after_collective.add(name)
+
+    @contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        """Around its last hooks. One rank may wait in a read there while others go on."""
+        has_company = self._agreement.exchange.size > 1
+        self._is_ending = True
+        try:
+            with (
+                preceded_by(self._meet_readers) if has_company else nullcontext(),
+                naming_no_batch(self._trainer, had_none=has_company and self.sums.had_no_batch()),
+            ):
+                yield
+        finally:
+            self._is_ending = self._communicated = self._has_news = False
+            self.sums.after_collective.clear()
 
     def share(self) -> None:
         """Every rank calls this at the same points. Some may come by way of their own reads."""
@@ -117,7 +178,9 @@ class SharedLogs:
 
     def share_for_reading(self) -> None:
         results = self._trainer._results
-        if results is not None and any(each.training == results.training for each in self._held):
+        if results is None:
+            return
+        if self._has_news or any(each.training == results.training for each in self._held):
             self._exchange(only_reading=True)
 
     def share_if_awaited(self) -> None:
@@ -154,11 +217,16 @@ class SharedLogs:
     def tell(self, record: Record, occasion: Occasion) -> None:
         if self._held:
             record.logged, self._held = self._held, []
+        if occasion is Occasion.LOGS and self._trainer._logger_connector._first_loop_iter is None:
+            record.logged = [*record.logged, *self.sums.entries()]
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
         rows, self._rows = self._rows, []
         late: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
         for parts in _by_name(records):
+            if not parts[0].sync_dist:
+                self.sums.set_result(parts[0], combine(parts))
+                continue
             key = self._log_combined(parts)
             if key and parts[0].batch < len(rows) and parts[0].options["on_step"]:
                 late[parts[0].batch] |= self._publish(parts[0], key)
@@ -181,14 +249,22 @@ class SharedLogs:
                 patches.set(loop, "_batches_that_stepped", row.batches_that_stepped)
                 self._trainer._logger_connector.log_metrics(metrics, row.step)
 
-    def _exchange(self, *, only_reading: bool) -> bool:
-        """True if every rank has arrived at a point that all pass."""
+    def _meet_readers(self) -> None:
+        while not self._exchange(only_reading=False, lazy=True):
+            pass
+        self._communicated = True
+
+    def _exchange(self, *, only_reading: bool, lazy: bool = False) -> bool:
+        """True if all have arrived at a point that all pass. `lazy` computes only for a reader."""
         records = self._agreement.agree(Occasion.LOGS, Record(only_reading=only_reading))
-        results = self._trainer._results
-        if results is not None and self._trainer._logger_connector._first_loop_iter is None:
+        results, is_read = self._trainer._results, any(record.only_reading for record in records)
+        is_between = self._trainer._logger_connector._first_loop_iter is None
+        if results is not None and is_between and (is_read or not lazy):
+            self._has_news = False
             # Metrics communicate when first read, and a progress bar reads them on rank 0 alone.
-            results.metrics(on_step=False)
-        return not any(record.only_reading for record in records)
+            with preceded_by(None):
+                results.metrics(on_step=False)
+        return not is_read
 
     def _decides(self, callback: object) -> bool:
         if not isinstance(callback, ModelCheckpoint):
@@ -208,16 +284,15 @@ class SharedLogs:
         first, size = parts[0], sum(part.batch_size for part in parts)
         value: Tensor | Any
         if first.value is None:
-            value = self._metrics.get((first.hook, first.name, first.loader))
+            value, _ = self._metrics.get((first.hook, first.name, first.loader), (None, None))
             if value is None:
-                module = self._trainer.lightning_module
-                value = module.get_submodule(first.options["metric_attribute"])
-        elif first.reduction == "mean" and size == 0:
+                value = self._shared_metrics.by_path()[first.options["metric_attribute"]]
+        elif (number := combine(parts)) is None:
             return None
         else:
             dtype = torch.float64 if first.double else torch.float32
             device = self._trainer.strategy.root_device
-            value = torch.tensor(_reduce(parts, size), dtype=dtype, device=device)
+            value = torch.tensor(number, dtype=dtype, device=device)
         results = self._results_of(first)
         current, results.dataloader_idx = results.dataloader_idx, first.loader
         # `sync_dist` has its default function, which does nothing.
@@ -226,8 +301,7 @@ class SharedLogs:
             results, first.hook, first.name, value, batch_size=size, **options
         )
         results.dataloader_idx = current
-        numbered = first.loader is not None and first.options["add_dataloader_idx"]
-        return f"{first.hook}.{first.name}" + (f".{first.loader}" if numbered else "")
+        return key_of(first)
 
     def _publish(self, entry: Logged, key: str) -> dict[str, Tensor]:
         """Does for one value what the end of its batch did for the rest. Returns it for loggers."""
@@ -252,13 +326,3 @@ def _by_name(records: list[Record]) -> list[list[Logged]]:
             seen[entry[:5]] += 1
             merged[entry[:5], seen[entry[:5]]].append(entry)
     return sorted(merged.values(), key=lambda parts: parts[0].batch)
-
-
-def _reduce(parts: list[Logged], size: int) -> float:
-    values = [part.value or 0.0 for part in parts]
-    if (reduction := parts[0].reduction) == "mean":
-        pairs = zip(values, parts, strict=True)
-        return sum(value * part.batch_size for value, part in pairs if part.batch_size) / size
-    if reduction in ("min", "max"):  # torch's, which keep a NaN
-        return float(getattr(torch.tensor(values, dtype=torch.float64), reduction)())
-    return sum(values)  # Lightning refuses any other reduction as the result is logged

@@ -1,0 +1,48 @@
+"""What a module gathers from its ranks: `self.all_gather`, and its own lists of outputs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.apply_func import convert_to_tensors
+
+from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.launch.environment import SingleRank
+from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.nested import gather_collection
+from lightning_ringstrategy.patches import Patches
+
+
+def adapt_collectives(patches: Patches, trainer: Any) -> None:
+    patches.set(step_state, "alone", isinstance(trainer.strategy.cluster_environment, SingleRank))
+    module = trainer.lightning_module
+    if getattr(module.all_gather, "__func__", None) is pl.LightningModule.all_gather:
+        # A bound method is pickled by its name, so a pickled module has Lightning's own.
+        patches.set(module, "all_gather", MethodType(all_gather, module))
+
+
+@torch.compiler.disable
+def all_gather(self: Any, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+    group = torch.distributed.group.WORLD if group is None else group
+    gather = partial(self.trainer.strategy.all_gather, group=group, sync_grads=sync_grads)
+    return gather_collection(convert_to_tensors(data, self.device), gather, group, self.device)
+
+
+@contextmanager
+def naming_no_batch(trainer: pl.Trainer, *, had_none: bool) -> Iterator[None]:
+    """Around the hooks that end an epoch, which may take a list of its outputs to have some."""
+    try:
+        yield
+    except Exception as error:
+        if had_none and not isinstance(error, RingError | OSError):
+            error.args = (
+                f"{error}. Rank {trainer.global_rank} had no batch in this epoch, as shares are "
+                "not padded, so its lists of outputs are empty. Use self.all_gather(the_list), "
+                "which takes an empty one, or self.log in the step, or give the DataLoader a "
+                "sample for each rank or a DistributedSampler of your own.",
+            )
+        raise
