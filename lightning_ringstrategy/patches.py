@@ -33,6 +33,8 @@ REPLACED = {
     # Only with a feature that needs it.
     "_sync_dist": "torchmetrics calls a `dist_sync_fn` once for each element of a list.",
     "backward": "Under manual optimisation, a plain `loss.backward()` goes past the strategy.",
+    "_group_tensors_by_device_and_dtype": "There, torch's clipping must find reduced gradients.",
+    "_unscale_grads_": "So must a GradScaler, as it looks for Inf.",
     "_on_before_batch_transfer": "A rank with no rows of a batch has nothing for the user's hook.",
     "_after_closure": "EmergencyCheckpoint must know when an optimizer starts to change weights.",
     "_init_group": "shard_optimizer: torch's optimizers list here what they are about to step.",

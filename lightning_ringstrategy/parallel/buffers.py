@@ -40,6 +40,11 @@ class BufferSync:
         self._sent: _Sent | None = None
         self._norms: tuple[object, list[_NormBase] | None] = None, None
 
+    @property
+    def may_block(self) -> bool:
+        """Whether the next forward pass is expected to wait for a broadcast."""
+        return self.enabled and self.differ and not self._sent and bool(self._replicas.buffers())
+
     def before_forward(self, *, opens_epoch: bool) -> None:
         if opens_epoch or not (self._sent and self._may_go_early() and self.take()):
             self.share()

@@ -15,7 +15,8 @@ from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
 
 ADVICE = (
-    "Look for code that changes parameters, gradients or the learning rate on some ranks only. "
+    "Look for code that changes parameters, gradients or the learning rate on some ranks only, "
+    "or at random during a batch: draw that from a torch.Generator with one seed on all ranks. "
     "If a parameter is meant to differ, list it in _ddp_params_and_buffers_to_ignore."
 )
 
@@ -30,6 +31,7 @@ class DriftCheck:
         self._exchange = replicas.exchange
         self._every = settings.verify_every if self._exchange.size > 1 else 0
         self._unchecked = 0  # steps
+        self.hooks_have_run = False  # since the last comparison
 
     def stepped(self) -> None:
         self._unchecked += 1
@@ -40,17 +42,20 @@ class DriftCheck:
             self.check()
 
     def check(self) -> None:
-        if not (self._every and self._unchecked):
+        if self._unchecked or self.hooks_have_run:
+            self.compare(Occasion.COMPARISON)
+
+    def follow_rank_0(self) -> None:
+        """For a difference that is no fault."""
+        if self._exchange.size > 1 and self._hashes_if_unequal(Occasion.COMPARISON):
+            self._exchange.copy_from(0, list(self._replicas.parameters().values()))
+
+    def compare(self, occasion: Occasion) -> None:
+        """Also if no step has been taken since the last time."""
+        steps, self._unchecked, self.hooks_have_run = self._unchecked or 1, 0, False
+        if not (self._every and (hashes := self._hashes_if_unequal(occasion))):
             return
-        steps, self._unchecked = self._unchecked, 0
-        self._replicas.adopt()
         named = self._replicas.parameters()
-        hashes = [fingerprint(tensor) for tensor in named.values()]
-        own = Record(parameters=zlib.crc32(repr(hashes).encode()))
-        records = self._agreement.agree(Occasion.COMPARISON, own)
-        if all(record.parameters == own.parameters for record in records):
-            return
-        self._replicas.check_alike("the model", named)
         alike = len(set(self._exchange.gather(arithmetic(named)))) == 1
         if self._sharded:
             # Where a tensor is cut decides where a kernel's threads start, and so how it rounds.
@@ -61,6 +66,17 @@ class DriftCheck:
                 values = self._mend_rounding(parameter)
             if len(set(values)) > 1:
                 raise _drifted(name, values, steps)
+
+    def _hashes_if_unequal(self, occasion: Occasion) -> list[int]:
+        self._replicas.adopt()
+        named = self._replicas.parameters()
+        hashes = [fingerprint(tensor) for tensor in named.values()]
+        own = Record(parameters=zlib.crc32(repr(hashes).encode()))
+        records = self._agreement.agree(occasion, own)
+        if all(record.parameters == own.parameters for record in records):
+            return []
+        self._replicas.check_alike("the model", named)
+        return hashes
 
     def _mend_rounding(self, parameter: Tensor) -> tuple[bool, ...]:
         """Ranks whose optimizers round differently are not at fault. They take rank 0's values."""

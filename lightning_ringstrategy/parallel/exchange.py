@@ -25,6 +25,9 @@ KEEP_STEP = (
     "or the clock."
 )
 
+# A rank may come with this alone. It then gets no notes, and the others repeat their gather.
+ASKS_TO_STOP = "asks whether trainer.should_stop is set"
+
 # A gather is padded to one width, and takes a second call if a note is longer. So the width follows
 # the lengths of a group's latest regular notes, which all of its ranks know.
 _LENGTH_BYTES = 8
@@ -72,6 +75,10 @@ class Exchange:
             row[_LENGTH_BYTES:end].split(b"\0", 1) for row, end in zip(rows, ends, strict=True)
         ]
         if len(set(doings := [their.decode() for their, _ in parts])) > 1:
+            if doing == ASKS_TO_STOP:
+                return []
+            if ASKS_TO_STOP in doings:
+                return self.gather(note, doing, advice, unpickle=unpickle, regular=regular)
             expect_same(
                 doings, "what comes next", advice(set(doings)) if callable(advice) else advice
             )

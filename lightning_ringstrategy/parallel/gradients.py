@@ -7,7 +7,8 @@ if the real one differs. Where that cannot be done, the weights go first.
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
@@ -20,6 +21,7 @@ from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.aggregation import Mean
 from lightning_ringstrategy.parallel.compression import Compressor
 from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.gradient_hooks import HeldHooks
 from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.overflow import OverflowWatch
 from lightning_ringstrategy.parallel.plan import Plan, plan_buckets
@@ -54,6 +56,7 @@ class Backward:
     expected: float | None  # the divisor that scales the loss, unless the real one does
     records: list[Record] | None = None  # if the weights went first
     reduction: Reduction | None = None
+    hooks: HeldHooks | None = None
 
     @property
     def correction(self) -> float:
@@ -85,6 +88,9 @@ class GradientSync:
         self.reducer = Reducer(replicas.module, exchange, self._cap, self.compressor)
         self._overflows = OverflowWatch(agreement)
         self.fraction = 1.0  # this rank's rows, over those of a full batch
+        self.weight = 0.0  # this rank's, in the latest backward pass
+        self.weighed = False  # this batch has had one
+        self.are_shared = exchange.size > 1 and settings.aggregation.average_every is None
         self.manual = False  # the user's code calls backward and steps the optimizers
         self.divisor: float | None = None  # of the last committed step
         self._latest_divisor: float | None = None
@@ -114,9 +120,16 @@ class GradientSync:
             plan=plan.digest,
             idle=step_state.idle,
         )
+        hooks = HeldHooks(plan.parameters, self.reducer.hook_ids) if self.are_shared else None
+        if hooks and hooks.any:
+            record.holds_hooks, record.fired = True, hooks.fired
+        else:
+            hooks = None
         alone = reduce and window.is_empty and not self.manual
         expected = self._expected_divisor(own, plan) if alone else None
-        current = Backward(plan=plan, window=window, last=last, record=record, expected=expected)
+        current = Backward(
+            plan=plan, window=window, last=last, record=record, expected=expected, hooks=hooks
+        )
 
         record.needs_divisor = expected not in (None, self._exchange.size) and any(
             map(_TENSOR_HOOKS, plan.parameters)
@@ -124,7 +137,10 @@ class GradientSync:
         if expected is None or record.needs_divisor or self._needs_weights_first(plan):
             record.reached = step_state.reached_from(own.loss)
             current.records = self._agree_on_weights(current)
-        with self._idle.user_code():
+            # An idle rank's hooks would find no gradient to clip, and so would not join the others.
+            reduce |= self.are_shared and self.manual and self._idle.any
+            reduce |= any(each.holds_hooks for each in current.records)
+        with self._idle.user_code(), hooks.holding() if hooks else nullcontext():
             run = self._share_of_backward(own, current)
             if reduce and self._exchange.size > 1:
                 current.reduction = self.reducer.reduce(plan, run)
@@ -135,7 +151,10 @@ class GradientSync:
         return current
 
     def agree(self, current: Backward) -> list[Record]:
-        """Leaves the global gradients in place, if they were to be reduced."""
+        """Leaves the global gradients in place, if they were to be reduced.
+
+        Returns the records of the last exchange that it took.
+        """
         reduction = current.reduction
         held = None if reduction is None else reduction.held
         if (records := current.records) is None:
@@ -143,7 +162,9 @@ class GradientSync:
             records = self._agree_on_weights(current)
         if reduction is not None:
             early = any(record.held is None for record in records)
-            self._finish(reduction, None if early else records)
+            if early:
+                records = self._agree_on_gradients(reduction, current.record.fired)
+            self._finish(reduction, records)
             if (correction := current.correction) != 1:
                 gradients = map(_GRADIENT, current.plan.parameters)
                 if means := [mean for mean in gradients if mean is not None]:
@@ -154,24 +175,29 @@ class GradientSync:
     def commit(self) -> None:
         self.divisor = self._latest_divisor or self.divisor
 
-    def find_set_by_hand(self, parameters: list[Tensor], weighed: bool) -> list[Tensor]:
+    def is_from_backward(self, parameter: Tensor) -> bool:
+        """Whether a backward pass has reduced its gradient, under manual optimisation."""
+        return parameter.grad is self._reduced.get(id(parameter), lambda: None)()
+
+    def find_set_by_hand(self, parameters: list[Tensor], occasion: Occasion) -> list[Tensor]:
         """All of them, if any rank has a gradient that comes from no backward pass. Else none."""
-        ours = [self._reduced.pop(id(parameter), lambda: None)() for parameter in parameters]
         by_hand = (
             self._exchange.size > 1
             and not step_state.idle
             and any(
-                p.grad is not None and p.grad is not gradient and id(p) not in self._diverged
-                for p, gradient in zip(parameters, ours, strict=True)
+                p.grad is not None and not self.is_from_backward(p)
+                for p in self.undiverged(parameters)
             )
         )
+        for parameter in parameters:
+            self._reduced.pop(id(parameter), None)
         is_mean = isinstance(self._aggregation, Mean)
         weight = 0.0 if step_state.idle else self.fraction if is_mean else 1.0
         own = Record(set_by_hand=by_hand, weight=weight)
-        records = self._agreement.agree(Occasion.OPTIMIZER, own)
+        records = self._agreement.agree(occasion, own)
         if not (ranks := [rank for rank, record in enumerate(records) if record.set_by_hand]):
             return []
-        if not (is_mean or weighed):
+        if not (is_mean or self.weighed):
             raise RingError(
                 "gradients were set by hand, so they can only be averaged: that needs "
                 "loss_aggregation='mean'.",
@@ -193,14 +219,17 @@ class GradientSync:
     def count_as_diverged(self, parameters: Iterable[Tensor]) -> None:
         self._diverged.update(map(id, parameters))
 
-    def reduce_leftovers(self, also: Iterable[Tensor]) -> None:
-        """Averages gradients that are still local, before an optimizer uses them."""
+    def reduce_leftovers(self, also: Iterable[Tensor]) -> list[Tensor]:
+        """Averages gradients that are still local, before they are used. Returns whose they are."""
         self.count_as_diverged(also)
+        parameters = []
         if self._diverged and self._exchange.size > 1:
             plan = self.reducer.plan(self._only_diverged(self._replicas.parameters()))
-            self._finish(self.reducer.reduce(plan, lambda: None), None)
-            self.compressor.note_means(plan.parameters)
+            reduction, parameters = self.reducer.reduce(plan, lambda: None), plan.parameters
+            self._finish(reduction, self._agree_on_gradients(reduction))
+            self.compressor.note_means(parameters)
         self._diverged.clear()
+        return parameters
 
     def average_parameters(self) -> None:
         # Frozen parameters are left alone: the mean of equal values can round to another.
@@ -239,6 +268,7 @@ class GradientSync:
     def _agree_on_weights(self, current: Backward) -> list[Record]:
         records = self._agreement.agree(Occasion.BACKWARD, current.record)
         weights = _valid_weights(records)
+        self.weight, self.weighed = weights[self.rank], True
         if any(record.plan != current.plan.digest for record in records):
             self._compare_plans(current.plan)
         self._agreed_plan = current.plan.digest
@@ -267,9 +297,11 @@ class GradientSync:
             _discarding_gradients(current.plan.parameters, lambda: own.backward(0.0))
         return lambda: None
 
-    def _finish(self, reduction: Reduction, records: list[Record] | None) -> None:
-        """`records` say which gradients each rank had, if the ranks have told that already."""
-        records = records or self._agreement.agree(Occasion.GRADIENTS, Record(held=reduction.held))
+    def _agree_on_gradients(self, reduction: Reduction, fired: Sequence[int] = ()) -> list[Record]:
+        own = Record(held=reduction.held, fired=fired, idle=step_state.idle)
+        return self._agreement.agree(Occasion.GRADIENTS, own)
+
+    def _finish(self, reduction: Reduction, records: list[Record]) -> None:
         self._overflows.note(self.reducer.finish(reduction, [r.held or 0 for r in records]))
 
     def _note_means(self, parameters: list[Tensor]) -> None:

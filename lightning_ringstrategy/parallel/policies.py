@@ -2,13 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_ringstrategy.backend.group import current_fault
+from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.buffers import BufferSync
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.gradients import GradientSync
+from lightning_ringstrategy.parallel.record import Occasion
+from lightning_ringstrategy.parallel.redraws import Pruning, Redraws
 from lightning_ringstrategy.parallel.settings import TrainingSettings
 
 
@@ -18,19 +23,30 @@ class SyncPolicy:
     # If not, each rank has optimizer state and buffers of its own, and steps change them unshared.
     reduces_gradients = True
 
-    def __init__(self, gradients: GradientSync, buffers: BufferSync, drift: DriftCheck) -> None:
+    def __init__(
+        self,
+        gradients: GradientSync,
+        buffers: BufferSync,
+        drift: DriftCheck,
+        pruning: Pruning,
+        redraws: Redraws,
+    ) -> None:
         self._gradients = gradients
         self._buffers = buffers
         self._drift = drift
+        self._pruning = pruning
+        self._redraws = redraws
 
     def start(self, optimizers: Sequence[Optimizer]) -> None:
         """Refuses what the policy cannot train."""
 
     def before_forward(self, *, opens_epoch: bool) -> None:
+        self._pruning.share()
         self._buffers.before_forward(opens_epoch=opens_epoch)
 
-    def before_manual_update(self, set_by_hand: list[Tensor]) -> None:
-        self._gradients.reduce_leftovers(set_by_hand)
+    def before_manual_update(self, set_by_hand: list[Tensor]) -> list[Tensor]:
+        """Returns the parameters whose gradients it has reduced."""
+        return self._gradients.reduce_leftovers(set_by_hand)
 
     def skips(self, parameters: Callable[[], list[Tensor]]) -> bool:
         """Whether this rank leaves out an optimizer's step that others may take."""
@@ -43,6 +59,21 @@ class SyncPolicy:
     def align(self) -> None:
         """Makes the replicas identical, before anything looks at them."""
         self._buffers.share()
+        self.before_hooks()
+
+    def before_hooks(self) -> None:
+        """Those outside the training batches."""
+        self._pruning.share()
+        self._redraws.begin()
+
+    def after_hooks(self) -> None:
+        self._pruning.share()
+        self._redraws.end()
+
+    def after_last_hooks(self) -> None:
+        """In those, one rank may have rebuilt its model alone, for export."""
+        if self._pruning.is_alike():
+            self.after_hooks()
 
     def realign(self, *, swapped: bool) -> None:
         """After hooks that may have `swapped` in this rank's average of its weights over time."""
@@ -51,6 +82,15 @@ class SyncPolicy:
 
     def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
         """`in_step` says whether the other ranks can still be reached."""
+        if not in_step():
+            return
+        try:
+            self._pruning.share()
+            self._redraws.share(Occasion.CHECKPOINT.value)
+            self._drift.compare(Occasion.CHECKPOINT)
+        except RingError:
+            if current_fault() is None:  # else the save's barrier raises it, after the writing
+                raise
 
     def finish(self) -> None:
         self.align()
@@ -62,10 +102,8 @@ class AverageParameters(SyncPolicy):
 
     reduces_gradients = False
 
-    def __init__(
-        self, gradients: GradientSync, buffers: BufferSync, drift: DriftCheck, every: int
-    ) -> None:
-        super().__init__(gradients, buffers, drift)
+    def __init__(self, *parts: Any, every: int) -> None:
+        super().__init__(*parts)
         self._every = every
         self._apart = False
 
@@ -82,9 +120,15 @@ class AverageParameters(SyncPolicy):
 
     def before_forward(self, *, opens_epoch: bool) -> None:
         """Buffers stay on their rank until the next average."""
+        self._pruning.share()
 
-    def before_manual_update(self, set_by_hand: list[Tensor]) -> None:
+    def before_hooks(self) -> None:
+        """What they draw is evened out by the next average."""
+        self._pruning.share()
+
+    def before_manual_update(self, set_by_hand: list[Tensor]) -> list[Tensor]:
         self._gradients.count_as_diverged(set_by_hand)
+        return []
 
     def skips(self, parameters: Callable[[], list[Tensor]]) -> bool:
         # It may have skipped its batch, and GradScaler asserts that there is a gradient.
@@ -113,13 +157,18 @@ class AverageParameters(SyncPolicy):
 
 
 def choose_policy(
-    settings: TrainingSettings, gradients: GradientSync, buffers: BufferSync, drift: DriftCheck
+    settings: TrainingSettings,
+    gradients: GradientSync,
+    buffers: BufferSync,
+    drift: DriftCheck,
+    pruning: Pruning,
+    redraws: Redraws,
 ) -> SyncPolicy:
     if (every := settings.aggregation.average_every) is None:
-        return SyncPolicy(gradients, buffers, drift)
+        return SyncPolicy(gradients, buffers, drift, pruning, redraws)
     if settings.shard_optimizer:
         raise ValueError(
             "shard_optimizer needs the same gradient on every rank, but with loss_only or "
             "average_every each rank follows its own. Drop one of the two."
         )
-    return AverageParameters(gradients, buffers, drift, every)
+    return AverageParameters(gradients, buffers, drift, pruning, redraws, every=every)

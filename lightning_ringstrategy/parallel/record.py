@@ -20,6 +20,8 @@ class Occasion(Enum):
     GRADIENTS = "reduces its gradients"  # after backward, if the weights went before it
     OPTIMIZER = "steps an optimizer"  # this and the next under manual optimisation
     STEP_END = "ends its training_step"
+    CLIPPING = "clips, measures or unscales gradients that are not yet reduced"
+    EPOCH_CUT = "ends its epoch, as on_train_batch_start has returned -1"
     BATCH = "fetches a training batch"
     EVALUATION = "fetches a batch to evaluate"
     LOGS = "shares what it has logged"
@@ -35,7 +37,19 @@ _SAME_CALLS = (
     "Under manual optimisation every rank must make the same backward calls and optimizer steps. "
     "To leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'."
 )
-_BY_HAND = {Occasion.OPTIMIZER.value, Occasion.STEP_END.value}
+_ADVICE = {
+    Occasion.CHECKPOINT: "Every rank must call trainer.save_checkpoint, though only rank 0 writes.",
+    Occasion.CLIPPING: (
+        "That reduces them, so every rank must do it. On one rank alone, do it after the "
+        "optimizer's step, or in on_before_optimizer_step."
+    ),
+    Occasion.EPOCH_CUT: (
+        "Return -1 on every rank: decide with trainer.strategy.reduce_boolean_decision. To end the "
+        "fit, any one rank may set trainer.should_stop."
+    ),
+    Occasion.OPTIMIZER: _SAME_CALLS,
+    Occasion.STEP_END: _SAME_CALLS,
+}
 
 
 class Supply(NamedTuple):
@@ -98,6 +112,9 @@ class Record:
     reached: Sequence[int] = ()  # the step's collectives that its loss depends on
     held: int | None = None  # which gradients it had; None until its buckets have left
     set_by_hand: bool = False
+    clipped: Sequence[int] = ()  # parameters
+    holds_hooks: bool = False  # of the user's, until gradients are reduced
+    fired: Sequence[int] = ()  # the parameters whose hooks backward would have run
     overflows: Sequence[Overflow] = ()
 
     # Replicas.
@@ -111,6 +128,8 @@ class Record:
     timings: dict[str, Any] | None = None
 
     # Stopping and saving.
+    should_stop: bool = False
+    validation_is_due: bool = False  # by its clock
     stop_signal: int = 0
     requeue_signal: int = 0
     resume_state: dict[str, bytes | None] | None = None  # None in it stands for "as before"
@@ -152,9 +171,7 @@ class Agreement:
 
 
 def advice_for(doings: set[str]) -> str:
-    if Occasion.CHECKPOINT.value in doings:
-        return "Every rank must call trainer.save_checkpoint, though only rank 0 writes."
-    return _SAME_CALLS if doings & _BY_HAND else KEEP_STEP
+    return next((text for key, text in _ADVICE.items() if key.value in doings), KEEP_STEP)
 
 
 def _encode(record: Record) -> dict[int, Any]:

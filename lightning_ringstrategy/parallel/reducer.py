@@ -38,6 +38,7 @@ class Reducer:
         self._latest: tuple[dict[str, Tensor], list[object], Plan] | None = None
         self._restored: dict[int, PlanState] = {}  # by digest, for plans not yet made
         self._hooks: dict[int, RemovableHandle] = {}
+        self.hook_ids: set[int] = set()  # to tell them from the user's
         self._current: Reduction | None = None
 
     def plan(self, named: dict[str, Tensor]) -> Plan:
@@ -102,6 +103,7 @@ class Reducer:
         for key, parameter in watched.items():
             if parameter.requires_grad and key not in self._hooks:
                 self._hooks[key] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self.hook_ids = {handle.id for handle in self._hooks.values()}
 
     @torch.compiler.disable
     def _on_gradient(self, parameter: Tensor) -> None:

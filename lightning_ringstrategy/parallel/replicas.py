@@ -45,14 +45,14 @@ class Replicas:
 
     def adopt(self) -> None:
         """Gives parameters not seen before the values that they have on rank 0."""
-        self._copy(self._newcomers(self.parameters()))
+        self.copy(self._newcomers(self.parameters()))
 
     def adopt_used(self, parameters: dict[str, Tensor]) -> None:
         """For parameters that a forward pass has already used: it is too late to change them."""
         if not (newcomers := self._newcomers(parameters)):
             return
         copies = {name: tensor.detach().clone() for name, tensor in newcomers.items()}
-        self._copy(copies)
+        self.copy(copies)
         unequal = [name for name, copy in copies.items() if not copy.equal(newcomers[name])]
         if name := next((own[0] for own in self.exchange.gather(unequal) if own), None):
             hashes = self.exchange.gather(fingerprint(newcomers[name]))
@@ -76,13 +76,13 @@ class Replicas:
     def start(self) -> None:
         """Makes this replica a copy of rank 0's, once it is known to be the same model."""
         self._known = parameters = self.parameters()
-        self._copy(parameters | self.buffers(), always=True)
+        self.copy(parameters | self.buffers(), always=True)
 
     def check_alike(self, what: str, tensors: dict[str, Tensor]) -> None:
         """Raises on every rank, naming the first difference, unless all have the same tensors."""
         self.exchange.compare(describe(tensors), what, SAME_MODEL)
 
-    def _copy(self, tensors: dict[str, Tensor], *, always: bool = False) -> None:
+    def copy(self, tensors: dict[str, Tensor], *, always: bool = False) -> None:
         if tensors or always:
             self.check_alike("the model", tensors)
             self.exchange.copy_from(0, list(tensors.values()))

@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 
 from lightning_ringstrategy.parallel.buffers import BufferSync
 from lightning_ringstrategy.parallel.catch_up import CatchUp
+from lightning_ringstrategy.parallel.clipping import Clipping
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.gradients import Backward, Contribution, GradientSync
 from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.policies import choose_policy
 from lightning_ringstrategy.parallel.record import Agreement, Occasion
+from lightning_ringstrategy.parallel.redraws import Pruning, Redraws
 from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.parallel.updates import Updates
@@ -89,6 +91,7 @@ class Step:
         settings: TrainingSettings,
         optimizers: Callable[[], Sequence[Optimizer]],
         on_loss: Callable[[float, float], None],
+        random_state: Callable[[], object],
     ) -> None:
         self._replicas = replicas
         self._agreement = agreement
@@ -100,9 +103,19 @@ class Step:
         self.gradients = GradientSync(replicas, agreement, idle, settings)
         self.buffers = BufferSync(replicas, settings.broadcast_buffers)
         drift = DriftCheck(replicas, agreement, settings)
-        self.policy = choose_policy(settings, self.gradients, self.buffers, drift)
+        pruning = Pruning(replicas)
+        redraws = Redraws(agreement.exchange, self.buffers, drift, random_state)
+        self.policy = choose_policy(settings, self.gradients, self.buffers, drift, pruning, redraws)
+        self._pruning_hook = pruning.watching()
+        self.clipping = Clipping(replicas, agreement, idle, self.gradients)
         self.updates = Updates(
-            self.gradients, self.policy, idle, optimizers, self._catch_up_to_update, self.commit
+            self.gradients,
+            self.clipping,
+            self.policy,
+            idle,
+            optimizers,
+            self._catch_up_to_update,
+            self.commit,
         )
         self._batch = Batch(rows=None, number=0, window=1, closes_window=True)
         self._window: Window | None = None
@@ -121,7 +134,7 @@ class Step:
         self._cleanup.enter_context(self.updates.watching(self._optimizers()))
 
     def begin(self, batch: Batch, *, manual: bool = False) -> None:
-        self._batch, self.gradients.manual, self.updates.weighed = batch, manual, False
+        self._batch, self.gradients.manual, self.gradients.weighed = batch, manual, False
         self.gradients.fraction = batch.fraction
         if batch.number % batch.window == 0:
             self._window = None
@@ -149,7 +162,7 @@ class Step:
         # Under manual optimisation only the user knows the window, so each call is its own.
         last = manual or reduces
         window = self._window or Window(self._aggregation, self._batch.window)
-        self._window, self.updates.weighed = None if last else window, True
+        self._window = None if last else window
         reduce = reduces and self.policy.reduces_gradients
         sent = self.gradients.backward(own, self._batch.rows, window, last=last, reduce=reduce)
         self.buffers.differ |= reduces
@@ -162,6 +175,8 @@ class Step:
         self.buffers.receive(usable=not any(record.idle for record in records))
         if sent.last:
             self.updates.windows.append(sent.window)
+        if sent.hooks:
+            sent.hooks.run(record.fired for record in records)
         if not self.gradients.manual:
             step_state.results = []  # for a line search's next trial
 
@@ -199,6 +214,7 @@ class Step:
 
     def close(self) -> None:
         self._cleanup.close()
+        self._pruning_hook.remove()
         self.gradients.close()
         step_state.results = None
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ringstrategy.parallel.clipping import Clipping
 from lightning_ringstrategy.parallel.functional import announced
 from lightning_ringstrategy.parallel.gradients import GradientSync
 from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.policies import SyncPolicy
+from lightning_ringstrategy.parallel.record import Occasion
 from lightning_ringstrategy.parallel.window import Window
 
 Closure = Callable[[], Any]
@@ -28,6 +30,7 @@ class Updates:
     def __init__(
         self,
         gradients: GradientSync,
+        clipping: Clipping,
         policy: SyncPolicy,
         idle: IdleRanks,
         optimizers: Callable[[], Sequence[Optimizer]],
@@ -35,6 +38,7 @@ class Updates:
         commit: Callable[[], None],
     ) -> None:
         self._gradients = gradients
+        self._clipping = clipping
         self._policy = policy
         self._idle = idle
         self._optimizers = optimizers
@@ -42,7 +46,6 @@ class Updates:
         self._commit = commit
         self._direct = ExitStack()  # lasts for a direct step
         self.windows: list[Window] = []  # closed since the last commit
-        self.weighed = False  # this batch has had a backward pass
         self._stepped = False  # since the last commit
         self._inside = False  # `run`
         self._evaluated = False  # the current optimizer step has run its closure
@@ -59,7 +62,7 @@ class Updates:
             finally:
                 self._inside = False
             self._gradients.compressor.after_step()
-            self._after_step()
+            self._after_step(optimizer)
         return result
 
     @contextmanager
@@ -101,9 +104,11 @@ class Updates:
     def _finish_gradients(self, optimizer: Optimizer) -> None:
         """Manual optimisation may step on gradients that no backward pass has reduced."""
         if self._gradients.manual:
-            by_hand = self._gradients.find_set_by_hand(_parameters(optimizer), self.weighed)
-            self._policy.before_manual_update(by_hand)
-            self._catch_up(_parameters(optimizer))
+            parameters = _parameters(optimizer)
+            by_hand = self._gradients.find_set_by_hand(parameters, Occasion.OPTIMIZER)
+            others = self._policy.before_manual_update(by_hand)
+            self._catch_up(parameters)
+            self._clipping.note_reduced([*others, *parameters])
 
     def _is_empty(self, optimizer: Optimizer) -> bool:
         if self.windows and not any(window.weight for window in self.windows):
@@ -124,19 +129,20 @@ class Updates:
             return None
         return args[:1], {**kwargs, "closure": partial(self._evaluate, closure, optimizer)}
 
-    def _after_direct_step(self, *_: object) -> None:
+    def _after_direct_step(self, optimizer: Optimizer, *_: object) -> None:
         if not self._inside:
             with self._direct:
-                self._after_step()
+                self._after_step(optimizer)
 
     def _announced(self, optimizer: Optimizer, way: str) -> AbstractContextManager[None]:
         if not self._idle.any:
             return nullcontext()
         return announced("step", None, list(self._optimizers()).index(optimizer), way)
 
-    def _after_step(self) -> None:
+    def _after_step(self, optimizer: Optimizer) -> None:
         self._stepped, self._evaluated = True, False
         if self._gradients.manual:
+            self._clipping.note_reduced(_parameters(optimizer), applied=True)
             self._commit()
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_ringstrategy.checkpoint.emergency import emergency_of
 from lightning_ringstrategy.checkpoint.folder import Folder
+from lightning_ringstrategy.data.randomness import Generators
 from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.launch.signals import AgreedSignals
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch
@@ -31,6 +32,7 @@ from lightning_ringstrategy.profiling import Profile, Profiling
 from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.loops import install
 from lightning_ringstrategy.strategy.loops.batches import TrainingBatches
+from lightning_ringstrategy.strategy.loops.decisions import Decisions
 from lightning_ringstrategy.strategy.loops.evaluation import UnevenShares
 from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks, has_hooks_between_steps
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
@@ -161,7 +163,9 @@ class Fit:
             settings,
             lambda: trainer.optimizers,
             partial(report_loss, trainer),
+            Generators(trainer.strategy.root_device).capture,
         )
+        self.decisions = Decisions(trainer, run.agreement)
         self.in_backward = False
         # The step's output and `reduce`, on their way through Lightning to the strategy.
         self.awaiting_backward: tuple[Any, Callable[[Contribution], None]] | None = None

@@ -26,10 +26,6 @@ def fail(trainer):
     raise OSError("the disk is full")
 
 
-def stop_alone(trainer):
-    trainer.should_stop = True
-
-
 FAULTS = {
     "killed": send(signal.SIGKILL),
     "killed while rank 0 sleeps": send(signal.SIGKILL),
@@ -42,7 +38,6 @@ FAULTS = {
     "raises": fail,
     "exits": lambda trainer: sys.exit(0),
     "vanishes": lambda trainer: os._exit(0),
-    "stops alone": stop_alone,
     "extra call": lambda trainer: dist.all_reduce(torch.ones(7)),
     "extra barrier": lambda trainer: trainer.strategy.barrier(),
     "drifts": lambda trainer: trainer.lightning_module.net[0].bias.data.add_(1),

@@ -1,10 +1,12 @@
 import random
+from functools import partial
 
 import pytest
 import torch
 from harness import ranks
 from harness.fitting import Regression, loader, make_trainer, ring
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.parallel.plan import plan_buckets
@@ -65,10 +67,12 @@ class Watched(Regression):
         self.chain = [self.net]
         del self.net
         self.addresses = {}
-        for name, parameter in self.named_parameters():
-            parameter.register_post_accumulate_grad_hook(lambda p, name=name: self.saw(name, p))
+        # A hook on a parameter would be held back until its gradient is reduced.
+        self.nodes = [get_gradient_edge(parameter).node for parameter in self.parameters()]
+        for node, (name, parameter) in zip(self.nodes, self.named_parameters(), strict=True):
+            node.register_hook(partial(self.saw, name, parameter))
 
-    def saw(self, name, parameter):
+    def saw(self, name, parameter, *_):
         self.events.append(name)
         self.addresses[name] = parameter.grad.data_ptr()
 

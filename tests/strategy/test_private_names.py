@@ -19,7 +19,7 @@ LOOPS = PACKAGE / "strategy" / "loops"
 LIGHTNING = [Path(lightning.__file__).with_name(part) for part in ("pytorch", "fabric")]
 # torch's or Python's own, which Lightning also happens to have.
 NOT_LIGHTNINGS = {"_version", "_make", "_replace", "_start_method", "_check_input_dim"}
-OUR_OWN_METHODS = {"_lend_states", "_follow", "act"}
+OUR_OWN_METHODS = {"_lend_states", "_follow", "act", "_agreeing", "_ending_epoch_together"}
 
 
 def sources(*folders):
@@ -72,6 +72,7 @@ def test_only_one_folder_uses_them():
 def test_this_release_has_every_name_that_we_rely_on():
     others = Path(torch.utils.data.dataloader.__file__), Path(torchmetrics.metric.__file__)
     theirs = defined_in(*sources(*LIGHTNING), *others) | NOT_LIGHTNINGS | {"_NormBase"}
+    theirs |= vars(lightning.Trainer(logger=False)).keys()  # some are set from outside
     ours = defined_in(*sources(PACKAGE))
     # We assign some of Lightning's attributes, which does not make them ours.
     own_on_others = {"_ring", "_options", "_is_untrained_copy", *OUR_OWN_METHODS}

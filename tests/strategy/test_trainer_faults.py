@@ -59,7 +59,6 @@ TABLE = [
     ("raises", 2, {}, PeerLostError, "OSError: the disk is full (faulty.py:", "shm"),
     ("exits", 0, {}, PeerLostError, "SystemExit", None),
     ("vanishes", 1, {}, PeerLostError, "ended without a word", None),
-    ("stops alone", 3, {}, MismatchError, "rank 3", "shm"),
     ("extra call", 1, {}, MismatchError, "faulty.py:", "tcp"),
     ("extra barrier", 0, {}, MismatchError, "barrier", None),
 ]

@@ -20,6 +20,7 @@ from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.launch.stop_request import not_ended_by_sigterm
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops.lr_finder import readable_here
 
 
 class DataConnector(internals.Extension, internals.DataConnector):
@@ -66,7 +67,8 @@ class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         load = partial(super().resume_start, weights_only=weights_only)
-        self._ring.ownership.load(checkpoint_path, weights_only, load)
+        with readable_here(self._ring, checkpoint_path) as path:
+            self._ring.ownership.load(path, weights_only, load)
 
     def restore_training_state(self) -> None:
         super().restore_training_state()

@@ -1,22 +1,32 @@
 """Lightning's fit loop and epoch loop, with the ring's step, resume points and profile in them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.loops import fit_loop
 
+from lightning_ringstrategy.parallel.record import Occasion
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops.hooks import has_hooks_between_epochs
 from lightning_ringstrategy.strategy.loops.lengths import counting_by_longest
+from lightning_ringstrategy.strategy.loops.lr_finder import undoing_trial
 
 
 class FitLoop(internals.Extension, internals.FitLoop):
-    _setting_up = False
+    _setting_up = _has_epoch_hooks = False
 
     def run(self) -> None:
         fit = self._ring.fit
-        with fit.resume.running(), fit.sharding.splitting():
-            super().run()
+        fit.step.policy.after_hooks()
+        fit.decisions.vote()
+        hooked = self._ring.exchange.gather(has_hooks_between_epochs(self.trainer), "starts a fit")
+        with Patches() as patches, undoing_trial(self._ring):
+            patches.set(self, "_has_epoch_hooks", any(hooked))
+            with fit.resume.running(), fit.sharding.splitting():
+                super().run()
 
     def setup_data(self) -> None:
         run, before = self._ring, self._data_fetcher
@@ -40,19 +50,36 @@ class FitLoop(internals.Extension, internals.FitLoop):
             value.prefetch_batches = 0  # until `after_making` has noted where the loaders start
         super().__setattr__(name, value)
 
+    def on_run_start(self) -> None:
+        with self._agreeing(on_model=True):
+            super().on_run_start()
+
     def on_advance_start(self) -> None:
         if self._ring.fit.resume.start_epoch():
-            super().on_advance_start()
+            with self._agreeing(on_model=self._has_epoch_hooks):
+                super().on_advance_start()
 
     def on_advance_end(self) -> None:
         fit = self._ring.fit
         self._ring.sums.log_the_rest()
-        with fit.points.ending_epoch(), self._ring.logs.ending_epoch():
+        agreeing = self._agreeing(on_model=self._has_epoch_hooks)
+        with fit.points.ending_epoch(), agreeing, self._ring.logs.ending_epoch():
             super().on_advance_end()
 
     def on_run_end(self) -> None:
         self._ring.fit.step.policy.finish()
         super().on_run_end()
+        self._ring.fit.step.policy.after_last_hooks()
+
+    @contextmanager
+    def _agreeing(self, *, on_model: bool) -> Iterator[None]:
+        """Around hooks that may stop the fit, or change the model at random."""
+        fit = self._ring.fit
+        if on_model:
+            fit.step.policy.before_hooks()
+        yield
+        fit.step.policy.after_hooks()
+        fit.decisions.vote()
 
 
 class EpochLoop(internals.Extension, internals.EpochLoop):
@@ -71,14 +98,51 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
         completed, step = self.batch_progress.total.completed, self._batches_that_stepped
         with run.profile.batch(step), fit.points.training_batch():
             run.signals.stop_if_agreed()
-            with run.batches.serving() as source:
+            with run.batches.serving() as source, self._ending_epoch_together():
                 super().advance(source)
         if self.batch_progress.total.completed > completed:  # not if a resumed run only validates
             run.profile.end_batch(step, stepped=not self._should_accumulate())
 
     def on_advance_end(self, data_fetcher: Any) -> None:
-        with self._ring.fit.points.ending_batch(data_fetcher):
+        fit, trainer = self._ring.fit, self.trainer
+        wish, trainer.should_stop = trainer.should_stop, False
+        validates, trainer.should_stop = self._should_check_val_fx(data_fetcher), wish
+        # A rank may go to the vote alone only if the others' next blocking call is an exchange.
+        fetches_itself = isinstance(data_fetcher, internals.IterFetcher)
+        broadcasts = fit.step.policy.reduces_gradients and fit.step.buffers.may_block
+        may_block = fit.step.buffers.has_hooks and (fetches_itself or broadcasts)
+        if validates or may_block or self._is_training_done:
+            fit.decisions.vote()
+        else:
+            fit.decisions.vote_if_wished()
+        validates |= trainer.should_stop and self._should_check_val_fx(data_fetcher)
+        with fit.points.ending_batch(data_fetcher):
             super().on_advance_end(data_fetcher)
+            if validates:
+                fit.step.policy.after_hooks()
+                fit.decisions.vote()
+        fit.decisions.validation_is_due = False
+        fit.decisions.put_off()
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        trainer: Any = self.trainer
+        if trainer._val_check_time_interval is None or self._ring.exchange.size == 1:
+            return super()._should_check_val_fx(data_fetcher)
+        with Patches() as patches:
+            interval = 0 if self._ring.fit.decisions.validation_is_due else math.inf
+            patches.set(trainer, "_val_check_time_interval", interval)
+            return super()._should_check_val_fx(data_fetcher)
+
+    @contextmanager
+    def _ending_epoch_together(self) -> Iterator[None]:
+        total: Any = self.batch_progress.total
+        unstarted = total.ready - total.started
+        try:
+            yield
+        except StopIteration:
+            if total.ready - total.started > unstarted:
+                self._ring.agreement.agree(Occasion.EPOCH_CUT)
+            raise
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Signals ride with the step's record. Lightning's call hears only rank 0's."""

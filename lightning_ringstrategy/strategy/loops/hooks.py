@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ringstrategy.errors import RingError, summary
 from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops import internals, lr_finder
 from lightning_ringstrategy.strategy.sharding import unless_state_is_lost
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ _BETWEEN_STEPS = (
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
     "on_train_batch_start",
 )
+_BETWEEN_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start")
 
 Guard = Callable[[object], AbstractContextManager[object]]
 
@@ -76,6 +77,8 @@ class CallbackHooks:
         elif hook == "on_train_batch_end":
             with run.fit.step.late_calls():
                 run.logs.share_if_awaited()
+            if lr_finder.is_trial(trainer):
+                args = lr_finder.with_global_loss(run, args[0]), *args[1:]
 
         if hook == "on_exception":
             run.signals.take_ctrl_c()  # which Lightning has just set to be ignored
@@ -109,8 +112,16 @@ class CallbackHooks:
 
 def has_hooks_between_steps(trainer: Any) -> bool:
     """Whether any code of the user's runs between a backward pass and the next forward pass."""
+    return _has_hooks(trainer, _BETWEEN_STEPS)
+
+
+def has_hooks_between_epochs(trainer: Any) -> bool:
+    return _has_hooks(trainer, _BETWEEN_EPOCHS)
+
+
+def _has_hooks(trainer: Any, names: tuple[str, ...]) -> bool:
     owners = trainer.lightning_module, trainer.datamodule, *trainer.callbacks
-    hooks = (getattr(owner, name, None) for owner in owners for name in _BETWEEN_STEPS)
+    hooks = (getattr(owner, name, None) for owner in owners for name in names)
     homes = (getattr(hook, "__module__", None) or "" for hook in hooks if hook is not None)
     return not all(home.startswith("lightning.") for home in homes)
 

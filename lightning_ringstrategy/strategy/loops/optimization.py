@@ -110,6 +110,8 @@ class ManualOptimization(internals.Extension, internals.ManualOptimization):
         else:
             with run.profile.phase(Phase.TRAINING_STEP), Patches() as patches, run.idle.user_code():
                 patches.wrap(torch.autograd, "backward", catch)
+                if run.fit.step.gradients.are_shared:
+                    run.fit.step.clipping.intercept(patches)
                 outputs = super().run(kwargs)
         if run.idle.any:
             self._lend_states()

@@ -1,0 +1,71 @@
+"""What one rank decides for all: to stop, and to validate by the clock."""
+
+import time
+from typing import Any
+
+from lightning_ringstrategy.errors import MismatchError
+from lightning_ringstrategy.parallel.exchange import ASKS_TO_STOP
+from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record
+
+_CURE = (
+    "This rank has set trainer.should_stop, and met a call of the others that it could not "
+    "foresee. Set it on every rank, with trainer.strategy.reduce_boolean_decision."
+)
+
+
+class Decisions:
+    """Any rank's `trainer.should_stop` counts, and rank 0's clock.
+
+    A wish to stop that comes up after the step's exchange takes its rank to a vote. If all ranks
+    come, they stop at once. If the others have gone on, the wish waits for the next record.
+    """
+
+    def __init__(self, trainer: Any, agreement: Agreement) -> None:
+        self._trainer = trainer
+        self._exchange = agreement.exchange
+        self._heard = False  # all ranks know that one wants to stop
+        self._put_off = False
+        self.validation_is_due = False
+        agreement.parties.append(self)
+
+    def tell(self, record: Record, occasion: Occasion) -> None:
+        trainer = self._trainer
+        record.should_stop = self._wish()
+        if self._exchange.rank == 0 and (interval := trainer._val_check_time_interval) is not None:
+            now = time.monotonic()
+            record.validation_is_due = now - getattr(trainer, "_last_val_time", now) >= interval
+
+    def hear(self, records: list[Record], occasion: Occasion) -> None:
+        self.validation_is_due = records[0].validation_is_due
+        self._take(any(record.should_stop for record in records))
+
+    def vote(self) -> None:
+        """Every rank calls it, or else the others' next blocking call must be a `gather`."""
+        if self._exchange.size == 1:
+            return
+        if wishes := self._exchange.gather(self._wish(), ASKS_TO_STOP):
+            self._put_off = False
+            self._take(any(wishes))
+        else:
+            self.put_off()
+
+    def vote_if_wished(self) -> None:
+        if (self._heard or self._wish()) and self._trainer.fit_loop._can_stop_early:
+            try:
+                self.vote()
+            except MismatchError as error:
+                error.add_note(_CURE)
+                raise
+
+    def put_off(self) -> None:
+        """Hides from Lightning's loop a wish that the other ranks have not heard."""
+        if self._trainer.should_stop and not self._heard and self._exchange.size > 1:
+            self._put_off, self._trainer.should_stop = True, False
+
+    def _wish(self) -> bool:
+        return bool(self._trainer.should_stop) or self._put_off
+
+    def _take(self, stop: bool) -> None:
+        self._heard = stop
+        if stop:
+            self._trainer.should_stop = True
