@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from lightning_ringstrategy.backend.group import current_fault
-from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.buffers import BufferSync
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.gradients import GradientSync
@@ -78,19 +76,17 @@ class SyncPolicy:
     def realign(self, *, swapped: bool) -> None:
         """After hooks that may have `swapped` in this rank's average of its weights over time."""
         self._buffers.differ = True
-        self.align()
+        if self._pruning.is_alike():  # as in `after_last_hooks`
+            self.align()
 
     def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
         """`in_step` says whether the other ranks can still be reached."""
-        if not in_step():
-            return
-        try:
-            self._pruning.share()
-            self._redraws.share(Occasion.CHECKPOINT.value)
-            self._drift.compare(Occasion.CHECKPOINT)
-        except RingError:
-            if current_fault() is None:  # else the save's barrier raises it, after the writing
-                raise
+
+    def before_save(self) -> None:
+        """A checkpoint is not made of replicas that differ."""
+        self._pruning.share()
+        self._redraws.share(Occasion.CHECKPOINT.value)
+        self._drift.compare(Occasion.CHECKPOINT)
 
     def finish(self) -> None:
         self.align()
@@ -154,6 +150,9 @@ class AverageParameters(SyncPolicy):
     def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
         if in_step():
             self.align()
+
+    def before_save(self) -> None:
+        self._pruning.share()
 
 
 def choose_policy(

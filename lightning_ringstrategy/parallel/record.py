@@ -37,8 +37,9 @@ _SAME_CALLS = (
     "Under manual optimisation every rank must make the same backward calls and optimizer steps. "
     "To leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'."
 )
+ALL_SAVE = "Every rank must call trainer.save_checkpoint, though only rank 0 writes."
 _ADVICE = {
-    Occasion.CHECKPOINT: "Every rank must call trainer.save_checkpoint, though only rank 0 writes.",
+    Occasion.CHECKPOINT: ALL_SAVE,
     Occasion.CLIPPING: (
         "That reduces them, so every rank must do it. On one rank alone, do it after the "
         "optimizer's step, or in on_before_optimizer_step."

@@ -26,9 +26,9 @@ class Pruning:
 
     def is_alike(self) -> bool:
         """Whether every rank has the same model, and has pruned as often."""
-        own = len(self._pruned), describe(self._replicas.parameters())
+        own = len(self._pruned), describe(self._replicas.parameters() | self._replicas.buffers())
         digest = zlib.crc32(repr(own).encode())
-        return len(set(self._replicas.exchange.gather(digest, "ends its training"))) == 1
+        return len(set(self._replicas.exchange.gather(digest, "has run its hooks"))) == 1
 
     def share(self) -> None:
         """The weights too: they may have been masked for good, or reset to a lottery ticket."""

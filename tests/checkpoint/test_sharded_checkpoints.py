@@ -227,7 +227,7 @@ def test_every_rank_raises(refusals, case, kind, text):
 
 def test_a_rank_that_saves_alone_is_told_why_it_cannot(refusals):
     assert all(own["saves alone"][0] is MismatchError for own in refusals)
-    assert "state_dict, on every rank" in refusals[1]["saves alone"][1]
+    assert "Every rank must call trainer.save_checkpoint" in refusals[1]["saves alone"][1]
 
 
 def saving_on_exception(folder, action, on):

@@ -13,11 +13,13 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_ringstrategy.backend.group import RingGroup
+from lightning_ringstrategy.backend.group import RingGroup, current_fault
 from lightning_ringstrategy.checkpoint.locations import can_search
 from lightning_ringstrategy.data.samplers import UnpaddedSampler
+from lightning_ringstrategy.errors import MismatchError, RingError
 from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.launch.stop_request import not_ended_by_sigterm
+from lightning_ringstrategy.parallel.record import ALL_SAVE
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.lr_finder import readable_here
@@ -110,4 +112,18 @@ def _save_checkpoint(trainer: Any, users: Any, /, *args: Any, **kwargs: Any) -> 
     weights_only = args[1] if len(args) > 1 else kwargs.get("weights_only")
     swaps = run.fit.swaps.undone() if run and run.is_training and not weights_only else None
     with this_rank.saving(), not_ended_by_sigterm(), swaps or nullcontext():
+        if run and run.is_training and run.surely_in_step():
+            _compare_replicas(run)
         (users or partial(type(trainer).save_checkpoint, trainer))(*args, **kwargs)
+
+
+def _compare_replicas(run: Any) -> None:
+    try:
+        run.fit.step.policy.before_save()
+    except RingError as error:
+        if current_fault() is None:
+            raise
+        if isinstance(error, MismatchError):
+            error.add_note(ALL_SAVE)
+            raise
+        # A rank is lost. The save's barrier raises that, once the file is written.

@@ -27,6 +27,7 @@ class FitLoop(internals.Extension, internals.FitLoop):
             patches.set(self, "_has_epoch_hooks", any(hooked))
             with fit.resume.running(), fit.sharding.splitting():
                 super().run()
+            fit.step.policy.after_last_hooks()
 
     def setup_data(self) -> None:
         run, before = self._ring, self._data_fetcher
@@ -69,7 +70,6 @@ class FitLoop(internals.Extension, internals.FitLoop):
     def on_run_end(self) -> None:
         self._ring.fit.step.policy.finish()
         super().on_run_end()
-        self._ring.fit.step.policy.after_last_hooks()
 
     @contextmanager
     def _agreeing(self, *, on_model: bool) -> Iterator[None]:
@@ -109,8 +109,8 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
         validates, trainer.should_stop = self._should_check_val_fx(data_fetcher), wish
         # A rank may go to the vote alone only if the others' next blocking call is an exchange.
         fetches_itself = isinstance(data_fetcher, internals.IterFetcher)
-        broadcasts = fit.step.policy.reduces_gradients and fit.step.buffers.may_block
-        may_block = fit.step.buffers.has_hooks and (fetches_itself or broadcasts)
+        buffers, synchronous = fit.step.buffers, fit.step.policy.reduces_gradients
+        may_block = buffers.has_hooks and (fetches_itself or (synchronous and buffers.may_block))
         if validates or may_block or self._is_training_done:
             fit.decisions.vote()
         else:
