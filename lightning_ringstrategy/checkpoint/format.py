@@ -4,10 +4,10 @@ It holds only tensors and Python's own types, so that it loads with `weights_onl
 this package. Files of every release must open, so a key is never renamed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ from lightning_ringstrategy.parallel.step import StepState
 
 KEY = "lightning_ringstrategy"
 VERSION = 1
+
+T = TypeVar("T")
 
 
 class Stage(IntEnum):
@@ -82,6 +84,7 @@ class EpochOpening(TypedDict, total=False):
 class RunningSum(TypedDict):
     options: dict[str, Any]  # of `self.log`
     sums: dict[str, Tensor]
+    metric: NotRequired[str]  # its name, if a torchmetrics Metric was logged
 
 
 class LoggedState(TypedDict):
@@ -89,8 +92,32 @@ class LoggedState(TypedDict):
     running: dict[str, RunningSum]
 
 
+class MetricState(TypedDict):
+    count: int  # of its updates, or of a tracker's members
+    states: dict[str, Any]
+    extras: dict[str, Any]
+
+
+class Unshared(TypedDict):
+    """A parameter or buffer that is excluded from syncing."""
+
+    value: Tensor
+    states: list[dict[str, Any]]  # in each optimizer
+
+
+class HookState(TypedDict, total=False):
+    """What hooks have done. Their owners are named as in `hook_owners`."""
+
+    random: RandomState  # as this epoch's `on_train_epoch_start` began
+    attributes: dict[tuple[str, str], Any]  # that it has set, by owner and name
+    makes_objects: bool  # it has also set some that cannot be held
+    modes: dict[str, bool]  # `requires_grad` and `training`, where they have changed
+    left: list[str]  # whose has yet to run, if the next epoch's has begun
+    ended: list[str]  # whose `on_train_epoch_end` has run
+
+
 class RankState(TypedDict, total=False):
-    """What differs by rank. Of a rank that was lost, the last four are missing."""
+    """What differs by rank. A lost rank's lacks `buffers`, `residuals` and `optimizers`."""
 
     random: RandomState
     opening: EpochOpening
@@ -103,6 +130,11 @@ class RankState(TypedDict, total=False):
     residuals: CompressorState
     logged: LoggedState
     optimizers: list[dict[str, Any]]  # if they are not rank 0's
+    metrics: dict[str, MetricState]
+    to_reset: list[str]  # the logged metrics that Lightning was about to reset
+    unshared: dict[str, Unshared]
+    hooks: HookState
+    inexact: list[str]  # what is missing from a lost rank's state, or is a batch behind
 
 
 class Entry(TypedDict):
@@ -120,6 +152,11 @@ def drawn_from(opening: EpochOpening, loader: int) -> RandomState | None:
 
 def with_draw(opening: EpochOpening, loader: int, state: RandomState) -> EpochOpening:
     return cast(EpochOpening, {**opening, f"drawn {loader}": state})
+
+
+def parts_of(ranks: Sequence[T], rank: int, size: int) -> list[T]:
+    """The former ranks' parts that fall to one of `size` ranks, so that each counts once."""
+    return list(ranks[rank::size])
 
 
 def entry_of(checkpoint: Mapping[str, Any], path: object) -> Entry | None:

@@ -14,7 +14,7 @@ from lightning_ringstrategy.parallel.record import Occasion, advice_for
 from lightning_ringstrategy.parallel.step import StepState
 
 # The values of a RankState that come from the user's loaders, module and optimizers.
-_USER_KEYS = ("loaders", "buffers", "optimizers", "logged")
+_USER_KEYS = ("loaders", "buffers", "optimizers", "logged", "metrics", "unshared")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,22 +19,23 @@ class Generators:
         self._device = device
         self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
         self.named: dict[str, torch.Generator] = {}
+        self._replaced: dict[
+            str, np.random.BitGenerator
+        ] = {}  # NumPy's, by a state of another kind
 
     def capture(self) -> RandomState:
-        kind, keys, *rest = np.random.get_state()
         tensors = {name: generator.get_state() for name, generator in self._torchs().items()}
         if self._accelerator:
             tensors[self._device.type] = self._accelerator.get_rng_state(self._device)
         return {
             "python": random.getstate(),
-            "numpy": (kind, np.asarray(keys, "<u4").tobytes(), *rest),
+            "numpy": _numpy_state(),
             **{name: tensor.numpy().tobytes() for name, tensor in tensors.items()},
         }
 
     def restore(self, state: RandomState) -> None:
         random.setstate(state["python"])
-        kind, keys, position, has_spare, spare = state["numpy"]
-        np.random.set_state((kind, np.frombuffer(keys, "<u4"), position, has_spare, spare))
+        self._restore_numpy(state["numpy"])
         for name, generator in self._torchs().items():
             if name in state:
                 generator.set_state(_tensor(state[name]))
@@ -57,6 +58,19 @@ class Generators:
             if any(state.get(name) != value for state in states):
                 self._seed(name, zlib.crc32(repr((value, rank)).encode()))
 
+    def _restore_numpy(self, state: Any) -> None:
+        if isinstance(state, dict):
+            kind = state["bit_generator"]
+        else:
+            kind, keys, *rest = state
+            state = kind, np.frombuffer(keys, "<u4"), *rest
+        current = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if (name := current.state["bit_generator"]) != kind:
+            self._replaced[name] = current
+            wanted = self._replaced.get(kind) or getattr(np.random, kind)()
+            np.random.set_bit_generator(wanted)  # type: ignore[attr-defined]
+        np.random.set_state(state)
+
     def _seed(self, name: str, seed: int) -> None:
         if name == "python":
             random.seed(seed)
@@ -69,6 +83,20 @@ class Generators:
 
     def _torchs(self) -> Mapping[str, torch.Generator]:
         return {"torch": torch.default_generator, **self.named}
+
+
+def _numpy_state() -> object:
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return _without_arrays(state)
+    keys, position = np.asarray(state["state"]["key"], "<u4").tobytes(), state["state"]["pos"]
+    return "MT19937", keys, position, state["has_gauss"], state["gauss"]
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(each) for key, each in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _tensor(state: bytes) -> torch.Tensor:

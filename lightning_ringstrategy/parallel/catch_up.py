@@ -67,20 +67,24 @@ class CatchUp:
         own = [None if p.grad is None else p.grad.is_sparse for p in parameters]
         kinds = self._exchange.broadcast(own, self._idle.lead)
         for parameter, is_sparse in zip(parameters, kinds, strict=True):
-            gradient = None if is_sparse is None else torch.empty_like(parameter)
+            gradient = None if is_sparse is None else _empty_gradient(parameter)
             if is_sparse:
                 sent = parameter.grad if self._exchange.rank == self._idle.lead else None
                 gradient = self._exchange.sparse_mean(sent, parameter) * self._exchange.size
             if self._idle.here:
                 parameter.grad = gradient
         dense = (p for p, is_sparse in zip(parameters, kinds, strict=True) if is_sparse is False)
-        self._copy(torch.empty_like(p) if p.grad is None else p.grad for p in dense)
+        self._copy(_empty_gradient(p) if p.grad is None else p.grad for p in dense)
 
     def _copy(self, tensors: Iterable[Tensor]) -> None:
         """The other ranks with rows keep their own, or a drift among them would be hidden."""
         keeps = not self._idle.here and self._exchange.rank != self._idle.lead
         targets = [writable(tensor).clone() if keeps else tensor for tensor in tensors]
         self._exchange.copy_from(self._idle.lead, targets)
+
+
+def _empty_gradient(parameter: Tensor) -> Tensor:
+    return torch.empty_like(parameter, dtype=parameter.grad_dtype)
 
 
 def _is_setting(value: Any) -> bool:

@@ -30,13 +30,15 @@ class Plan:
         self.parameters = list(named.values())
         self.names = list(named)
         self.entries = [
-            f"{entry}, sparse" if id(parameter) in sparse else entry
-            for entry, parameter in zip(describe(named), self.parameters, strict=True)
+            entry
+            + (", sparse" if id(p) in sparse else "")
+            + (f", grad_dtype {p.grad_dtype}" if p.grad_dtype != p.dtype else "")
+            for entry, p in zip(describe(named), self.parameters, strict=True)
         ]
         self.digest = zlib.crc32(repr(self.entries).encode())
         self.index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.sparse = {self.index[key] for key in sparse & self.index.keys()}
-        self.has_float16 = any(p.dtype == torch.float16 for p in self.parameters)
+        self.has_float16 = any(torch.float16 in (p.dtype, p.grad_dtype) for p in self.parameters)
         self.learned = False
         self.permutations: list[tuple[int, ...] | None] = [None] * len(named)
         self._limits = cap, head_start
@@ -76,24 +78,25 @@ class Plan:
 def plan_buckets(
     tensors: Sequence[Tensor], order: Iterable[int], cap: float, head_start: float = math.inf
 ) -> list[list[int]]:
-    """Groups the indices in `order` into buckets of one dtype and at most `cap` bytes.
+    """Groups the indices in `order` into buckets of one `grad_dtype` and at most `cap` bytes.
 
-    A tensor over the cap goes alone. Buckets come in the order in which `order` completes them.
-    The first closes as soon as it holds `head_start` bytes.
+    A tensor over the cap goes alone, as does one whose gradient may have any dtype. Buckets come in
+    the order in which `order` completes them. The first closes once it holds `head_start` bytes.
     """
     buckets: list[list[int]] = []
-    filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
+    filling: dict[tuple[torch.dtype | None, torch.device], tuple[list[int], int]] = {}
     position: dict[int, int] = {}
     for index in order:
         tensor = tensors[index]
-        kind = tensor.dtype, tensor.device
+        dtype = tensor.grad_dtype
+        kind, nbytes = (dtype, tensor.device), tensor.numel() * (dtype or tensor.dtype).itemsize
         bucket, size = filling.get(kind, ([], 0))
         early = size >= head_start and bucket is buckets[0]
-        if not bucket or early or cap == 0 or size + tensor.nbytes > cap:
+        if not bucket or early or cap == 0 or dtype is None or size + nbytes > cap:
             bucket, size = [], 0
             buckets.append(bucket)
         bucket.append(index)
-        filling[kind] = bucket, size + tensor.nbytes
+        filling[kind] = bucket, size + nbytes
         position[index] = len(position)
     return sorted(buckets, key=lambda bucket: position[bucket[-1]])
 

@@ -22,7 +22,7 @@ _PLANS_KEPT = 8
 # A network is idle until the first bucket leaves, so there it leaves once it holds this many bytes.
 _HEAD_START = 2**20
 
-_DTYPE, _SHAPE, _GRADIENT = attrgetter("dtype"), attrgetter("shape"), attrgetter("grad")
+_DTYPE, _SHAPE, _GRADIENT = attrgetter("grad_dtype"), attrgetter("shape"), attrgetter("grad")
 
 
 class Reducer:
@@ -237,7 +237,9 @@ class Reduction:
             if own is not None and not own._values().isfinite().all():
                 self._culprits.setdefault(self._exchange.rank, index)
             return self._exchange.sparse_mean(own, parameter)
-        gradient = torch.zeros_like(parameter) if own is None else exclusive(own.to_dense())
+        if own is None:
+            own = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+        gradient = exclusive(own.to_dense())
         for rank, _ in self._exchange.start_mean([gradient])():
             self._culprits.setdefault(rank, index)
         return gradient

@@ -41,6 +41,7 @@ from lightning_ringstrategy.strategy.loops.optimization import report_loss
 from lightning_ringstrategy.strategy.loops.resume.averaging import Swaps
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import SHARDED, Checkpoints
 from lightning_ringstrategy.strategy.loops.resume.emergency_save import EmergencySave
+from lightning_ringstrategy.strategy.loops.resume.epoch_hooks import EpochHooks
 from lightning_ringstrategy.strategy.loops.resume.fit_resume import FitResume
 from lightning_ringstrategy.strategy.loops.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.loops.resume.ownership import Ownership
@@ -82,7 +83,7 @@ class Run:
         patches.callback(self.signals.close)
         self.metrics = SharedMetrics(patches, trainer, self.agreement, self.idle)
         self.logs = SharedLogs(trainer, self.agreement, self.metrics)
-        self.sums = RunningSums(trainer)
+        self.sums = RunningSums(trainer, self.agreement)
         self.uneven = UnevenShares()
         self.profile = Profile()
         self.hooks = CallbackHooks(self)
@@ -173,7 +174,8 @@ class Fit:
 
         self._callback = None if trainer.fast_dev_run else emergency_of(trainer)  # type: ignore[attr-defined]
         copies = self._callback is not None
-        self.points = ResumePoints(run.patches, trainer, run.loaders, copies_buffers=copies)
+        self.epoch_hooks = EpochHooks(run)
+        self.points = ResumePoints(run, self.epoch_hooks, copies_buffers=copies)
         self.resume = FitResume(run, self)
         self.swaps = Swaps(run.patches, trainer)
         self.folder: Folder | None = None  # with an EmergencyCheckpoint, once the job is known

@@ -57,7 +57,8 @@ class FitLoop(internals.Extension, internals.FitLoop):
 
     def on_advance_start(self) -> None:
         if self._ring.fit.resume.start_epoch():
-            with self._agreeing(on_model=self._has_epoch_hooks):
+            agreeing = self._agreeing(on_model=self._has_epoch_hooks)
+            with agreeing, self._ring.fit.epoch_hooks.starting():
                 super().on_advance_start()
 
     def on_advance_end(self) -> None:

@@ -86,9 +86,18 @@ class CallbackHooks:
         elif hook in self._saves_late and trainer.checkpoint_callbacks:
             self._call_each(lambda callback: not _saves(callback), hook, *args)
             self._waiting = partial(self._call_each, _saves, hook, *args)
+        elif hook == "on_train_epoch_start":
+            run.fit.epoch_hooks.start(partial(self._call_each, hook=hook))
+        elif hook == "on_train_epoch_end" and not monitoring:
+            excuse: Guard = partial(_Excuse, trainer) if self._excusing else nullcontext
+            run.fit.epoch_hooks.end(
+                lambda due: self._call_each(
+                    lambda x: not _monitors(x) and due(x), hook, guard=excuse
+                )
+            )
         elif hook == "on_train_epoch_end" and self._excusing:
             guard = partial(_Excuse, trainer)
-            self._call_each(lambda each: _monitors(each) == monitoring, hook, guard=guard)
+            self._call_each(_monitors, hook, guard=guard)
         else:
             call(trainer, hook, *args, **kwargs)
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_info, rank_zero_warn
 
 from lightning_ringstrategy.checkpoint.format import Entry, LoopPosition, RankState, Stage, entry_of
 from lightning_ringstrategy.checkpoint.rollback import restore_buffers
 from lightning_ringstrategy.checkpoint.saving import FitState
+from lightning_ringstrategy.checkpoint.unshared import load_unshared, restore_dtypes, unshared
 from lightning_ringstrategy.parallel.mismatch import name_ranks
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops.resume.data_resume import DataResume
@@ -50,19 +50,27 @@ class FitResume:
         elif settings.broadcast_buffers and not lends_buffers:
             shared = self._fit.replicas.buffers()  # rank 0's are in the checkpoint already
             buffers = {name: buffer for name, buffer in buffers.items() if name not in shared}
-        extras = RankState(buffers=buffers, residuals=step.gradients.compressor.state_dict())
+        extras = RankState(
+            buffers=buffers,
+            residuals=step.gradients.compressor.state_dict(),
+            unshared=unshared(trainer, buffers),
+            metrics=point.own["metrics"],
+            logged=self._run.sums.state_dict(point.own["logged"]["running"]),
+        )
         extras = move_data_to_device(extras, torch.device("cpu"))
+        hooks = self._fit.epoch_hooks.state_dict(point.own["hooks"], point.position)
         return FitState(
             position=point.position,
             plans=step.gradients.reducer.state_dict(),
             step=step.state_dict(),
-            own=point.own | extras | {"logged": self._run.sums.state_dict()},
+            own=point.own | extras | {"hooks": hooks},
             own_optimizers=not step.policy.reduces_gradients and self._exchange.rank > 0,
         )
 
     def load(self, checkpoint: dict[str, Any], path: object) -> None:
         """Once Lightning has restored what it knows."""
         entry, step = entry_of(checkpoint, path), self._trainer.global_step
+        restore_dtypes(self._trainer.optimizers, checkpoint.get("optimizer_states", ()))
         # Not if the user has reset the counters in it, or a tuner is undoing its trial.
         if entry and "loops" in checkpoint and not self._running and entry["place"]["step"] == step:
             self._pending = _Resumed(entry, self._exchange.rank, self._exchange.size)
@@ -81,7 +89,7 @@ class FitResume:
             yield
 
     def start_epoch(self) -> bool:
-        """False if the epoch is entered in the middle, and its start hooks have run before."""
+        """False if the epoch is entered in the middle, in which case its start hooks have run."""
         self._for_epoch.close()
         self._for_epoch.callback(self._run.sums.end_epoch)
         resumed, self._pending = self._pending, None
@@ -90,22 +98,28 @@ class FitResume:
         trainer, loop = self._trainer, self._trainer.fit_loop
         loop._last_train_dl_reload_epoch = resumed.reference["opening"]["made_in"]
         self._restore_generators(resumed)
+        hooks, midway = self._fit.epoch_hooks, not resumed.position.epoch_ended
+        hooks.load(resumed.entry["ranks"], resumed.by_number)
+        # A new loader's workers start before the hooks, and so see nothing that those set.
+        has_workers = any(getattr(loader, "num_workers", 0) for loader in self._loaders.all)
+        hooks_last = has_workers and resumed.reference["opening"]["first"]
+        if midway and not hooks_last:
+            hooks.start_again()
         with self._generators.at(self._generators.capture()):
             data = DataResume(self._for_epoch, trainer, self._exchange, self._loaders)
             position = data.enter(resumed.position, resumed.own, resumed.reference)
             self._loaders.start_workers(resumed.own or resumed.reference)
+        if midway and hooks_last:
+            hooks.start_again()
         move_to(position, trainer)
-        self._run.sums.load_state_dict(resumed.logged, position)
+        self._run.sums.load(resumed.entry["ranks"], position)
         if position.stage == Stage.EPOCH_HOOKS_RUN:
             with _in_epoch(trainer, position.epoch):
                 loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         if position.epoch_ended:
+            hooks.stand_between_epochs()
             self._stand_between_epochs(resumed)
             return True
-        # As in Lightning, the epoch's start hooks do not run twice. These two keep no state.
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
-                callback.on_train_epoch_start(trainer, trainer.lightning_module)
         if position.last:
             self._run.hooks.excuse_empty_epoch(self._for_epoch)
         self._entering = position
@@ -150,6 +164,10 @@ class FitResume:
             states = own.get("optimizers", ())
             for optimizer, state in zip(trainer.optimizers, states, strict=False):
                 optimizer.load_state_dict(state)
+            restore_dtypes(trainer.optimizers, states)
+        load_unshared(trainer, (resumed.by_number or RankState()).get("unshared", {}))
+        # Again after the hooks, but the fit may have nothing left to do.
+        self._run.sums.metrics.load(resumed.entry["ranks"], trainer.global_rank, trainer.world_size)
         opening = (own or resumed.reference)["opening"]
         with (
             self._generators.at(opening["made"]),
@@ -171,7 +189,7 @@ class FitResume:
 
     def _restore_generators(self, resumed: "_Resumed") -> None:
         ranks, rank = resumed.entry["ranks"], self._exchange.rank
-        if rank < len(ranks) and (own := ranks[rank]):
+        if own := resumed.by_number:
             self._generators.restore(own["random"])
         else:
             self._generators.branch([each["random"] for each in ranks if each], rank)
@@ -194,7 +212,7 @@ class _Resumed:
         ranks = entry["ranks"]
         self.reference = next(each for each in ranks if each)
         self.own = ranks[rank] if len(ranks) == size and all(ranks) else None
-        self.logged = next(x["logged"] for x in (self.own, *ranks) if x and "logged" in x)
+        self.by_number = ranks[rank] if rank < len(ranks) else None  # on any number of ranks
 
     def announce(self) -> None:
         ranks = self.entry["ranks"]
@@ -203,5 +221,11 @@ class _Resumed:
         elif missing := [rank for rank, each in enumerate(ranks) if not each]:
             rank_zero_warn(
                 f"The checkpoint lacks the random state of {name_ranks(missing)}, so this run may "
-                "not draw what one that never stopped would."
+                "not draw what one that never stopped would. Metrics, epoch values and unshared "
+                "parameters lack those ranks' parts too."
+            )
+        if inexact := sorted({name for x in ranks if x for name in x.get("inexact", ())}):
+            rank_zero_warn(
+                f"The checkpoint was saved after a rank was lost. Of {', '.join(inexact)}, the "
+                "other ranks' parts were too large to copy, or lack the last batch."
             )

@@ -7,7 +7,7 @@ accumulation, that point is the end of the step before.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 from torch import Tensor
@@ -16,7 +16,10 @@ from lightning_ringstrategy.checkpoint.format import LoopPosition, RankState, St
 from lightning_ringstrategy.checkpoint.rollback import copy_buffers
 from lightning_ringstrategy.parallel.updates import takes_hooks
 from lightning_ringstrategy.patches import Patches
-from lightning_ringstrategy.strategy.loops.resume.loaders import Loaders
+from lightning_ringstrategy.strategy.loops.resume.epoch_hooks import EpochHooks
+
+if TYPE_CHECKING:
+    from lightning_ringstrategy.strategy.run import Run
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,12 @@ class Watcher:
 
 
 class ResumePoints:
-    def __init__(
-        self, patches: Patches, trainer: pl.Trainer, loaders: Loaders, *, copies_buffers: bool
-    ) -> None:
-        self._patches = patches
-        self._trainer = trainer
-        self._loop = trainer.fit_loop.epoch_loop
-        self._loaders = loaders
+    def __init__(self, run: "Run", hooks: EpochHooks, *, copies_buffers: bool) -> None:
+        self._patches = run.patches
+        self._trainer = run.trainer
+        self._loop = run.trainer.fit_loop.epoch_loop
+        self._loaders, self._sums, self._hooks = run.loaders, run.sums, hooks
+        self._searches = True  # for metrics, at the next step too, which may make some
         self._copies_buffers = copies_buffers
         self.watcher = Watcher()
         self.latest: ResumePoint | None = None
@@ -70,18 +72,39 @@ class ResumePoints:
         self.epoch = self._trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         self._closed = True
         self._pass(stage)
+        self._searches = True
 
     def adopt(self, position: LoopPosition, own: RankState) -> None:
         """An earlier run's point, at which this run's loaders are not open."""
-        self.latest = ResumePoint(position, own, self._copy_buffers())
+        self.latest = ResumePoint(
+            position, own | self.tallies(Stage.EPOCH_OVER), self._copy_buffers()
+        )
+
+    def tallies(self, stage: Stage, *, for_point: bool = True) -> RankState:
+        """What batches add to, as it is now. A batch that does not count may come next."""
+        metrics = self._sums.metrics
+        if self._searches or stage != Stage.STEPPED:
+            self._searches &= not for_point
+            metrics.search()
+        loop: Any = self._loop.val_loop if stage == Stage.VALIDATED else self._loop
+        resets = stage in (Stage.VALIDATED, Stage.EPOCH_HOOKS_RUN)
+        results = loop._results.values() if resets else ()
+        logged = (metrics.name_of(result.value) for result in results if not result.is_tensor)
+        return {
+            "metrics": metrics.note(),
+            "to_reset": list(filter(None, logged)),
+            "logged": {"latest": {}, "running": self._sums.note(for_point=for_point)},
+            "hooks": self._hooks.note(),
+        }
 
     def now(self) -> ResumePoint | None:
         """For a checkpoint: the point, brought up to now if training could go on from here."""
+        self._searches = True
         if self._batches_before is not None:
             if self._step_is_whole():
                 self._make(Stage.STEPPED)
         elif self._stage is not None:
-            self._make(self._stage)
+            self._make(Stage.BATCH_OVER if self._hooks.in_end_callbacks else self._stage)
         return self.latest
 
     @contextmanager
@@ -169,7 +192,7 @@ class ResumePoints:
         if self.latest and (self._extra_validation or not anew):
             self.latest = replace(self.latest, position=position)
         elif own := self._loaders.state_dict():
-            self.latest = ResumePoint(position, own, self._copy_buffers())
+            self.latest = ResumePoint(position, own | self.tallies(stage), self._copy_buffers())
         else:
             return
         self.watcher.on_point(self.latest)
