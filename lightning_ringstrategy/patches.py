@@ -23,7 +23,7 @@ REPLACED = {
     # In the whole process, during every fit.
     "_call_callback_hooks": "Lightning calls nothing between its callbacks and the module's hook.",
     "_parse_num_batches": "The loops count a loader's batches in the middle of `setup_data`.",
-    "_next_index": "torch does not show which indices a loader has drawn, which a resume checks.",
+    "_next_index": "torch does not show which indices a loader has drawn, which a resume needs.",
     "start": "torch has no hook in a loader's worker before a signal could end it.",
     # On the Trainer.
     "_run_stage": "Nothing else surrounds the loop of a run, whose end the ranks agree on.",
@@ -41,7 +41,6 @@ REPLACED = {
     "_save_checkpoint": "A ModelCheckpoint would overwrite another job's file of the same name.",
     "_remove_checkpoint": "It would also remove another job's.",
     "_swap_models": "WeightAveraging does not say which weights the module holds.",
-    "reset": "Lightning's wrapper draws from a user's sampler here, and a resume must draw alike.",
     "on_train_epoch_end": "It may fail on the empty epoch of a fit resumed after the last batch.",
     "is_available": "Lightning refuses every parallel strategy on MPS.",
     "launch": "A sweep that includes stock DDP must end that job's ranks too.",

@@ -113,7 +113,7 @@ def loaders(
     # Just enough for the run, which is then one epoch. None comes again before all have come.
     drawn = [training[i] for i in RandomSampler(training, num_samples=batches * data.batch_size)]
     return (
-        DataLoader(drawn, data.batch_size, collate_fn=pad),
+        DataLoader(drawn, data.batch_size, shuffle=True, collate_fn=pad),
         DataLoader(validation, data.batch_size, collate_fn=pad),
     )
 

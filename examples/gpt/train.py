@@ -88,7 +88,7 @@ def loaders(
     validation = tokens[split:].unfold(0, context + 1, context)
     # Just enough random windows for the run, which is then one epoch for a text of any length.
     drawn = Subset(training, torch.randint(len(training), (round(batches * batch_size),)).tolist())
-    return DataLoader(drawn, batch_size), DataLoader(validation, batch_size)
+    return DataLoader(drawn, batch_size, shuffle=True), DataLoader(validation, batch_size)
 
 
 class Windows(lightning.LightningDataModule):

@@ -143,7 +143,8 @@ def train(config: DictConfig, validation: TensorDataset) -> lightning.Trainer:
     # Plates are cheap, so none is seen twice.
     batches = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
     training = plates(batches * config.data.batch_size, config.data.grid)
-    trainer.fit(model, *(DataLoader(d, config.data.batch_size) for d in (training, validation)))
+    size = config.data.batch_size
+    trainer.fit(model, DataLoader(training, size, shuffle=True), DataLoader(validation, size))
     trainer.save_checkpoint(Path(trainer.logger.log_dir, "heat.ckpt"), weights_only=False)
     return trainer
 

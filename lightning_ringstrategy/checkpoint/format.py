@@ -11,6 +11,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from torch import Tensor
 
+from lightning_ringstrategy.data.drawing import SavedOrder
 from lightning_ringstrategy.data.randomness import RandomState
 from lightning_ringstrategy.parallel.compression import CompressorState
 from lightning_ringstrategy.parallel.plan import PlanState
@@ -61,13 +62,13 @@ class LoaderShape(TypedDict):
     batch_size: int | None
     ranks: int | None
     in_turn: bool  # the ranks take turns through one order, so a count says which samples are done
+    order: NotRequired[str]  # its kind, if the ring splits it. Releases that padded lack this
 
 
 class EpochOpening(TypedDict, total=False):
-    """The random states that give an epoch's order again, which itself is not stored.
+    """The random states from which an epoch's loaders were opened.
 
-    For loader number n with a sampler of the user's, the key "drawn n" has the state that it drew
-    from.
+    From releases that padded, the key "drawn n" has the state that loader n's sampler drew from.
     """
 
     made: RandomState  # as the loaders were made
@@ -126,6 +127,7 @@ class RankState(TypedDict, total=False):
     loaders: list[Any]  # the states of those that have one
     ahead: RandomState  # from before the batch that a stream has read ahead
     started: list[bool]  # the validation loaders whose workers are running
+    workers: dict[str, tuple[int, int]]  # persistent ones' first seed, and when they took it
     buffers: dict[str, Tensor]
     residuals: CompressorState
     logged: LoggedState
@@ -137,21 +139,25 @@ class RankState(TypedDict, total=False):
     inexact: list[str]  # what is missing from a lost rank's state, or is a batch behind
 
 
+class Orders(TypedDict):
+    """What the user's samplers have drawn for an epoch."""
+
+    random: RandomState  # before that
+    loaders: list[SavedOrder | None]  # of those that the ring splits
+
+
 class Entry(TypedDict):
     version: int
     place: dict[str, Any]  # a LoopPosition
     plans: list[PlanState]
     step: NotRequired[StepState]
+    orders: NotRequired[Orders]
     ranks: list[RankState | None]
     job: NotRequired[dict[str, Any]]  # a Job; a file of weights alone has only this and the version
 
 
 def drawn_from(opening: EpochOpening, loader: int) -> RandomState | None:
     return cast(RandomState | None, opening.get(f"drawn {loader}"))
-
-
-def with_draw(opening: EpochOpening, loader: int, state: RandomState) -> EpochOpening:
-    return cast(EpochOpening, {**opening, f"drawn {loader}": state})
 
 
 def parts_of(ranks: Sequence[T], rank: int, size: int) -> list[T]:

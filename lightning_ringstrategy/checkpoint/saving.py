@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_ringstrategy.checkpoint.format import VERSION, Entry, LoopPosition, RankState
+from lightning_ringstrategy.checkpoint.format import VERSION, Entry, LoopPosition, Orders, RankState
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.messages import user_object
 from lightning_ringstrategy.parallel.plan import PlanState
@@ -24,6 +24,7 @@ class FitState:
     position: LoopPosition
     plans: list[PlanState]
     step: StepState
+    orders: Orders | None
     own: RankState
     own_optimizers: bool  # their state is not rank 0's
 
@@ -35,7 +36,10 @@ class FitState:
 
     def entry(self, ranks: list[RankState | None]) -> Entry:
         place = asdict(self.position)
-        return Entry(version=VERSION, place=place, plans=self.plans, step=self.step, ranks=ranks)
+        entry = Entry(version=VERSION, place=place, plans=self.plans, step=self.step, ranks=ranks)
+        if self.orders:
+            entry["orders"] = self.orders
+        return entry
 
     def alone(self, rank: int, size: int) -> Entry:
         return self.entry([self.own if other == rank else None for other in range(size)])

@@ -1,56 +1,120 @@
-"""Samplers that give a rank its share."""
+"""Samplers that give a rank its share. They never communicate, so any code may iterate them."""
 
-import random
 from collections.abc import Iterator
 from copy import copy
+from itertools import chain
 from typing import Any
 
-import torch
-from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ringstrategy.data.randomness import Generators
+from lightning_ringstrategy.data.drawing import Limits, make_plan
+from lightning_ringstrategy.data.plan import Rules
 from lightning_ringstrategy.data.shares import share
+from lightning_ringstrategy.data.sources import Source
 
 
-class UnpaddedSampler(DistributedSampler[Any]):
-    """Stands in for a loader's `sampler`, so that the ranks together see each sample once."""
+def stand_in(source: Source, rank: int) -> DataLoader[Any]:
+    """A copy of the user's loader that reads this rank's share. No `__init__` runs again."""
+    theirs = source.loader
+    sampler = ShareSampler(source, rank)
+    batches = None if theirs.batch_sampler is None else ShareBatches(sampler)
+    loader: DataLoader[Any] = object.__new__(type(theirs))
+    # Past `__setattr__`, by which a DataLoader refuses a new sampler.
+    vars(loader).update(vars(theirs), sampler=sampler, batch_sampler=batches)
+    vars(loader).update(generator=source.generator, _iterator=None)
+    return loader
 
-    def __init__(self, dataset: Any, sampler: Any, **arguments: Any) -> None:
-        self._sampler = None if isinstance(sampler, RandomSampler | SequentialSampler) else sampler
-        super().__init__(dataset if self._sampler is None else sampler, **arguments)
-        self.total_size = len(self.dataset)  # type: ignore[arg-type]
-        self.num_samples = len(self._own(range(self.total_size)))
+
+def source_of(loader: object) -> Source | None:
+    """None unless it is a stand-in."""
+    sampler = getattr(loader, "sampler", None)
+    return sampler.source if isinstance(sampler, ShareSampler) else None
+
+
+class _StandIn:
+    """Hooks that read or set an attribute of the user's own sampler still reach it."""
+
+    def __getattr__(self, name: str) -> Any:
+        # A stateful loader counts our batches itself.
+        if name.startswith("__") or name.endswith("state_dict") or "theirs" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.theirs, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.theirs, name, value)
+
+
+class ShareSampler(_StandIn, DistributedSampler[Any]):
+    source: Source
+
+    def __init__(self, source: Source, rank: int) -> None:
+        loader = source.loader
+        vars(self).update(
+            theirs=getattr(loader.batch_sampler, "sampler", loader.sampler),
+            source=source,
+            dataset=loader.dataset,
+            rank=rank,
+            num_replicas=source.ranks,
+            shuffle=source.kind == "shuffled",
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("seed", "epoch") and not hasattr(self.theirs, name):
+            return getattr(self.source, name)
+        return super().__getattr__(name)
 
     def __iter__(self) -> Iterator[Any]:
-        order = list(DistributedSampler.__iter__(_alone(self)))
-        if self._sampler is not None:
-            order = list(map(self._draw().__getitem__, order))
-        return iter(self._own(order))
+        batches = self.batches()
+        return batches if self.source.loader.batch_sampler is None else chain.from_iterable(batches)
+
+    def __len__(self) -> int:
+        if self.source.loader.batch_sampler is None:
+            return self.steps()
+        return len(share(len(self.theirs), self.rank, self.num_replicas))
 
     def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        self.source.epoch = epoch
+        if callable(set_epoch := getattr(self.theirs, "set_epoch", None)):
+            set_epoch(epoch)
 
-    def _own(self, order: Any) -> list[Any]:
-        return share(order, 0, self.rank, self.num_replicas, "uneven")
+    def steps(self) -> int:
+        """The same on every rank, as schedules are made from it. A rank may get fewer batches."""
+        if self.source.stated is None:
+            raise TypeError(f"{type(self.source.sampler).__name__} has no len()")
+        return int(self.source.steps)
 
-    def _draw(self) -> list[Any]:
-        """The same on every rank, or their shares would overlap."""
-        generators = Generators(torch.device("cpu"))
-        with generators.at(generators.capture()):
-            torch.default_generator.manual_seed(self.epoch)
-            random.seed(self.epoch)
-            return list(self._sampler or ())
+    def batches(self) -> Iterator[Any]:
+        source = self.source
+        source.was_read = True
+        if source.plan is not None:
+            yield from source.plan.batches(source.number)
+        else:  # a hook looks at the data before the ranks have drawn
+            rules = Rules(rank=self.rank, ranks=self.num_replicas)
+            yield from make_plan([source], rules, Limits(enough=1)).batches(0)
+
+
+class ShareBatches(_StandIn):
+    sampler: ShareSampler
+
+    def __init__(self, sampler: ShareSampler) -> None:
+        vars(self).update(theirs=sampler.source.loader.batch_sampler, sampler=sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.sampler.batches()
+
+    def __len__(self) -> int:
+        return self.sampler.steps()
 
 
 class Remainder:
-    """One rank's share of an epoch from `position` on, and after that the sampler's own epochs."""
+    """What a user's DistributedSampler has left from `position` on, and then its own epochs."""
 
     def __init__(self, sampler: DistributedSampler[Any], position: int) -> None:
         order, ranks = list(_alone(sampler)), sampler.num_replicas
-        ending: Any = "drop" if sampler.drop_last else "pad"
-        self._own = share(order, position, sampler.rank, ranks, ending)
+        left = max(0, len(order) - position)
+        taken = left - left % ranks if sampler.drop_last else left + -left % ranks
+        places = share(taken, sampler.rank, ranks)
+        self._own = [order[(position + place) % len(order)] for place in places]
         self._sampler = sampler
         self._spent = False
 

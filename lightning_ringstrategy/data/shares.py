@@ -1,19 +1,14 @@
-"""A rank's share of an epoch. It is pure, so every rank can work out any rank's."""
+"""A rank's share of a global batch. It is pure, so every rank can work out any rank's."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeVar
-
-T = TypeVar("T")
-
-Ending = Literal["uneven", "pad", "drop"]
 
 
-def share(order: Sequence[T], position: int, rank: int, ranks: int, ending: Ending) -> list[T]:
-    """The ranks take turns through the epoch's `order`, from `position` on.
+def share(size: int, rank: int, ranks: int, units: int | None = None) -> Sequence[int]:
+    """The places that `rank` takes in a global batch of `size` items. The ranks take turns.
 
-    If the last turn is short, it stays "uneven", is filled up from the epoch's start as
-    DistributedSampler would ("pad"), or is left out ("drop").
+    With `units`, they take turns through that many equal parts of it. Batches that are cut into
+    the same number of units are split in the same proportions.
     """
-    left = max(0, len(order) - position)
-    taken = left + {"uneven": 0, "pad": -left % ranks, "drop": -(left % ranks)}[ending]
-    return [order[index % len(order)] for index in range(position + rank, position + taken, ranks)]
+    if units is None or units == size or units % ranks == 0:
+        return range(rank, size, ranks)
+    return [place for place in range(size) if place % units % ranks == rank]

@@ -32,6 +32,7 @@ from lightning_ringstrategy.profiling import Profile, Profiling
 from lightning_ringstrategy.strategy.failure import FailureReport
 from lightning_ringstrategy.strategy.loops import install
 from lightning_ringstrategy.strategy.loops.batches import TrainingBatches
+from lightning_ringstrategy.strategy.loops.dealer import Dealer
 from lightning_ringstrategy.strategy.loops.decisions import Decisions
 from lightning_ringstrategy.strategy.loops.evaluation import UnevenShares
 from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks, has_hooks_between_steps
@@ -85,14 +86,15 @@ class Run:
         self.logs = SharedLogs(trainer, self.agreement, self.metrics)
         self.sums = RunningSums(trainer, self.agreement)
         self.uneven = UnevenShares()
+        self.dealer = Dealer(trainer, self.exchange, self.settings.aggregation)
         self.profile = Profile()
         self.hooks = CallbackHooks(self)
         self.ownership = Ownership(patches, trainer, self.exchange, self.checkpoints)
         if self.is_fit:
             self.batches = TrainingBatches(
-                trainer, self.agreement, self.idle, self.signals.stop_if_agreed
+                trainer, self.agreement, self.idle, self.dealer, self.signals.stop_if_agreed
             )
-            self.loaders = Loaders(patches, trainer)
+            self.loaders = Loaders(patches, trainer, self.dealer)
         install.after_meeting(self)
         self.is_open = True
 
@@ -122,8 +124,7 @@ class Run:
             return
         self.signals.stand_down()
         self.logs.write_own_rows()
-        if not self.trainer.training:
-            self.uneven.explain(error)
+        self.uneven.explain(error, self)
         self.failure.make(error, agreed=error is self.signals.agreed_stop)
         self.checkpoints.save_on_failure(error, self)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from itertools import groupby, zip_longest
 
 import pytest
 import torch
@@ -62,10 +63,11 @@ JOBS = {
     ),
     "two loaders": job(lambda _: {"long": own_sampler(_), "short": DataLoader(Samples(9), 2)}),
     "accumulation": job(shuffled, accumulate_grad_batches=2),
+    "stateful": job(lambda _: StatefulDataLoader(samples(), batch_size=2, shuffle=True)),
 }
 OTHERS = {
     "dropped": job(partial(own_sampler, drop_last=True), use_distributed_sampler=False),
-    "stateful": job(lambda _: StatefulDataLoader(samples(), batch_size=2, shuffle=True)),
+    "unsplit": job(lambda _: DataLoader(samples(), 2), use_distributed_sampler=False),
 }
 
 
@@ -91,10 +93,10 @@ def visits(legs, name, epoch):
 
 @pytest.mark.parametrize("epoch", [0, 1])
 @pytest.mark.parametrize("name", JOBS)
-def test_every_sample_is_seen_once_apart_from_padding(legs, name, epoch):
+def test_every_sample_is_seen_once_unless_the_users_sampler_pads(legs, name, epoch):
     seen = visits(legs, name, epoch)
     assert sorted(seen) == list(range(COUNT))
-    assert seen.total() - COUNT < 3
+    assert seen.total() - COUNT < (3 if name in ("own sampler", "two loaders") else 1)
     assert not [text for leg in legs for text in leg[0][name].warned if "repeat" in text]
 
 
@@ -104,7 +106,7 @@ def test_drop_last_drops_less_than_a_sample_a_rank(legs):
 
 
 def test_a_loader_that_cannot_be_dealt_out_again_warns_once(legs):
-    warned = [text for own in legs[1] for text in own["stateful"].warned if "repeat" in text]
+    warned = [text for own in legs[1] for text in own["unsplit"].warned if "repeat" in text]
     assert len(warned) == 1
     assert "first 2 batches will repeat" in warned[0]
 
@@ -116,7 +118,9 @@ def test_the_weights_are_those_of_one_process_on_the_same_global_batches(legs, n
     config = module.configure_optimizers()
     optimizer, scheduler, epoch = config["optimizer"], config["lr_scheduler"]["scheduler"], 0
     for leg in legs:
-        for batches in zip(*(own[name].seen for own in leg), strict=True):
+        steps = (groupby(own[name].seen, lambda batch: batch[0]) for own in leg)
+        epochs = zip(*([list(own) for _, own in each] for each in steps), strict=True)
+        for batches in (x for each in epochs for x in zip_longest(*each, fillvalue=(0, []))):
             if batches[0][0] > epoch:
                 scheduler.step()
             epoch, indices = batches[0][0], [index for _, batch in batches for index in batch]

@@ -3,20 +3,21 @@
 import random
 
 import pytest
-from torch.utils.data import DistributedSampler, SubsetRandomSampler
+from torch.utils.data import DistributedSampler
 
-from lightning_ringstrategy.data.samplers import Remainder, UnpaddedSampler
+from lightning_ringstrategy.data.samplers import Remainder
 from lightning_ringstrategy.data.shares import share
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_ranks_see_the_rest_of_an_epoch_once_and_in_turn(seed):
+def test_batches_of_equal_units_are_split_once_and_in_the_same_proportions(seed):
     draw = random.Random(seed)
-    size, ranks = draw.randint(0, 30), draw.randint(1, 6)
-    order, position = draw.sample(range(100), size), draw.randint(0, size + 2)
-    shares = [share(order, position, rank, ranks, "uneven") for rank in range(ranks)]
-    in_turn = [own[turn] for turn in range(size) for own in shares if turn < len(own)]
-    assert in_turn == order[position:]
+    ranks, units, factor = draw.randint(1, 6), draw.randint(1, 12), draw.randint(1, 4)
+    shares = [share(units * factor, rank, ranks, units) for rank in range(ranks)]
+    assert sorted(place for own in shares for place in own) == list(range(units * factor))
+    assert [len(own) for own in shares] == [
+        factor * len(range(units)[r::ranks]) for r in range(ranks)
+    ]
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -26,13 +27,3 @@ def test_from_any_turn_it_goes_on_as_a_distributed_sampler_would(size, ranks, dr
         sampler = DistributedSampler(range(size), ranks, rank, seed=3, drop_last=drop_last)
         for turn in range(len(sampler)):
             assert list(Remainder(sampler, turn * ranks)) == list(sampler)[turn:]
-
-
-def test_ranks_split_one_draw_of_a_random_sampler():
-    indices = list(range(10, 21))
-    samplers = [
-        UnpaddedSampler(range(30), SubsetRandomSampler(indices), num_replicas=3, rank=rank)
-        for rank in range(3)
-    ]
-    assert [len(sampler) for sampler in samplers] == [4, 4, 3]
-    assert sorted(index for sampler in samplers for index in sampler) == indices

@@ -15,12 +15,18 @@ from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import EmergencyCheckpoint, PeerLostError
 
-SAMPLES, EPOCHS = 121, 3  # padded on two ranks and on three
+SAMPLES, EPOCHS = 121, 3  # the last batch is short on two ranks and on three
 PATIENCE = 600  # seconds, so that no rank outlives a test that was killed
 
 
 class Steady(Learner):
     """Its last steps still move the weights."""
+
+    def note(self, batch):
+        pass
+
+    def on_train_batch_start(self, batch, index):
+        super().note(batch)  # also where this rank has no rows
 
     def configure_optimizers(self):
         config = super().configure_optimizers()

@@ -141,7 +141,7 @@ def check(agents, folder, victim):
     assert [size for size, _ in legs] == [3, 2, 3]
     assert legs[1][1][-1] == BACK_AT + 1  # the signal rides with that step's record
 
-    trained, last_size = defaultdict(Counter), {}
+    trained = defaultdict(Counter)
     for size, leg in legs:
         stop = leg[-1] if leg[-1] < len(steps) else None
         planned = ranks.run(train_as_planned, size, size, folder, leg[0] - 1, stop)
@@ -153,12 +153,10 @@ def check(agents, folder, victim):
                 assert (facts["epoch"], facts["of"]) == batches[facts["rank"]][step]
             for epoch, samples in (own[step] for own in batches):
                 trained[epoch].update(samples)
-                last_size[epoch] = size
 
     assert list(trained) == list(range(EPOCHS))
-    for epoch, counts in trained.items():
-        assert sorted(counts) == list(range(SAMPLES))
-        assert counts.total() - SAMPLES < last_size[epoch]
+    for counts in trained.values():
+        assert sorted(counts.elements()) == list(range(SAMPLES))
     ends = [facts["state"] for host in agents.hosts for facts in agents.noted(host, "end")]
     assert ends == [state for _, state in planned]
     return legs[0][1][-1]
@@ -247,8 +245,7 @@ def test_a_users_own_hydra_app_loses_a_host_and_takes_it_back(tmp_path):
     batches = [(facts["step"], *facts["of"]) for facts in planned if facts["event"] == "step"]
     assert {(step, *facts["of"]) for step in steps for facts in steps[step]} <= set(batches)
     samples = [sample for _, *batch in batches for sample in batch]
-    assert set(samples) == set(range(3601))
-    assert len(samples) < 3601 + 3
+    assert sorted(samples) == list(range(3601))
 
 
 WARNED = """

@@ -15,6 +15,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_ringstrategy.data.plan import Plan
+from lightning_ringstrategy.data.rows import RowCounter, batch_size_of
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
 from lightning_ringstrategy.parallel.functional import step_state
@@ -23,6 +25,7 @@ from lightning_ringstrategy.parallel.messages import user_object
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record, Supply
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops.dealer import Dealer, plan_of
 from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
 
 _IDLE_NOTE = (
@@ -39,15 +42,21 @@ class TrainingBatches:
         trainer: pl.Trainer,
         agreement: Agreement,
         idle: IdleRanks,
+        dealer: Dealer,
         after_meeting: Callable[[], None],
     ) -> None:
         self._trainer = trainer
         self._agreement = agreement
         self._exchange = agreement.exchange
         self._idle = idle
+        self._dealer = dealer
         self._after_meeting = after_meeting
         self._fetcher: Any = None
         self._true_length = False
+        self._plan: Plan | None = None  # if it says when this rank has rows
+        self._start = 0  # the number of the batch that is its first step
+        self._step = 0
+        self._counter: RowCounter | None = None  # otherwise
         self._untold: Supply | None = None
         self._supplies: list[Supply] = []  # every rank's for the latest batch, once they are known
         self._collectives = 0  # the user's, by the last fetch
@@ -67,7 +76,21 @@ class TrainingBatches:
 
     def start_epoch(self, fetcher: Any) -> None:
         self._fetcher, self._supplies, self._untold = fetcher, [], None
-        self._true_length = all(map(has_true_length, fetcher.combined_loader.flattened))
+        self._plan = self._counter = None
+
+    def follow(self, start: int) -> None:
+        """Once the epoch's loaders are open. They begin with batch number `start`."""
+        combined = self._fetcher.combined_loader
+        loaders, self._plan, self._start = combined.flattened, plan_of(combined), start
+        self._true_length = all(has_true_length(x, planned=bool(self._plan)) for x in loaders)
+        if self._plan is None and self._exchange.size > 1:
+            own = batch_size_of(loaders[0]) if len(loaders) == 1 else None
+            if set(self._exchange.gather(own, "starts an epoch")) == {own} and own:
+                self._counter = RowCounter(loaders[0], counted=self._true_length)
+
+    def is_uneven(self) -> bool:
+        """Whether the plan gives the ranks different numbers of rows of the latest batch."""
+        return self._plan is not None and not self._plan.is_even(self._step)
 
     @contextmanager
     def serving(self) -> Iterator[Any]:
@@ -88,18 +111,24 @@ class TrainingBatches:
 
     def __next__(self) -> tuple[Any, int, int]:
         fetcher, before = self._fetcher, self._supplies
-        item, broken = (None, False) if fetcher.done else try_fetch(fetcher)
+        number = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        self._step = number - self._start
+        item, own = self._fetch()
         batch = None if item is None else item[0]
-        own = Supply(item is not None, batch is not None, fetcher.done, self._certain(), broken)
         self._supplies, self._untold = [], own
         # A step with collectives needs to know beforehand if a rank has no rows.
         collectives, self._collectives = self._collectives, self._count_collectives()
         is_quiet = len(before) > 1 and collectives == self._collectives
         if is_quiet and all(supply.certain and supply.has_batch for supply in before):
-            self.done = fetcher.done and all(supply.certain == 1 for supply in before)
+            self.done = own.done and all(supply.certain == 1 for supply in before)
         else:
             self._meet()
+        if not before:
+            self._dealer.check_first(fetcher, item)
 
+        self.fraction = self._plan.weight(self._step) if self._plan else 1.0
+        if self._counter and batch is not None:
+            self.fraction = self._counter.fraction(batch, self._step)
         self.awaits_transfer = True
         if batch is not None:
             self._latest = batch
@@ -141,6 +170,18 @@ class TrainingBatches:
             if occasion is Occasion.BACKWARD:  # a stream knows only of its own end
                 self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = self.done
 
+    def _fetch(self) -> tuple[Any, Supply]:
+        fetcher, plan, step = self._fetcher, self._plan, self._step
+        has_rows = not fetcher.done and (plan is None or plan.has_rows(step))
+        item, broken = try_fetch(fetcher) if has_rows else (None, False)
+        done, certain = fetcher.done, self._certain()
+        if plan:
+            left = min(plan.steps, self._trainer.num_training_batches - self._start) - step - 1
+            done |= left <= 0
+            certain = int(min(certain, left)) if not done and plan.has_rows(step + 1) else 0
+        has_batch = item is not None and item[0] is not None
+        return item, Supply(item is not None, has_batch, done, certain, broken)
+
     def _meet(self) -> None:
         self._agreement.agree(Occasion.BATCH)
         self.raise_if_broken()
@@ -157,6 +198,8 @@ class TrainingBatches:
         # A manual step could be applied before the ranks hear that a loader has broken.
         if fetcher.done or not trainer.lightning_module.automatic_optimization:
             return 0
+        if self._plan:
+            return self._plan.steps if self._true_length else 0
         if fetcher.length is not None:
             return int(fetcher.length - fetcher.fetched) if self._true_length else 0
         # A stream has read one batch ahead, too few to tell where accumulation has to end.

@@ -1,21 +1,16 @@
-"""Lightning's connectors for data, checkpoints and signals, and its `save_checkpoint`."""
+"""Lightning's connectors for checkpoints and signals, and its `save_checkpoint`."""
 
 import signal
 from collections.abc import Callable
 from contextlib import nullcontext
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment
-from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_ringstrategy.backend.group import RingGroup, current_fault
+from lightning_ringstrategy.backend.group import current_fault
 from lightning_ringstrategy.checkpoint.locations import can_search
-from lightning_ringstrategy.data.samplers import UnpaddedSampler
 from lightning_ringstrategy.errors import MismatchError, RingError
 from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.launch.stop_request import not_ended_by_sigterm
@@ -23,34 +18,6 @@ from lightning_ringstrategy.parallel.record import ALL_SAVE
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.lr_finder import readable_here
-
-
-class DataConnector(internals.Extension, internals.DataConnector):
-    def prepare_data(self) -> None:
-        """Lightning's own waits in a Gloo group, as preparing may rightly take days."""
-        trainer: Any = self.trainer
-        exchange = self._ring.exchange
-        if not isinstance(exchange.group, RingGroup):
-            return super().prepare_data()
-        for owner, call in (
-            (trainer.datamodule, internals.call._call_lightning_datamodule_hook),
-            (trainer.lightning_module, internals.call._call_lightning_module_hook),
-        ):
-            if is_overridden("prepare_data", owner):
-                if trainer.local_rank == 0 and (
-                    owner.prepare_data_per_node or not trainer.node_rank
-                ):
-                    call(trainer, "prepare_data")
-                if exchange.size > 1:
-                    dist.barrier(exchange.group, timeout=timedelta(days=10_000))
-
-    def _resolve_sampler(self, dataloader: Any, shuffle: bool, mode: Any = None) -> Any:
-        if mode == RunningStage.TRAINING or not self._requires_distributed_sampler(dataloader):
-            return super()._resolve_sampler(dataloader, shuffle, mode)
-        arguments = {**(self.trainer.distributed_sampler_kwargs or {}), "shuffle": shuffle}
-        sampler = UnpaddedSampler(dataloader.dataset, dataloader.sampler, **arguments)
-        self._ring.uneven.indivisible |= sampler.total_size % sampler.num_replicas != 0
-        return sampler
 
 
 class CheckpointConnector(internals.Extension, internals.CheckpointConnector):

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.loops import evaluation_loop
 
-from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.errors import MismatchError, RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
 from lightning_ringstrategy.parallel.record import NextBatch, Occasion, Record
 from lightning_ringstrategy.profiling.recording import Phase
 from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops.dealer import is_indivisible, plan_of
 from lightning_ringstrategy.strategy.loops.lengths import counting_by_longest
 
 if TYPE_CHECKING:
@@ -26,18 +27,31 @@ _ADVICE = (
     "your own. Or gather at the end of the epoch with lightning_ringstrategy.all_gather, which "
     "takes different lengths."
 )
+_TRAINING_ADVICE = (
+    "\nTraining is not padded, and here the ranks have different numbers of rows, so their "
+    "collectives may not line up. Gather with lightning_ringstrategy.all_gather, which takes "
+    "different lengths. Or give the DataLoader drop_last=True, or a DistributedSampler of your own."
+)
+_MEMORY_ADVICE = (
+    "This batch does not split evenly among the ranks. Where several loaders are combined, a rank "
+    "may then get more rows than its batch_size. drop_last=True on each loader prevents that."
+)
 
 
 class UnevenShares:
-    """What a run has seen of them in evaluation."""
+    """What a run has seen of them."""
 
     def __init__(self) -> None:
         self.indivisible = False  # a data set, by the number of ranks
         self.sat_out = False  # a rank has, in the latest evaluation
-        self.borrowed: set[str] = set()  # the metrics that this rank has from the others
 
-    def explain(self, error: BaseException) -> None:
-        if isinstance(error, RingError) and (self.indivisible or self.sat_out):
+    def explain(self, error: BaseException, run: "Run") -> None:
+        if run.trainer.training:
+            if isinstance(error, MismatchError) and run.batches.is_uneven():
+                error.args = (error.args[0] + _TRAINING_ADVICE,)
+            elif isinstance(error, torch.OutOfMemoryError) and run.batches.is_uneven():
+                error.add_note(_MEMORY_ADVICE)
+        elif isinstance(error, RingError) and (self.indivisible or self.sat_out):
             error.args = (error.args[0] + _ADVICE,)
 
 
@@ -49,6 +63,10 @@ class EvaluationLoop(internals.Extension, internals.EvaluationLoop):
     def setup_data(self) -> None:
         with counting_by_longest(evaluation_loop, self.trainer, self._ring.exchange):
             super().setup_data()
+
+    def reset(self) -> None:
+        self._ring.dealer.draw_to_evaluate(self._combined_loader, self.max_batches)
+        super().reset()
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -87,6 +105,7 @@ class EvaluationLoop(internals.Extension, internals.EvaluationLoop):
 def _in_step(fetcher: Any, run: "Run") -> Any:
     """Steps that fetch their own batches cannot be kept in step."""
     run.uneven.sat_out = False
+    run.uneven.indivisible = is_indivisible(fetcher.combined_loader)
     return fetcher if isinstance(fetcher, internals.IterFetcher) else _InStep(fetcher, run)
 
 
@@ -101,6 +120,8 @@ class _InStep:
         self._run: Run | None = run
         self._ahead: tuple[Any, int, int] | None = None
         self._exhausted = False
+        self._plan = plan_of(fetcher.combined_loader)
+        self._step = 0
         self.done = False
 
     def __getattr__(self, name: str) -> Any:
@@ -112,11 +133,15 @@ class _InStep:
     def __next__(self) -> tuple[Any, int, int]:
         run, own = self._run, Record()
         assert run is not None
-        if self._ahead is None and not self._exhausted:
+        plan, step = self._plan, self._step
+        self._step += 1
+        if self._ahead is None and not self._exhausted and (not plan or plan.has_rows(step)):
             self._ahead, own.broken_loader = try_fetch(self._fetcher)
             self._exhausted = self._ahead is None
         if self._ahead is not None:
-            own.next_batch = NextBatch(self._ahead[2], self._ahead[1], self._fetcher.done)
+            if plan:  # the loader does not count the steps that this rank has sat out
+                self._ahead = self._ahead[0], step, self._ahead[2]
+            own.next_batch = NextBatch(self._ahead[2], self._ahead[1], self._is_last(self._ahead))
         records = run.agreement.agree(Occasion.EVALUATION, own)
         run.idle.begin([])
         if any(record.broken_loader for record in records):
@@ -129,7 +154,18 @@ class _InStep:
         run.idle.begin([rank for rank, each in places if each and each.loader == loader])
         run.uneven.sat_out |= run.idle.any
         self.done = all(each.loader == loader and each.last for each in offered)
-        if self._ahead is None or self._ahead[2] != loader:
+        item = self._ahead if self._ahead and self._ahead[2] == loader else None
+        if number == 0:
+            run.dealer.check_first(self._fetcher, item, loader)
+        if item is None:
             return _NO_BATCH, number, loader
-        item, self._ahead = self._ahead, None
+        self._ahead = None
         return item
+
+    def _is_last(self, item: tuple[Any, int, int]) -> bool:
+        """The fetcher expects as many batches as rank 0 has."""
+        if self._plan:
+            return item[1] + 1 >= self._plan.steps
+        combined = self._fetcher.combined_loader
+        ends = combined._mode == "sequential" and item[2] + 1 == len(combined.limits)
+        return bool(self._fetcher.done or (ends and item[1] + 1 >= combined.limits[-1]))

@@ -93,6 +93,7 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
         run.batches.start_epoch(data_fetcher)
         start: Callable[[Any], None] = super().on_run_start
         run.fit.resume.open_epoch(data_fetcher, lambda: run.loaders.open(data_fetcher, start))
+        run.batches.follow(run.loaders.opening["start"])
 
     def advance(self, data_fetcher: Any) -> None:
         run, fit = self._ring, self._ring.fit

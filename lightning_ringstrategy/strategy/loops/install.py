@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ringstrategy.launch.loader_workers import job_signals, shield_workers
 from lightning_ringstrategy.strategy.loops import connectors, evaluation, fit, logging, optimization
+from lightning_ringstrategy.strategy.loops.data_connector import DataConnector
 from lightning_ringstrategy.strategy.loops.gathering import adapt_collectives
 from lightning_ringstrategy.strategy.loops.prediction import PredictionLoop
 
@@ -20,7 +21,7 @@ def before_meeting(run: "Run") -> None:
 
 def after_meeting(run: "Run") -> None:
     trainer, epoch_loop = run.trainer, run.trainer.fit_loop.epoch_loop
-    connectors.DataConnector.extend(trainer._data_connector, run)
+    DataConnector.extend(trainer._data_connector, run)
     connectors.SignalConnector.extend(trainer._signal_connector, run)
     logging.LoggerConnector.extend(trainer._logger_connector, run)
     if run.is_fit:

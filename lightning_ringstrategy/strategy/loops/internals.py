@@ -17,6 +17,7 @@ from lightning.pytorch.loops import _TrainingEpochLoop as EpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher as Fetcher
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as IterFetcher
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher as PrefetchFetcher
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper as IndexRecorder
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.accelerator_connector import (
     _AcceleratorConnector as AcceleratorConnector,

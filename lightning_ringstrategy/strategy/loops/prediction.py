@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from lightning_ringstrategy.data.predictions import Predicted, in_order
+from lightning_ringstrategy.data.samplers import source_of
 from lightning_ringstrategy.parallel.messages import pack, user_object
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.evaluation import _NO_BATCH, _in_step
@@ -36,6 +37,10 @@ class PredictionLoop(internals.Extension, internals.PredictionLoop):
     def setup_data(self) -> None:
         with counting_by_longest(prediction_loop, self.trainer, self._ring.exchange):
             super().setup_data()
+
+    def reset(self) -> None:
+        self._ring.dealer.draw_to_evaluate(self._combined_loader, self.max_batches)
+        super().reset()
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -68,6 +73,8 @@ class PredictionLoop(internals.Extension, internals.PredictionLoop):
             sampler = getattr(batch_sampler, "sampler", None)
             seen = getattr(batch_sampler, "seen_batch_indices", ())
             in_turn = isinstance(sampler, DistributedSampler) and len(seen) >= len(batches)
+            if source := source_of(loader):  # a custom batch sampler's batches stay whole
+                in_turn &= source.batching.batch_size is not None
             rows = list(map(len, seen)) if in_turn else None
             data = None if in_turn else self._first_batches.get(number)
             note = list(map(_sendable, batches)), rows, data and (data, len(batches))

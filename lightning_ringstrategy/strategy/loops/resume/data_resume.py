@@ -1,27 +1,29 @@
 """Takes the training data back to a checkpoint's position, on any number of ranks."""
 
-from contextlib import nullcontext
+import math
 from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DistributedSampler
 
 from lightning_ringstrategy.checkpoint.format import (
+    Entry,
     EpochOpening,
     LoaderShape,
     LoopPosition,
     RankState,
     Stage,
-    drawn_from,
 )
-from lightning_ringstrategy.data.samplers import Remainder
+from lightning_ringstrategy.data.samplers import Remainder, source_of
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
-from lightning_ringstrategy.strategy.loops.resume import loader_parts
+from lightning_ringstrategy.strategy.loops.resume import loader_parts, padded
 from lightning_ringstrategy.strategy.loops.resume.loaders import Loaders
+from lightning_ringstrategy.strategy.loops.resume.plan_resume import PlanResume
 
 
 class DataResume:
@@ -40,27 +42,36 @@ class DataResume:
         self._loaders = loaders
         self._generators = loaders.generators
 
-    def enter(
-        self, position: LoopPosition, own: RankState | None, reference: RankState
-    ) -> LoopPosition:
+    def enter(self, position: LoopPosition, own: RankState | None, entry: Entry) -> LoopPosition:
         """`own` is None unless every rank has its part. Returns the position to go on from."""
         loaders = self._loaders.all
         shapes = [loader_parts.shape_of(loader) for loader in loaders]
-        fits = own is not None and own["opening"]["shapes"] == shapes
+        reference = next(each for each in entry["ranks"] if each)
+        self._loaders.worker_seeds = (own or {}).get("workers", {})
+        for loader, seed in zip(loaders, reference["opening"]["seeds"], strict=False):
+            if (source := source_of(loader)) and seed is not None:
+                source.seed = seed
+            internals.set_sampler_epoch(loader, position.epoch)
+        rests = padded.rests_of_epoch(self._loaders, position, entry)
+        plans = PlanResume(self._loaders, entry.get("orders"), rests)
+        own, reference = own and padded.upgrade(own, loaders), padded.upgrade(reference, loaders)
+        fits = not rests and own is not None and own["opening"]["shapes"] == shapes
         unchanged = all(self._exchange.gather(fits, "resumes its loaders"))
         part = own if own is not None and unchanged else reference
         for loader, seed in zip(loaders, part["opening"]["seeds"], strict=False):
-            if isinstance(sampler := loader_parts.sampler_of(loader), DistributedSampler):
+            sampler = loader_parts.sampler_of(loader)
+            if isinstance(sampler, DistributedSampler) and not source_of(loader):
                 sampler.seed = sampler.seed if seed is None else seed
-            internals.set_sampler_epoch(loader, position.epoch)
         if position.epoch_ended:
             if unchanged and not self._trainer.fit_loop._should_reload_train_dl:
                 self._reopen_stateful(part)
+            plans.stand_between_epochs()
             return position
 
         if not unchanged:
-            position, part = self._start_anew(position, part, shapes)
+            position, part = self._start_anew(position, part, shapes, plans)
         opening = part["opening"]
+        plans.enter(opening, position)
         lost = [
             loader
             for loader in loaders
@@ -90,22 +101,24 @@ class DataResume:
             self._loaders.reopen(part, skip=False)
 
     def _start_anew(
-        self, position: LoopPosition, part: RankState, shapes: list[LoaderShape]
+        self, position: LoopPosition, part: RankState, shapes: list[LoaderShape], plans: PlanResume
     ) -> tuple[LoopPosition, RankState]:
         """Opens the epoch a second time, with what is left of it if that can be told."""
         old, now = part["opening"], self._generators.capture()
         countable = len(old["shapes"]) == len(shapes) and all(
-            before["in_turn"] and after["in_turn"] and before["size"] == after["size"]
+            before["in_turn"]
+            and after["in_turn"]
+            and (before["size"], before.get("order")) == (after["size"], after.get("order"))
             for before, after in zip(old["shapes"], shapes, strict=True)
         )
         seen = None
         if countable and position.batch and not position.last:
-            taken = part["taken"] - old["start"]
+            taken, before = position.batch - old["start"], old["seen"] or [0] * len(shapes)
             seen = [
-                earlier + taken * _global_batch(shape)
-                for earlier, shape in zip(
-                    old["seen"] or [0] * len(shapes), old["shapes"], strict=True
-                )
+                plans.position(index, shape, earlier, taken)
+                if "order" in shape
+                else earlier + taken * _global_batch(shape)
+                for index, (earlier, shape) in enumerate(zip(before, old["shapes"], strict=True))
             ]
             # Lightning steps at multiples of the window, which may have changed with the ranks.
             gap = -position.batch % self._trainer.accumulate_grad_batches
@@ -113,10 +126,12 @@ class DataResume:
         elif position.batch and not position.last:
             _warn(
                 position,
-                "the ranks or the loader have changed, and only a map-style DataLoader with a "
-                "DistributedSampler over the same data can be dealt out again",
+                "the ranks or the loader have changed, and only a map-style DataLoader over the "
+                "same data, which the ring or a DistributedSampler splits, can be dealt out again",
             )
-        if countable:
+        if not countable:
+            plans.forget()
+        else:
             sizes = (_global_batch(each[0]) for each in (old["shapes"], shapes))
             rank_zero_info("A global batch had {} samples, and now has {}.".format(*sizes))
         fresh: EpochOpening = {"opened": now, "read": now, "first": True, "start": position.batch}
@@ -136,21 +151,29 @@ class DataResume:
         for index, (loader, seen) in enumerate(
             zip(combined.flattened, opening["seen"] or (), strict=True)
         ):
-            sampler, whole = loader_parts.sampler_of(loader), len(loader)
-            drawn = drawn_from(opening, index)
-            with self._generators.at(drawn) if drawn else nullcontext():
-                remainder = Remainder(sampler, seen)
-            holder = loader if loader.batch_sampler is None else loader.batch_sampler
-            # Past `__setattr__`, by which a DataLoader refuses a new sampler.
-            self._patches.callback(vars(holder).update, sampler=sampler)
-            vars(holder)["sampler"] = remainder
-            left, limit = len(loader), combined.limits[index]
+            whole, limit = sized_len(loader) or math.inf, combined.limits[index]
+            left = self._left(loader, seen)
             if limit < whole:
                 counted = isinstance(self._trainer.limit_train_batches, int)
                 left = min(left, max(0, limit - (opening["start"] if counted else whole - left)))
             lengths.append(left)
-        length: int = opening["start"] + (min if combined._mode == "min_size" else max)(lengths)
-        return length
+        return opening["start"] + int((min if combined._mode == "min_size" else max)(lengths))
+
+    def _left(self, loader: Any, seen: int) -> int:
+        if source := source_of(loader):
+            assert source.plan is not None
+            track = source.plan.tracks[source.number]
+            orders = self._loaders.orders
+            saved = orders and orders["loaders"][source.number]
+            if saved and saved["cut"] and source.stated:
+                return track.batching.steps(max(0, source.stated - seen))
+            return track.first_steps
+        sampler = loader_parts.sampler_of(loader)
+        holder = loader if loader.batch_sampler is None else loader.batch_sampler
+        # Past `__setattr__`, by which a DataLoader refuses a new sampler.
+        self._patches.callback(vars(holder).update, sampler=sampler)
+        vars(holder)["sampler"] = Remainder(sampler, seen)
+        return len(loader)
 
     def _resize_epoch(self, length: int) -> None:
         trainer, fetcher = self._trainer, self._trainer.fit_loop._data_fetcher

@@ -63,6 +63,7 @@ class FitResume:
             position=point.position,
             plans=step.gradients.reducer.state_dict(),
             step=step.state_dict(),
+            orders=self._loaders.saved_orders(point.position),
             own=point.own | extras | {"hooks": hooks},
             own_optimizers=not step.policy.reduces_gradients and self._exchange.rank > 0,
         )
@@ -107,7 +108,7 @@ class FitResume:
             hooks.start_again()
         with self._generators.at(self._generators.capture()):
             data = DataResume(self._for_epoch, trainer, self._exchange, self._loaders)
-            position = data.enter(resumed.position, resumed.own, resumed.reference)
+            position = data.enter(resumed.position, resumed.own, resumed.entry)
             self._loaders.start_workers(resumed.own or resumed.reference)
         if midway and hooks_last:
             hooks.start_again()

@@ -10,6 +10,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_ringstrategy.checkpoint.format import LoaderShape
+from lightning_ringstrategy.data.samplers import source_of
 from lightning_ringstrategy.strategy.loops import internals
 
 _TRUSTED = {"torch", "torchdata", "lightning", "lightning_ringstrategy"}
@@ -33,23 +34,23 @@ def sampler_of(loader: object) -> Any:
     return getattr(loader if holder is None else holder, "sampler", None)
 
 
-def wrapped_by(loader: object) -> Any:
-    """Where Lightning's wrapper keeps the list that it draws from the user's own sampler."""
-    sampler = sampler_of(loader)
-    return sampler.dataset if isinstance(sampler, DistributedSamplerWrapper) else None
-
-
 def generators_of(loader: object) -> dict[str, torch.Generator]:
+    source = source_of(loader)
+    theirs = source.loader if source else loader
+    sampler = sampler_of(theirs)
     owners = {
-        "loader": loader,
-        "batch sampler": getattr(loader, "batch_sampler", None),
-        "sampler": getattr(wrapped_by(loader), "_sampler", sampler_of(loader)),
+        "loader": theirs,
+        "batch sampler": getattr(theirs, "batch_sampler", None),
+        "sampler": getattr(getattr(sampler, "dataset", None), "_sampler", sampler),
+        "workers": source if source and source.is_drawn else None,
     }
     found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
 def seed_of(loader: object) -> int | None:
+    if source := source_of(loader):
+        return source.seed
     sampler = sampler_of(loader)
     return int(sampler.seed) if isinstance(sampler, DistributedSampler) else None
 
@@ -61,6 +62,14 @@ def digest(indices: object) -> int:
 
 
 def shape_of(loader: Any) -> LoaderShape:
+    if source := source_of(loader):
+        return {
+            "size": sized_len(loader.dataset if source.is_drawn else source.sampler),
+            "batch_size": source.batching.batch_size or 1,
+            "ranks": source.ranks,
+            "in_turn": True,
+            "order": source.kind,
+        }
     sampler, batches = sampler_of(loader), getattr(loader, "batch_sampler", None)
     distributed = isinstance(sampler, DistributedSampler)
     plain = (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__)
@@ -75,10 +84,12 @@ def shape_of(loader: Any) -> LoaderShape:
     }
 
 
-def has_true_length(loader: Any) -> bool:
-    """Whether it gives as many batches as it says. A stream or a user's sampler may only guess."""
+def has_true_length(loader: Any, *, planned: bool) -> bool:
+    """Whether it gives as many batches as it, or the plan, says. Others may only guess."""
     if not isinstance(loader, DataLoader):
         return type(loader) is list
+    if source_of(loader) and not planned:
+        return False
     parts = loader, loader._index_sampler, sampler_of(loader)
     makers = {
         type(part).__iter__.__module__.partition(".")[0] for part in parts if part is not None

@@ -1,40 +1,39 @@
 """Notes the position in the training data, and goes back to it.
 
-An epoch's order is not stored. Its *opening* is: the random states from which the loaders were
-made, opened and first read. The same states give the same order, and the same seeds to workers.
+An epoch's *opening* is the random states from which the loaders were made, opened and first read.
+The same states give workers the same seeds, and the same order to a loader that the user shards.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import DataLoader
 
-from lightning_ringstrategy.checkpoint.format import (
-    EpochOpening,
-    RankState,
-    drawn_from,
-    with_draw,
-)
+from lightning_ringstrategy.checkpoint.format import EpochOpening, LoopPosition, Orders, RankState
 from lightning_ringstrategy.data.randomness import Generators, RandomState
+from lightning_ringstrategy.data.worker_seeds import Seeding
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.strategy.loops.dealer import Dealer, seed_workers, sources_of
 from lightning_ringstrategy.strategy.loops.resume import loader_parts
 
 
 class Loaders:
-    def __init__(self, patches: Patches, trainer: pl.Trainer) -> None:
+    def __init__(self, patches: Patches, trainer: pl.Trainer, dealer: Dealer) -> None:
+        self.dealer = dealer
         self._loop = trainer.fit_loop
         self.generators = Generators(trainer.strategy.root_device)
         self.reads_first_batch = True  # of a stream, as soon as its loader is made
-        self._watched = patches.enter_context(Patches())
         self._made: RandomState = {}
         self._ahead: RankState | None = None  # from before the batch that the fetcher holds ready
-        self._redrawing = False
+        self.orders: Orders | None = None
+        self.drawn_for: list[int] | None = None  # the samplers' epochs, until that plan is used
+        self.worker_seeds: dict[str, tuple[int, int]] = {}
         self._samplers: dict[int, int] = {}  # from their ids to their loaders' numbers
         self._firsts: dict[int, int] = {}
         self.opening: EpochOpening = {}  # replaced and never changed, as resume points hold it
@@ -44,9 +43,12 @@ class Loaders:
         )
 
     @property
+    def combined(self) -> Any:
+        return self._loop._combined_loader
+
+    @property
     def all(self) -> list[Any]:
-        assert self._loop._combined_loader is not None
-        return self._loop._combined_loader.flattened
+        return list(self.combined.flattened)
 
     def before_fetch(self) -> None:
         fetcher: Any = self._loop._data_fetcher
@@ -63,10 +65,25 @@ class Loaders:
             "opening": self.opening,
             "taken": fetcher.fetched - len(getattr(fetcher, "batches", ())),
             "firsts": self._firsts,
+            "workers": self.worker_seeds,
             "started": [getattr(x, "_iterator", None) is not None for x in self._validation()],
             "random": self.generators.capture(),
         }
         return state
+
+    def saved_orders(self, position: LoopPosition) -> Orders | None:
+        """Between epochs, only the samplers' states are of use."""
+        if self.orders is None or not position.epoch_ended:
+            return self.orders
+        return self.orders | {
+            "loaders": [each and each | {"passes": None} for each in self.orders["loaders"]]
+        }
+
+    def draw(self, **arguments: Any) -> None:
+        """The order for an epoch, on all ranks. The arguments are the dealer's."""
+        before = self.generators.capture()
+        saved = self.dealer.draw_to_train(self.combined, **arguments)
+        self.orders = {"random": before, "loaders": saved} if any(saved) else None
 
     def reopen(self, part: RankState, *, skip: bool) -> bool:
         """Opens the loaders as `part` has them. It leaves the random generators anywhere.
@@ -82,7 +99,6 @@ class Loaders:
             if state is not None and loader_parts.is_stateful(loader):
                 loader.load_state_dict(deepcopy(state))
         with Patches() as patches:
-            patches.set(self, "_redrawing", True)
             patches.set(fetcher, "prefetch_batches", 0)
             self.generators.restore(opening["opened"])
             self._expect_firsts()
@@ -93,7 +109,7 @@ class Loaders:
         fetcher.fetched = part["taken"]
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length
-        elif not isinstance(fetcher, internals.IterFetcher):
+        elif getattr(fetcher, "prefetch_batches", 0):
             self.generators.restore(part.get("ahead") or part["random"])
             self._ahead = {"loaders": part["loaders"], "ahead": self.generators.capture()}
             _read_ahead(fetcher)
@@ -138,6 +154,26 @@ class Loaders:
         index = self._samplers.get(id(iterator._index_sampler))
         if index is not None and index not in self._firsts:
             self._firsts = self._firsts | {index: loader_parts.digest(indices)}
+        if iterator._persistent_workers and iterator._send_idx < iterator._num_workers:
+            return self._seeding(iterator, indices)
+        return indices
+
+    def _seeding(self, iterator: Any, indices: Any) -> Any:
+        """A persistent worker's draws would depend on all of its earlier epochs."""
+        loop = self._loop
+        kinds = (
+            ("training", [] if self.combined is None else self.all, loop.trainer.current_epoch),
+            ("validation", self._validation(), loop.total_batch_idx + 1),
+        )
+        for kind, loaders, now in kinds:
+            for index, loader in enumerate(loaders):
+                if getattr(loader, "_index_sampler", None) is iterator._index_sampler:
+                    name = f"{kind} {index}"
+                    self.worker_seeds = {name: (iterator._base_seed, now)} | self.worker_seeds
+                    seed, first = self.worker_seeds[name]
+                    if now != first:
+                        rank = loop.trainer.global_rank
+                        return Seeding(indices, seed, now, rank, iterator._send_idx)
         return indices
 
     def _expect_firsts(self) -> None:
@@ -152,7 +188,7 @@ class Loaders:
 
     def _reads_ahead(self) -> bool:
         fetcher: Any = self._loop._data_fetcher
-        prefetches = fetcher.length is None and not isinstance(fetcher, internals.IterFetcher)
+        prefetches = fetcher.length is None and bool(getattr(fetcher, "prefetch_batches", 0))
         return prefetches and any(map(loader_parts.is_stateful, self.all))
 
     def _states(self) -> list[Any]:
@@ -164,7 +200,7 @@ class Loaders:
     def after_making(self) -> None:
         """Reads a stream's first batch ahead, as Lightning does when it opens the loaders."""
         fetcher = self._loop._data_fetcher
-        if isinstance(fetcher, internals.PrefetchFetcher):
+        if isinstance(fetcher, internals.PrefetchFetcher) and not self._knows_end():
             fetcher.prefetch_batches = 1
             if self.reads_first_batch and fetcher.length is None:
                 with suppress(Exception):  # a generator may have no state until it is first read
@@ -172,14 +208,16 @@ class Loaders:
                 _read_ahead(fetcher)
 
     def before_first_opening(self) -> None:
-        self._watched.close()
         self._expect_firsts()
         self.generators.named = {}
         for index, loader in enumerate(self.all):
             for name, generator in loader_parts.generators_of(loader).items():
                 self.generators.named[f"{name} {index}"] = generator
-            if (wrapped := loader_parts.wrapped_by(loader)) is not None:
-                self._watched.wrap(wrapped, "reset", partial(self._draw, index))
+        seed_workers(self.all)
+        self.drawn_for = None
+        if self._reads_at_once():  # otherwise the epoch's hooks come first, as in one process
+            self.draw()
+            self.drawn_for = self._epochs()
         self.opening = {
             "made": self._made,
             "made_in": self._loop.trainer.current_epoch,
@@ -190,10 +228,19 @@ class Loaders:
     def open(self, fetcher: Any, on_run_start: Callable[[Any], None]) -> None:
         """For an epoch. `on_run_start` is Lightning's, which opens them unless they are new."""
         combined = fetcher.combined_loader
+        is_new = not any(source.plan for source in sources_of(self.all))
+        is_stale = not is_new and self.drawn_for != self._epochs()
+        if is_stale or (is_new and self._loop.trainer.current_epoch):
+            seed_workers(self.all)
+        if is_stale or is_new:
+            self.draw()
         before, iterator = self.generators.capture(), combined._iterator
-        firsts = self._firsts
+        firsts, self.drawn_for = self._firsts, None
         self._expect_firsts()
         on_run_start(fetcher)
+        if is_stale and combined._iterator is iterator:
+            iter(fetcher)
+            fetcher.fetched += self._loop.epoch_loop.batch_progress.current.ready
         if combined._iterator is iterator:
             self._firsts = firsts
         else:
@@ -207,13 +254,17 @@ class Loaders:
             "seeds": [loader_parts.seed_of(loader) for loader in self.all],
         }
 
-    def _draw(self, index: int, reset: Callable[[], None]) -> None:
-        """A loader may ask its sampler several times as it opens. The last answer counts."""
-        if self._redrawing and (state := drawn_from(self.opening, index)):
-            self.generators.restore(state)
-        else:
-            self.opening = with_draw(self.opening, index, self.generators.capture())
-        reset()
+    def _knows_end(self) -> bool:
+        return self.dealer.plans_all(self.all)
+
+    def _reads_at_once(self) -> bool:
+        """Whether opening the loaders may ask their samplers."""
+        return not self._knows_end() or any(
+            x.num_workers or type(x).__iter__ is not DataLoader.__iter__ for x in self.all
+        )
+
+    def _epochs(self) -> list[int]:
+        return [source.epoch for source in sources_of(self.all)]
 
 
 def _read_ahead(fetcher: Any) -> None:
