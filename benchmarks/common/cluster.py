@@ -5,30 +5,26 @@ them alive, so nothing is left behind, and nothing is added to the machine's own
 """
 
 import ctypes
-import fcntl
 import ipaddress
 import itertools
 import json
 import os
-import select
-import struct
 import subprocess
 import tempfile
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
+
+from benchmarks.common.delay_line import Delay, make_tap
 
 T = TypeVar("T")
 
 _NET, _UTS, _MOUNT = 0x40000000, 0x04000000, 0x00020000  # CLONE_NEW*
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000  # MS_*
-_TUNSETIFF, _TAP, _NO_PACKET_INFO = 0x400454CA, 0x0002, 0x1000
 _RESOLVER_FILES = ("hosts", "nsswitch.conf")
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -135,36 +131,6 @@ class Host:
             _call("setns", namespace.fileno(), kind)
 
 
-@dataclass(frozen=True)
-class Delay:
-    """The round trip of a long cable. It is kept in a file, so that a rank may change it."""
-
-    file: Path
-
-    def set(self, seconds: float) -> None:
-        draft = self.file.with_suffix(".new")
-        draft.write_text(str(seconds))
-        draft.replace(self.file)
-
-    def carry(self, ends: Sequence[int], stop: threading.Event) -> None:
-        """Passes each frame from one tap to the other, half a round trip later."""
-        frames: deque[tuple[float, int, bytes]] = deque()
-        while not stop.is_set():
-            pause = min(0.05, frames[0][0] - time.monotonic()) if frames else 0.05
-            for end in select.select(ends, [], [], max(0, pause))[0]:
-                due = time.monotonic() + float(self.file.read_text()) / 2
-                frames.append((due, ends[end == ends[0]], os.read(end, 2**16)))
-            while frames and frames[0][0] <= time.monotonic():
-                with suppress(OSError):  # that end is down
-                    os.write(*frames.popleft()[1:])
-
-
-def _make_tap(name: str) -> int:
-    tap = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP | _NO_PACKET_INFO))
-    return tap
-
-
 class Cluster:
     """A context manager. Making a host needs CAP_SYS_ADMIN, else it raises PermissionError.
 
@@ -229,11 +195,12 @@ class Cluster:
         self._configure([first, second], names, subnet, mbit)
         return subnet
 
-    def long_cable(self, first: Host, second: Host, round_trip: float = 0) -> Delay:
-        """Joins two hosts through a thread of this process, as not every kernel has netem."""
-        hosts, stop = [first, second], threading.Event()
-        names = self._name(hosts, None)
-        ends = [host.call(_make_tap, name) for host, name in zip(hosts, names, strict=True)]
+    def long_switch(
+        self, hosts: Sequence[Host], *, round_trip: float = 0, mbit: float | None = None
+    ) -> Delay:
+        """Joins hosts that are all `round_trip` seconds apart. `mbit` limits what each sends."""
+        names, stop = self._name(hosts, None), threading.Event()
+        ends = [host.call(make_tap, name) for host, name in zip(hosts, names, strict=True)]
         for end in ends:
             self._stack.callback(os.close, end)
         delay = Delay(Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "seconds"))
@@ -241,7 +208,7 @@ class Cluster:
         (thread := threading.Thread(target=delay.carry, args=(ends, stop))).start()
         self._stack.callback(thread.join)
         self._stack.callback(stop.set)
-        self._configure(hosts, names, next(self._subnets), None)
+        self._configure(hosts, names, next(self._subnets), mbit)
         return delay
 
     def switch(

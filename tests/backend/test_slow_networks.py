@@ -57,7 +57,7 @@ def reduce_and_send(rank, change):
 @pytest.mark.parametrize("round_trip", [1.6, long(3), long(6)])
 def test_a_round_trip_may_grow_to_seconds(cluster, round_trip):
     a, b = cluster.hosts(2)
-    change = partial(cluster.long_cable(a, b).set, round_trip)
+    change = partial(cluster.long_switch([a, b]).set, round_trip)
     assert hosts.run(reduce_and_send, [a, b], change) == [[], []]
 
 
@@ -143,7 +143,7 @@ def be_killed_far_away(rank, change):
 @pytest.mark.long
 def test_all_name_a_rank_that_is_killed_far_away(cluster):
     a, b = cluster.hosts(2)
-    change = partial(cluster.long_cable(a, b).set, 2)
+    change = partial(cluster.long_switch([a, b]).set, 2)
     results = hosts.outcomes(be_killed_far_away, [a, a, a, b], change, deadline=90)[:3]
     assert {(type(result.error), result.error.ranks) for result in results} == {
         (PeerLostError, (3,))
