@@ -36,6 +36,9 @@ class Transport:
 def ask_if_alone(question: Callable[[], bool]) -> None:
     """A thread that has waited a while asks it whether no other thread may make a call."""
 
+def shortcut_rounds(ranks: int) -> list[list[int]]:
+    """Round by round, how many places ahead in the ring a rank sends a small call."""
+
 def descriptor_advice(*, ranks: int, groups: int, cables: int) -> str:
     """Names `ulimit -n` and the number needed, for a process that has reached it."""
 
@@ -148,6 +151,7 @@ class Communicator:
         lanes: Sequence[Sequence[int]],
         hosts: Sequence[Sequence[int]],
         geometry: Geometry,
+        shortcut_bytes: int,
         timeout: float,
         peer_timeout: float,
     ) -> None: ...

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from benchmarks.network.cases import KIB, Setting
+from lightning_ringstrategy import _core
 
 PAYLOAD = 1448 / 1514  # of an Ethernet frame, at an MTU of 1500
 WIRE_SHARE = {"bf16": 1 / 2, "int8": (128 + 4) / 128 / 4}  # int8 has a scale for each block
-SHORT_PATH = 32 * KIB  # sent by a rank, as in backend/topology.py
+SHORT_PATH = 32 * KIB  # sent by a rank, as in backend/bootstrap/delays.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,8 @@ class Costs:
         """Seconds for an all-reduce. `arm` is one of the benchmark's."""
         ranks, wire = setting.ranks, size * WIRE_SHARE.get(arm, 1)
         if arm not in WIRE_SHARE and (ranks - 1) * size <= SHORT_PATH:
-            return self._time(setting, hops=ranks - 1, sent=(ranks - 1) * size)
+            hops = len(_core.shortcut_rounds(ranks))
+            return self._time(setting, hops=hops, sent=(ranks - 1) * size)
         members = ranks if arm == "flat ring" else setting.hosts
         return self._time(setting, hops=2 * (members - 1), sent=2 * (members - 1) / members * wire)
 

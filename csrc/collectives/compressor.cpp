@@ -67,7 +67,7 @@ std::size_t Compressor::bytes_out(const Step& step, Hops hops) const {
 }
 
 std::byte* Compressor::residual_at(std::size_t element) const {
-  if (format_ != Compression::Int8 || gradient_.residual.empty()) return nullptr;
+  if (!carries_error(format_) || gradient_.residual.empty()) return nullptr;
   return gradient_.residual.data() + element * sizeof(float);
 }
 

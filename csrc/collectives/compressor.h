@@ -29,7 +29,8 @@ class Compressor {
   std::size_t bytes_in(const Step& step, Hops hops) const;
   std::size_t bytes_out(const Step& step, Hops hops) const;
 
-  // `own` is the rank whose data `data` is, or kNoRank if it is a sum.
+  // `own` is the rank whose data `data` is, or kNoRank if it is a sum. If both hops are encoded,
+  // `outgoing` may be `received`.
   void compute(const Step& step, Hops hops, int own, const SpanList& data,
                const std::byte* received, std::byte* outgoing) const;
 

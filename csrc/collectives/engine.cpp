@@ -37,6 +37,7 @@ Engine::Engine(const Caller& caller, const Layout& layout, GroupLinks& links)
       rank_(layout.rank),
       ranks_(links.ranks()),
       geometry_(layout.geometry),
+      shortcut_bytes_(layout.shortcut_bytes),
       links_(links),
       mailbox_(caller, links_, rank_, static_cast<int>(ranks_), geometry_.piece_bytes),
       every_rank_(ranks_) {
@@ -63,6 +64,9 @@ Engine::Engine(const Caller& caller, const Layout& layout, GroupLinks& links)
   if (Hierarchy::helps(layout.hosts, ranks_)) {
     hierarchy_.emplace(caller_, rank_, layout.hosts, geometry_, links_);
   }
+  if (shortcut_bytes_ > 0 && ranks_ > 1) {
+    shortcuts_.emplace(caller_, rank_, lanes_.front(), links_, geometry_.piece_bytes, layout.radix);
+  }
   if (rank_ == 0 && links_.all_share_memory()) {
     links_.hand_out_common_memory(lanes_.size() * cell_bytes_a_lane());
   }
@@ -74,23 +78,74 @@ std::unique_ptr<Task> Engine::start(Request& request, const Call& header) {
     case Operation::Receive:
       return mailbox_.receive(request.root, header, SpanList(request.output));
     case Operation::AllToAll: return all_to_all(request, header);
-    case Operation::AllReduce: return all_reduce(request, header);
-    default: return on_ring(request, header);
+    default: break;
   }
+  if (takes_shortcuts(request, header)) return on_shortcuts(request, header);
+  return request.operation == Operation::AllReduce ? all_reduce(request, header)
+                                                   : on_ring(request, header);
 }
 
-// The choice rests on the header and the layout alone, so ranks that agree take the same path.
-std::unique_ptr<Task> Engine::all_reduce(Request& request, const Call& header) {
-  if (ranks_ == 1) return on_ring(request, header);
-  const bool compresses =
-      header.count > 0 && wire_format(header) != Compression::None && !links_.all_share_memory();
-  if (!compresses && header.count * size_of(header.dtype) <= geometry_.small_bytes / (ranks_ - 1)) {
-    return small_all_reduce(request, header);
+bool Engine::compresses(const Call& header) const {
+  return header.count > 0 && wire_format(header) != Compression::None && !links_.all_share_memory();
+}
+
+// The choice rests on the header and the ranks' places alone, so ranks that agree take the same
+// way, and so does a rerun.
+Engine::Way Engine::way_of(const Call& header) const {
+  if (ranks_ == 1 || header.operation != Operation::AllReduce) return Way::Ring;
+  const bool compressed = compresses(header);
+  if (!compressed && header.count * size_of(header.dtype) <= geometry_.small_bytes / (ranks_ - 1)) {
+    return Way::Small;
   }
-  if (hierarchy_ && Hierarchy::can_run(header)) return hierarchy_->all_reduce(request, header);
-  if (!compresses) return on_ring(request, header);
-  return every_hop_is_tcp_.has_value() ? compressed_all_reduce(request, header)
-                                       : after_comparing_hops(request, header);
+  if (hierarchy_ && Hierarchy::can_run(header)) return Way::Hierarchy;
+  return compressed ? Way::Compressed : Way::Ring;
+}
+
+std::unique_ptr<Task> Engine::all_reduce(Request& request, const Call& header) {
+  switch (way_of(header)) {
+    case Way::Small: return small_all_reduce(request, header);
+    case Way::Hierarchy: return hierarchy_->all_reduce(request, header);
+    case Way::Compressed:
+      return every_hop_is_tcp_.has_value() ? execute(compressed_call(request, header))
+                                           : after_comparing_hops(request, header);
+    case Way::Ring: break;
+  }
+  return on_ring(request, header);
+}
+
+bool Engine::takes_shortcuts(const Request& request, const Call& header) const {
+  // Set-up's call is there to prove the lanes.
+  if (!shortcuts_ || header.purpose == Purpose::SetUp) return false;
+  if (way_of(header) == Way::Compressed && every_hop_is_tcp_ != true) return false;
+  // The shortcuts carry plain data, where the ring would carry a fraction of it.
+  const bool compressed = compresses(header);
+  return ShortCall::largest_block(request, header, compressed) <=
+         shortcut_bytes_ / (compressed ? 4 : 1);
+}
+
+std::unique_ptr<Task> Engine::on_shortcuts(Request& request, const Call& header) {
+  const auto reduce = [this, &request, header](std::span<const Term> terms) {
+    replay_reduction(request, header, terms);
+  };
+  return std::make_unique<ShortCall>(*shortcuts_, rank_, static_cast<int>(ranks_), request, header,
+                                     compresses(header), reduce);
+}
+
+void Engine::replay_reduction(Request& request, const Call& header,
+                              std::span<const Term> terms) const {
+  const Way way = way_of(header);
+  if (way == Way::Hierarchy) return hierarchy_->replay_all_reduce(request, header, terms);
+  RingCall call =
+      way == Way::Compressed ? compressed_call(request, header) : plain_call(request, header);
+  if (way == Way::Small) {  // rank order is that of a reduce to the last rank
+    call.plan =
+        plan(Operation::Reduce, header, root_bounds(header.count, ranks_, every_rank_.back()));
+    call.plan.lanes = 1;
+    return replay(call, 0, every_rank_, terms, request.gradient);
+  }
+  for (std::size_t lane = 0; lane < lanes_.size(); ++lane) {
+    replay(call, lane, lanes_[lane].order, terms, request.gradient);
+  }
 }
 
 Plan Engine::plan(Operation operation, const Call& header, std::vector<std::size_t> bounds) const {
@@ -115,7 +170,7 @@ std::unique_ptr<Task> Engine::execute(RingCall call) {
   return std::make_unique<Executor>(caller_, rank_, lanes_, std::move(call));
 }
 
-std::unique_ptr<Task> Engine::on_ring(Request& request, const Call& header) {
+RingCall Engine::plain_call(Request& request, const Call& header) const {
   using enum Operation;
   const Operation operation = request.operation;
   const std::size_t element = size_of(header.dtype);
@@ -142,11 +197,16 @@ std::unique_ptr<Task> Engine::on_ring(Request& request, const Call& header) {
   if (request.gradient) call.findings = &request.gradient->findings;
   if (operation == AllReduce && !links_.all_share_memory()) fill_bursts(call.plan);
   call.in_cells = operation == AllReduce && header.sequence > 0 && links_.all_share_memory();
+  return call;
+}
+
+std::unique_ptr<Task> Engine::on_ring(Request& request, const Call& header) {
+  RingCall call = plain_call(request, header);
   if (call.in_cells) map_cells();
   return execute(std::move(call));
 }
 
-std::unique_ptr<Task> Engine::compressed_all_reduce(Request& request, const Call& header) {
+RingCall Engine::compressed_call(Request& request, const Call& header) const {
   RingCall call{header, plan(Operation::AllReduce, header, even_bounds(header.count, ranks_))};
   call.plan.piece = encoded_capacity(wire_format(header), geometry_.piece_bytes);
   if (!*every_hop_is_tcp_) {
@@ -155,7 +215,7 @@ std::unique_ptr<Task> Engine::compressed_all_reduce(Request& request, const Call
   fill_bursts(call.plan);
   call.output = {SpanList(request.output)};
   call.compressor.emplace(header, *request.gradient, ranks_, ranks_);
-  return execute(std::move(call));
+  return call;
 }
 
 // A piece can hold more elements if no hop carries it as float32. A rank knows only its own hops,
@@ -169,7 +229,7 @@ std::unique_ptr<Task> Engine::after_comparing_hops(Request& request, const Call&
   return std::make_unique<Then>(execute(std::move(call)), [this, &request, header] {
     every_hop_is_tcp_ = std::ranges::count(scratch_, std::byte{0}) == 0;
     Then::Tasks tasks;
-    tasks.push_back(compressed_all_reduce(request, header));
+    tasks.push_back(execute(compressed_call(request, header)));
     return tasks;
   });
 }
@@ -206,9 +266,11 @@ std::unique_ptr<Task> Engine::small_all_reduce(Request& request, const Call& hea
   });
 }
 
-// The header goes round the ring first, where a rank that is making another call will meet it.
-std::unique_ptr<Task> Engine::all_to_all(const Request& request, const Call& header) {
-  auto agree = execute({header, plan(Operation::Barrier, header, even_bounds(0, ranks_))});
+// The header goes first as a barrier's would, so that a rank that is making another call meets it.
+std::unique_ptr<Task> Engine::all_to_all(Request& request, const Call& header) {
+  auto agree = shortcuts_
+                   ? on_shortcuts(request, header)
+                   : execute({header, plan(Operation::Barrier, header, even_bounds(0, ranks_))});
   return std::make_unique<Then>(std::move(agree), [this, &request, header] {
     const auto part = [&](Span span) {
       Call call = header;

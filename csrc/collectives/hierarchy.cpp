@@ -9,6 +9,15 @@ namespace {
 // Above those of the flat lanes.
 constexpr std::uint32_t kInwardChannel = 0x100, kAcrossChannel = 0x101, kOutwardChannel = 0x102;
 
+std::vector<int> positions(std::size_t count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+// A leader brings the sum of its host, which is its own data only if it is alone there.
+int origin_of(const std::vector<int>& host) { return host.size() == 1 ? host.front() : kNoRank; }
+
 class Pipeline final : public Task {
  public:
   explicit Pipeline(const Caller& caller) : caller_(caller) {}
@@ -55,14 +64,14 @@ bool Hierarchy::can_run(const Call& header) {
 Hierarchy::Hierarchy(const Caller& caller, int rank, const Hosts& hosts, const Geometry& geometry,
                      GroupLinks& links)
     : caller_(caller),
+      hosts_(hosts),
       geometry_(geometry),
       ranks_(links.ranks()),
       has_network_(!links.all_share_memory()) {
   // The schedule sees positions in place of ranks.
   const auto open = [&](const std::vector<int>& ring, std::uint32_t channel) {
     Lane lane = open_lane(links, ring, rank, channel);
-    lane.order.resize(ring.size());
-    std::iota(lane.order.begin(), lane.order.end(), 0);
+    lane.order = positions(ring.size());
     return lane;
   };
   const auto home = std::ranges::find_if(
@@ -77,23 +86,26 @@ Hierarchy::Hierarchy(const Caller& caller, int rank, const Hosts& hosts, const G
   for (const auto& host : hosts) leaders.push_back(host.front());
   across_ = open(leaders, kAcrossChannel);
   across_.hops = {.in = true, .out = true};
-  // A leader brings the sum of its host, which is its own data only if it is alone there.
-  const auto origin = [](const auto& host) { return host.size() == 1 ? host.front() : kNoRank; };
-  across_.origins = {.partial = origin(home == hosts.begin() ? hosts.back() : home[-1]),
-                     .local = origin(*home)};
+  across_.origins = {.partial = origin_of(home == hosts.begin() ? hosts.back() : home[-1]),
+                     .local = origin_of(*home)};
 }
 
-RingCall Hierarchy::within_host(Operation operation, const Call& header) const {
-  return {header,
-          {.operation = operation,
-           .root = 0,
-           .bounds = root_bounds(header.count, inward_.order.size(), 0),
-           .piece = geometry_.piece_bytes / size_of(header.dtype),
-           .burst = geometry_.slots / 2}};
+RingCall Hierarchy::within_host(Operation operation, const Call& header, std::size_t mates) const {
+  RingCall call{header,
+                {.operation = operation,
+                 .root = 0,
+                 .bounds = root_bounds(header.count, mates, 0),
+                 .piece = geometry_.piece_bytes / size_of(header.dtype),
+                 .burst = geometry_.slots / 2}};
+  if (operation == Operation::Reduce) {
+    const bool averages = header.reduction == Reduction::Avg;
+    call.reducer.emplace(header.dtype, averages ? Reduction::Sum : header.reduction, mates);
+  }
+  return call;
 }
 
 RingCall Hierarchy::among_leaders(Request& request, const Call& header) const {
-  const std::size_t hosts = across_.order.size();
+  const std::size_t hosts = hosts_.size();
   RingCall call{header,
                 {.operation = Operation::AllReduce,
                  .bounds = even_bounds(header.count, hosts),
@@ -118,15 +130,30 @@ std::unique_ptr<Task> Hierarchy::all_reduce(Request& request, const Call& header
     pipeline->add(position, lane, std::move(call));
   };
   const std::size_t mates = inward_.order.size();
-  if (mates > 1) {
-    RingCall reduce = within_host(Operation::Reduce, header);
-    const bool averages = header.reduction == Reduction::Avg;
-    reduce.reducer.emplace(header.dtype, averages ? Reduction::Sum : header.reduction, mates);
-    add(place_, inward_, std::move(reduce));
-  }
+  if (mates > 1) add(place_, inward_, within_host(Operation::Reduce, header, mates));
   if (place_ == 0) add(host_, across_, among_leaders(request, header));
-  if (mates > 1) add(place_, outward_, within_host(Operation::Broadcast, header));
+  if (mates > 1) add(place_, outward_, within_host(Operation::Broadcast, header, mates));
   return pipeline;
+}
+
+void Hierarchy::replay_all_reduce(Request& request, const Call& header,
+                                  std::span<const Term> terms) const {
+  std::vector<Term> leaders;
+  for (const auto& host : hosts_) {
+    std::vector<Term> mates;
+    for (const int rank : host) mates.push_back(terms[static_cast<std::size_t>(rank)]);
+    if (host.size() > 1) {
+      replay(within_host(Operation::Reduce, header, host.size()), 0, positions(host.size()), mates,
+             request.gradient);
+    }
+    leaders.emplace_back(std::move(mates.front())).origin = origin_of(host);
+  }
+  replay(among_leaders(request, header), 0, positions(hosts_.size()), leaders, request.gradient);
+  if (hosts_.front().front() == 0) return;
+  const SpanList& result = terms.front().data;
+  result.each(0, result.bytes(), [&](Span part, std::size_t position) {
+    leaders.front().data.read(position, part.size(), part.data());
+  });
 }
 
 }  // namespace ring

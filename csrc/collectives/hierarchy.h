@@ -3,7 +3,7 @@
 // side by side, each working on the elements that the one before has finished.
 #pragma once
 
-#include "collectives/executor.h"
+#include "collectives/replay.h"
 #include "transport/group_links.h"
 
 namespace ring {
@@ -27,12 +27,15 @@ class Hierarchy {
 
   // Of one element at least: it is the data that carries every rank's header to all others.
   std::unique_ptr<Task> all_reduce(Request& request, const Call& header);
+  // The same arithmetic on this rank alone, with a term for each rank. See replay.h.
+  void replay_all_reduce(Request& request, const Call& header, std::span<const Term> terms) const;
 
  private:
-  RingCall within_host(Operation operation, const Call& header) const;
+  RingCall within_host(Operation operation, const Call& header, std::size_t mates) const;
   RingCall among_leaders(Request& request, const Call& header) const;
 
   const Caller& caller_;
+  const Hosts hosts_;
   const Geometry geometry_;
   const std::size_t ranks_;
   const bool has_network_;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <string>
 
+#include "collectives/shortcuts.h"
+
 namespace ring {
 
 // The limit is taken to be used up, so the advice is that and all that the ring may yet open.
@@ -14,7 +16,9 @@ inline std::string descriptor_advice(std::size_t ranks, std::size_t groups, std:
   constexpr std::size_t kWatch = 12;  // heartbeats and liveness sockets, some of them being dialled
   constexpr std::size_t kRings = 16;  // a group's, by lanes and by hosts
   constexpr std::size_t kDirect = 3;  // to and from each peer, for messages
-  const std::size_t most = kSetUp + ranks + cables * (kWatch + groups * (kRings + kDirect * ranks));
+  std::size_t a_group = kRings + kDirect * ranks;
+  for (const auto& round : shortcut_rounds(ranks)) a_group += 2 * round.size();
+  const std::size_t most = kSetUp + ranks + cables * (kWatch + groups * a_group);
 
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);

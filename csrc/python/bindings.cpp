@@ -286,17 +286,19 @@ void bind_communicator(py::module_& module) {
   py::class_<Communicator, CommunicatorHolder>(module, "Communicator")
       .def(py::init([](std::shared_ptr<World> world, std::string name, std::uint64_t id, int rank,
                        std::vector<Route> routes, std::vector<std::vector<int>> lanes, Hosts hosts,
-                       Geometry geometry, double timeout, double peer_timeout) {
-             const GroupConfig config{std::move(name),
-                                      std::move(routes),
-                                      {rank, std::move(lanes), std::move(hosts), geometry},
-                                      id,
-                                      timeout,
-                                      Seconds(peer_timeout)};
+                       Geometry geometry, std::size_t shortcut_bytes, double timeout,
+                       double peer_timeout) {
+             const GroupConfig config{
+                 std::move(name),
+                 std::move(routes),
+                 {rank, std::move(lanes), std::move(hosts), geometry, shortcut_bytes},
+                 id,
+                 timeout,
+                 Seconds(peer_timeout)};
              return CommunicatorHolder(new Communicator(std::move(world), config));
            }),
            py::kw_only(), "world"_a, "name"_a, "id"_a, "rank"_a, "routes"_a, "lanes"_a, "hosts"_a,
-           "geometry"_a, "timeout"_a, "peer_timeout"_a)
+           "geometry"_a, "shortcut_bytes"_a, "timeout"_a, "peer_timeout"_a)
       .def(
           "submit",
           [](Communicator& self, Operation operation, std::uint8_t dtype, std::uint8_t reduction,
@@ -355,6 +357,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("end_process", &end_process, "why"_a);
   module.def("descriptor_advice", &descriptor_advice, py::kw_only(), "ranks"_a, "groups"_a,
              "cables"_a);
+  module.def(
+      "shortcut_rounds", [](std::size_t ranks) { return shortcut_rounds(ranks); }, "ranks"_a);
   bind_enums(module);
   bind_recorder(module);
   bind_set_up(module);

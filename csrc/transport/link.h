@@ -67,6 +67,9 @@ class Sender : public LinkEnd {
   virtual std::byte* reserve(std::size_t bytes) = 0;
   virtual void commit(const Call& call, std::size_t bytes) = 0;
 
+  // As commit, for a call so short that it must not wait a round trip to settle.
+  virtual void commit_brief(const Call& call, std::size_t bytes) { commit(call, bytes); }
+
   // Whether a piece of this size is better sent from where it lies. If so, commit_borrowed may
   // stand for commit, and the bytes must stay as they are until the peer has them.
   virtual bool borrows(std::size_t /*bytes*/) const { return false; }

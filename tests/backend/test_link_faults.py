@@ -183,7 +183,8 @@ def test_altered_bytes_are_sent_again(cluster, damage):
 @pytest.mark.parametrize(("layout", "source", "target"), [("0123", 1, 2), long("0123", 3, 0)])
 def test_a_link_that_keeps_altering_bytes_is_named_by_all(cluster, layout, source, target):
     placement, _ = on_a_switch(cluster, layout)
-    errors = errors_of(placement, alter_for_a_while, placement[target], {})
+    damage = {"match": f"ip saddr {placement[source].address}"}
+    errors = errors_of(placement, alter_for_a_while, placement[target], damage)
     error = the_one(errors, CorruptionError)
     assert set(error.ranks) == {source, target}
     link = f"rank {source} (node{source}) to rank {target} (node{target})"

@@ -73,7 +73,7 @@ def test_the_model_gives_what_is_worked_out_by_hand():
     costs = Costs(call=1e-5, hop=1e-4, rate=1e9)
     link = 1e9 / 8 * 1448 / 1514
     assert costs.ring(Setting(hosts=4), BUCKET) == pytest.approx(6.1e-4 + 1.5 * BUCKET / link)
-    assert costs.ring(Setting(hosts=4), 4) == pytest.approx(3.1e-4 + 12 / link)
+    assert costs.ring(Setting(hosts=4), 4) == pytest.approx(1.1e-4 + 12 / link)
     assert costs.ring(Setting(hosts=2, ranks_a_host=2, mbits=(1000, 1000)), BUCKET, "bf16") == (
         pytest.approx(2.1e-4 + BUCKET / 4 / link)
     )

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ringstrategy import RingOptions, _core
-from lightning_ringstrategy.backend.bootstrap import topology
+from lightning_ringstrategy.backend.bootstrap import delays, topology
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["lightning_ringstrategy", "rank_server"])
@@ -48,6 +48,7 @@ def shrink_pieces(piece_bytes=128, slots=2, small_bytes=64):
     """Makes small inputs cross every boundary, in the groups that this process makes next."""
     geometry = _core.Geometry(piece_bytes=piece_bytes, slots=slots, small_bytes=small_bytes)
     topology.GEOMETRY.update(shm=geometry, tcp=geometry)
+    delays.MOST_SHORTCUT_BYTES = 2 * piece_bytes
 
 
 def join_ring(**options):

@@ -20,7 +20,7 @@
 namespace ring {
 
 // Raise this with any change to the handshake, the frames, the reports or the schedule.
-inline constexpr std::uint32_t kProtocolVersion = 4;
+inline constexpr std::uint32_t kProtocolVersion = 5;
 
 // Random, and shared through the store.
 using Token = std::array<std::uint8_t, 16>;

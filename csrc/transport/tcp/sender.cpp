@@ -93,13 +93,17 @@ class TcpSender final : public Sender {
   }
 
   void commit(const Call& call, std::size_t bytes) override {
-    enqueue(call, window_.data() + tail_, bytes, false);
+    enqueue(call, window_.data() + tail_, bytes, Kind::Copied);
+  }
+
+  void commit_brief(const Call& call, std::size_t bytes) override {
+    enqueue(call, window_.data() + tail_, bytes, Kind::Brief);
   }
 
   bool borrows(std::size_t bytes) const override { return bytes >= full_piece_ / 4; }
 
   void commit_borrowed(const Call& call, const std::byte* data, std::size_t bytes) override {
-    enqueue(call, data, bytes, true);
+    enqueue(call, data, bytes, Kind::Borrowed);
   }
 
   bool flush() override {
@@ -154,6 +158,8 @@ class TcpSender final : public Sender {
   }
 
  private:
+  enum class Kind { Copied, Borrowed, Brief };
+
   // A part of a piece that the receiver may lack.
   struct Part {
     Frame frame;
@@ -189,16 +195,20 @@ class TcpSender final : public Sender {
     return up;
   }
 
-  void enqueue(const Call& call, const std::byte* payload, std::size_t bytes, bool borrowed) {
+  // A brief piece keeps to one cable and asks for no acknowledgement. A probe behind it may, which
+  // only the next piece has to await.
+  void enqueue(const Call& call, const std::byte* payload, std::size_t bytes, Kind kind) {
+    const bool brief = kind == Kind::Brief;
     if (endpoint_->has_news()) pick_up();
     const auto up = working();
-    const auto shares = speeds_.divide(bytes, up, least_share_);
+    const auto shares = speeds_.divide(bytes, up, brief ? bytes + 1 : least_share_);
     const std::size_t fastest = speeds_.fastest(up);
 
     FrameHeader header{call, ++committed_, static_cast<std::uint32_t>(bytes)};
     wire_bytes_ += sizeof(header) + bytes;
     unrequested_ += footprint(bytes);
-    if (borrowed || unrequested_ >= full_piece_ || shares[fastest] < bytes) {
+    const bool due = unrequested_ >= full_piece_;
+    if (kind == Kind::Borrowed || (due && !brief) || shares[fastest] < bytes) {
       header.wants_ack = 1;
       requests_.push_back(header.number);
       unrequested_ = 0;
@@ -217,6 +227,10 @@ class TcpSender final : public Sender {
       header.offset += header.length;
       ++header.part;
     }
+    if (!brief || !due) return;
+    unrequested_ = 0;
+    if (cables_[fastest].socket) probe(fastest);
+    write(fastest);
   }
 
   void push(std::size_t index, const Frame& frame) {

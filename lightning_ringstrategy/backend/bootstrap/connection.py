@@ -11,7 +11,7 @@ from functools import partial
 from torch.distributed import Store
 
 from lightning_ringstrategy import _core
-from lightning_ringstrategy.backend.bootstrap import topology
+from lightning_ringstrategy.backend.bootstrap import delays, topology
 from lightning_ringstrategy.backend.bootstrap.agreement import check_options
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
@@ -44,6 +44,7 @@ class Connection:
     local_name: str
     order: list[int]
     paths: list[list[Path]] = field(repr=False)
+    round_trips: delays.RoundTrips = field(repr=False)
 
 
 def connect(
@@ -98,15 +99,19 @@ def connect(
     tunnels: tuple[str, ...] = ()
     order = list(range(len(infos)))
     paths: list[list[Path]] = [[] for _ in infos]
+    round_trips: delays.RoundTrips = {}
     if crosses_network and parent and all(other.inherits_network for other in infos):
         order.sort(key=lambda index: parent.order.index(members[index]))
         paths = [parent.paths[member] for member in members]
+        round_trips = parent.round_trips
     elif crosses_network:
         network = survey(store, infos, rank=rank, settings=settings, token=token, watch=watch)
         listeners += [_core.Listener.adopt(each.detach()) for each in network.listeners]
         order, paths, tunnels = network.order, network.paths, network.tunnels
+        round_trips = network.round_trips
 
     layout = Layout(infos, order)
+    machines = [infos[index].machine for index in order]
     routes = [_route(own, other, ways) for other, ways in zip(infos, paths, strict=True)]
     peer_timeout = settings.peer_timeout.total_seconds()
     if secret and not parent:
@@ -134,6 +139,7 @@ def connect(
         lanes=layout.lanes,
         hosts=layout.hosts if layout.topology == "hierarchical" else [],
         geometry=topology.GEOMETRY["tcp" if crosses_network else "shm"],
+        shortcut_bytes=delays.shortcut_bytes(machines, round_trips),
         timeout=settings.timeout.total_seconds(),
         peer_timeout=peer_timeout,
     )
@@ -154,6 +160,7 @@ def connect(
         local_name=local_name,
         order=order,
         paths=paths,
+        round_trips=round_trips,
     )
 
 

@@ -32,6 +32,11 @@ Shape on_machines(std::vector<int> machines, Hosts hosts, Geometry geometry = kT
   return {Transport::Tcp, machines.size(), lanes, geometry, kPatienceSeconds, hosts, machines};
 }
 
+Shape with_shortcuts(Shape shape) {
+  shape.shortcut_bytes = 1 << 20;
+  return shape;
+}
+
 void each_case(const std::function<void(const Case&, Group&)>& body) {
   const Case cases[] = {
       {"shm", on_machines({0, 0, 0}, {})},
@@ -39,6 +44,8 @@ void each_case(const std::function<void(const Case&, Group&)>& body) {
       {"two lanes", on_machines({0, 1, 2}, {}, kTiny, 2)},
       {"mixed", on_machines({0, 0, 1, 2}, {}, kTiny, 2)},
       {"2 + 2", on_machines({0, 0, 1, 1}, {{0, 1}, {2, 3}}, kRoomy), 20'011},
+      {"shortcuts", with_shortcuts(on_machines({0, 1, 2, 3}, {}))},
+      {"2 + 1, shortcuts", with_shortcuts(on_machines({0, 1, 1}, {{2, 1}, {0}}))},
       {"1 + 3 + 1", on_machines({0, 1, 0, 2, 0}, {{3}, {2, 4, 0}, {1}})},
   };
   for (const Case& each : cases) {
@@ -281,6 +288,48 @@ TEST("a hierarchy sums exactly, and a rank may exit as soon as it is done") {
         CHECK(data.values() == expected);
       }
     });
+  }
+}
+
+// All that a few calls of each kind leave behind on each rank.
+std::vector<ByRank> trail_of(const Shape& shape) {
+  Group group(shape);
+  std::vector<ByRank> trail;
+  for (const std::size_t count : {3u, 301u}) {
+    const ByRank data = inputs(shape.ranks, count);
+    for (const Compression format : kFormats) {
+      ByRank residuals(shape.ranks, Floats(count));
+      for (int step = 0; step < 2; ++step) {
+        trail.push_back({average(group, data, format, &residuals).mean});
+        trail.push_back(residuals);
+      }
+    }
+    for (const Operation operation : {Operation::Reduce, Operation::ReduceScatter}) {
+      ByRank given = inputs(shape.ranks, shape.ranks * count);
+      ByRank& results = trail.emplace_back(shape.ranks);
+      in_threads(shape.ranks, [&](std::size_t rank) {
+        const bool rooted = operation == Operation::Reduce;
+        results[rank].resize(!rooted ? count : rank == 1 ? given[rank].size() : 0);
+        group.call(rank, {operation,
+                          DType::Float32,
+                          Reduction::Sum,
+                          rooted ? 1 : kNoRank,
+                          0,
+                          {std::as_writable_bytes(std::span(given[rank]))},
+                          {std::as_writable_bytes(std::span(results[rank]))},
+                          std::vector(shape.ranks, 4 * count)});
+      });
+    }
+  }
+  return trail;
+}
+
+TEST("the shortcuts give the ring's results and residuals, to the bit") {
+  for (const Shape& shape : {on_machines({0, 1}, {}), on_machines({0, 1, 2, 3, 4}, {}, kTiny, 2),
+                             on_machines({0, 0, 1, 2}, {}, kRoomy),
+                             on_machines({0, 1, 0, 2, 0}, {{3}, {2, 4, 0}, {1}})}) {
+    scenario(field("ranks", shape.ranks) + field("hosts", shape.hosts.size()));
+    CHECK(trail_of(with_shortcuts(shape)) == trail_of(shape));
   }
 }
 

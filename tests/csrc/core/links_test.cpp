@@ -189,6 +189,20 @@ TEST("a borrowed piece is not settled until the peer has it") {
   sleep_until(*link.out, [&] { return link.out->settle(1); });
 }
 
+TEST("a brief piece settles with no answer, and only the next awaits one") {
+  for (const std::uint32_t cables : {1u, 2u}) {
+    const Link link = open_link(Transport::Tcp, kSmall, cables);
+    for (const std::uint64_t number : {0u, 1u}) {
+      const Bytes data = payload(number, kSmall.piece_bytes);
+      std::ranges::copy(data, link.out->reserve(data.size()));
+      link.out->commit_brief({.sequence = number}, data.size());
+      CHECK(link.out->settle(number + 1) == (number == 0));
+    }
+    for (const std::uint64_t number : {0u, 1u}) receive(*link.in, number, kSmall.piece_bytes);
+    sleep_until(*link.out, [&] { return link.out->settle(2); });
+  }
+}
+
 TEST("settled pieces outlive their sender") {
   each_transport([](Transport transport) {
     Link link = open_link(transport, kSmall);

@@ -100,6 +100,12 @@ void each_shape(std::initializer_list<std::size_t> ranks, std::initializer_list<
       }
     }
   }
+  for (const std::size_t rank_count : ranks) {
+    scenario("shortcuts" + field("ranks", rank_count));
+    Shape shape{Transport::Tcp, rank_count, std::max(lanes)};
+    shape.shortcut_bytes = 400;
+    body(shape);
+  }
 }
 
 namespace {
@@ -148,8 +154,11 @@ Group::Group(const Shape& shape, const Group* sibling) {
   }
 
   static std::atomic<std::uint64_t> groups = 0;
-  GroupConfig config{
-      "the test group", {}, {0, {order}, shape.hosts, shape.geometry}, ++groups, shape.timeout};
+  GroupConfig config{"the test group",
+                     {},
+                     {0, {order}, shape.hosts, shape.geometry, shape.shortcut_bytes, shape.radix},
+                     ++groups,
+                     shape.timeout};
   if (shape.lanes == 2) config.layout.lanes.emplace_back(order.rbegin(), order.rend());
   for (std::size_t rank = 0; rank < shape.ranks; ++rank, ++config.layout.rank) {
     config.routes = routes_[rank];

@@ -55,13 +55,15 @@ struct Shape {
   Hosts hosts{};
   std::vector<int> machines{};  // by rank; if given, ranks of one machine share memory
   std::size_t cables = 1;
+  std::size_t shortcut_bytes = 0;
+  std::size_t radix = 3;  // so that few ranks take several rounds
 
   Transport between(std::size_t a, std::size_t b) const {
     return !machines.empty() && machines[a] == machines[b] ? Transport::Shm : transport;
   }
 };
 
-// Every transport with each of these numbers of ranks and lanes.
+// Every transport with each of these numbers of ranks and lanes, and then TCP with shortcuts.
 void each_shape(std::initializer_list<std::size_t> ranks, std::initializer_list<std::size_t> lanes,
                 const std::function<void(Shape)>& body);
 

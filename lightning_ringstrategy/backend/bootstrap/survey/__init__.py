@@ -5,12 +5,12 @@ import socket
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.distributed import Store
 
-from lightning_ringstrategy.backend.bootstrap import interfaces
+from lightning_ringstrategy.backend.bootstrap import delays, interfaces
 from lightning_ringstrategy.backend.bootstrap.agreement import labels
 from lightning_ringstrategy.backend.bootstrap.interfaces import Address
 from lightning_ringstrategy.backend.bootstrap.listening import EVERY_ADDRESS, listen
@@ -26,8 +26,8 @@ from lightning_ringstrategy.options import Settings
 
 __all__ = ["Attempt", "Network", "NoRingError", "Outcome", "Path", "survey"]
 
-# A probe takes about six, on a path that may be twice as long as any rank's to the store.
-_ROUND_TRIPS = 12
+# A probe takes about seven, on a path that may be twice as long as any rank's to the store.
+_ROUND_TRIPS = 14
 _LONGEST_ROUND_TRIP = 5.0  # seconds
 
 
@@ -47,6 +47,7 @@ class Network:
     paths: list[list[Path]]  # by rank in the group; empty where no route is known
     attempts: tuple[Attempt, ...] = ()  # all that this host tried
     tunnels: tuple[str, ...] = ()  # to which this host keeps, as MASTER_ADDR lies in them
+    round_trips: delays.RoundTrips = field(default_factory=dict)
 
 
 def survey(
@@ -121,7 +122,12 @@ def survey(
                 rounds.leave()
                 raise
             search.measure(ring)
-        rounds.share(None, patience)  # every rank has stopped accepting
+            order = [member for host in ring for member in hosts[host].members]
+            names = list(machines)
+            pairs = delays.shortcut_pairs([infos[member].machine for member in order])
+            wanted = {names.index(far) for near, far in pairs if near == infos[rank].machine}
+            own_trips = search.round_trips(ring, wanted)
+        trips = rounds.share(own_trips, patience)  # and every rank has stopped accepting
 
         for host, ways in zip(hosts, search.ways(), strict=True):
             for member in host.members:
@@ -131,10 +137,15 @@ def survey(
         on_failure.pop_all()
         return Network(
             listeners=listeners,
-            order=[member for host in ring for member in hosts[host].members],
+            order=order,
             paths=paths,
             attempts=tuple(search.own_attempts()),
             tunnels=tunnels,
+            round_trips={
+                (info.machine, names[host]): seconds
+                for info, found in zip(infos, trips, strict=True)
+                for host, seconds in found
+            },
         )
 
 

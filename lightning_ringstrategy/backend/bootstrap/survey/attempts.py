@@ -42,6 +42,7 @@ class Attempt:
     outcome: str = Outcome.PLANNED
     detail: str = ""
     speed: float = 0.0  # bytes a second; 0 if it was not measured
+    round_trip: float = 0.0  # seconds, once it has worked
 
     @property
     def link_local(self) -> bool:

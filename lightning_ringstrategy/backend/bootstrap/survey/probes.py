@@ -143,7 +143,7 @@ class Prober:
                     if rank == first:
                         hole = "small packets pass and large ones vanish (an MTU black hole)"
                         attempt.record(Outcome.BLACK_HOLE, hole)
-                        await self._echo(connection)
+                        attempt.round_trip = await self._echo(connection)
         except ConnectionRefusedError:
             attempt.record(Outcome.REFUSED, "connection refused")
         except (EOFError, ConnectionError):
@@ -163,12 +163,17 @@ class Prober:
         if not hmac.compare_digest(answer, self._proof(b"answer", nonce, rank)):
             raise ConnectionError
 
-    async def _echo(self, connection: socket.socket) -> None:
+    async def _echo(self, connection: socket.socket) -> float:
+        """Returns the shortest round trip, as a busy host can only make one longer."""
         # One full packet goes alone first: a virtual link lets a batch of them past its MTU.
         packet = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
-        for size in (min(packet, _LARGE) - _REQUEST.size, _LARGE):
+        trips = []
+        for size in (1, min(packet, _LARGE) - _REQUEST.size, _LARGE):
+            start = time.perf_counter()
             await self._loop.sock_sendall(connection, _REQUEST.pack(_ECHO, size) + bytes(size))
             await self._read(connection, size)
+            trips.append(time.perf_counter() - start)
+        return round(min(trips), 5)
 
     async def _measure(self, attempt: Attempt) -> None:
         async def stream(connection: socket.socket) -> None:

@@ -94,6 +94,29 @@ class Search:
             ways.append(choose(options, listed=self._hosts[self.here].listed))
         return ways
 
+    def round_trips(self, ring: Sequence[int], wanted: set[int]) -> list[tuple[int, float]]:
+        """To this host's neighbours, and to those of the `wanted` hosts that its ways do reach.
+
+        Only a network that the ring uses counts: another may be Wi-Fi beside a ring of cables.
+        """
+        ways, place = self.ways(), ring.index(self.here)
+        neighbours = {ring[place - 1], ring[(place + 1) % len(ring)]}
+        in_use = {way.interface for host in neighbours for way in ways[host]}
+        targets = [
+            host
+            for host in sorted(neighbours | wanted if self._probes else ())
+            if ways[host] and all(way.interface in in_use for way in ways[host])
+        ]
+        if len(ring) > 3:  # else all are neighbours
+            jobs = [(ways[host], self._hosts[host].ports) for host in targets]
+            self._prober.reach(jobs, self._first_wait, _LISTED_GRACE)
+            self._rounds.share(None, self._first_wait + self._patience)  # all answer until then
+        return [
+            (host, max(way.round_trip for way in ways[host]))
+            for host in targets
+            if working(ways[host]) == ways[host]
+        ]
+
     def own_attempts(self) -> list[Attempt]:
         return [a for (source, _), made in self._tried.items() if source == self.here for a in made]
 
