@@ -14,6 +14,7 @@ class Setting:
     hosts: int
     ranks_a_host: int = 1
     mbits: tuple[float | None, ...] = (1000,)  # each host's links; None is not shaped
+    round_trip_ms: float = 0
 
     @property
     def ranks(self) -> int:
@@ -23,7 +24,9 @@ class Setting:
         """Each rank's host. Two hosts are cabled, and more are on a switch."""
         hosts = cluster.hosts(self.hosts)
         for mbit in self.mbits:
-            if len(hosts) == 2:
+            if self.round_trip_ms:
+                cluster.long_switch(hosts, round_trip=self.round_trip_ms / 1000, mbit=mbit)
+            elif len(hosts) == 2:
                 cluster.cable(*hosts, mbit=mbit)
             else:
                 cluster.switch(hosts, mbit=mbit)
@@ -32,7 +35,8 @@ class Setting:
     def __str__(self) -> str:
         ranks = f" x {self.ranks_a_host} ranks" if self.ranks_a_host > 1 else ""
         rates = " + ".join(f"{mbit / 1000:g}" if mbit else "unlimited" for mbit in self.mbits)
-        return f"{self.hosts} hosts{ranks}, {rates} Gbit"
+        delay = f", {self.round_trip_ms:g} ms" if self.round_trip_ms else ""
+        return f"{self.hosts} hosts{ranks}, {rates} Gbit{delay}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +72,7 @@ CASES = {
         Setting(hosts=2, mbits=(10_000,)),
         [Comparison(rival=LINE_RATE, target=0.85), Comparison()],
     ),
+    "far": (Setting(hosts=2, round_trip_ms=60), [Comparison(target=2), Comparison(size=4 * KIB)]),
     # Slow links, or the hosts would run out of cores before they filled them.
     "sixteen": (
         Setting(hosts=16, mbits=(100,)),
@@ -77,3 +82,6 @@ CASES = {
 
 TRAINING = Setting(hosts=2)
 TRAINING_TARGETS = {"ring": 1, "int8": 2}
+
+SMALL_STEPS = [Setting(hosts=hosts, round_trip_ms=20) for hosts in (2, 4)]
+SMALL_STEP_TARGET = 1.5  # round trips

@@ -1,4 +1,4 @@
-"""Times the ring beside Gloo and DDP across hosts: network namespaces with shaped links.
+"""Times the ring beside Gloo and DDP across hosts: network namespaces with a rate and a delay.
 
 It needs the right to make namespaces, as root has, and iproute2.
 """
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import torch
 
@@ -24,11 +24,12 @@ from benchmarks.common.rounds import alternate
 from benchmarks.common.team import Team
 from benchmarks.network import ranks as network_ranks
 from benchmarks.network import report as network_report
-from benchmarks.network.cases import BUCKET, CASES, LINE_RATE, TRAINING, Setting
+from benchmarks.network import small_model
+from benchmarks.network.cases import BUCKET, CASES, LINE_RATE, SMALL_STEPS, TRAINING, Setting
 from benchmarks.network.model import Costs
 from benchmarks.network.report import Result
 
-ROWS = [*CASES, "training", "model"]
+ROWS = [*CASES, "training", "step", "model"]
 WARM_UP = 2  # steps; both strategies rearrange their buckets in the second
 
 
@@ -43,8 +44,8 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=positive, default=5, help="turns for each arm and size")
     add("--turn-ms", type=positive, default=250, help="rough length of a timed loop")
     add("--largest", type=size, default="25MiB", help="cuts messages to this size")
-    add("--runs", type=positive, default=3, help="runs of each strategy in 'training'")
-    add("--steps", type=positive, default=10, help="timed steps in a run")
+    add("--runs", type=positive, default=3, help="runs of each strategy in 'training', 'step'")
+    add("--steps", type=positive, default=10, help="timed steps in a run; x 5 in 'step'")
     add("--width", type=positive, default=network_ranks.WIDTH, help="of the trained model")
     add("--output", type=Path, default="outputs/benchmarks", help="folder for the results")
     args = parser.parse_args()
@@ -99,17 +100,40 @@ def calibrate(args: argparse.Namespace) -> Costs:
     return Costs(call=call, hop=max(0, small - call), rate=large / bulk, cores=cores)
 
 
-def train(args: argparse.Namespace) -> str:
+def time_steps(
+    setting: Setting,
+    arms: Sequence[str],
+    job: network_ranks.Job,
+    steps: int,
+    runs: int,
+    typical: Callable[[list[float]], float] = median,
+) -> dict[str, list[float]]:
+    """The typical step of each run, in seconds."""
     with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
-        placement, times = TRAINING.build(cluster), Path(folder, "steps.json")
+        placement, times = setting.build(cluster), Path(folder, "steps.json")
 
         def step_seconds(arm: str) -> float:
-            steps = WARM_UP + args.steps + 1
-            network_ranks.train(placement, arm, width=args.width, steps=steps, times=times)
-            return median(json.loads(times.read_text())[WARM_UP:])
+            network_ranks.train(placement, arm, job, steps=WARM_UP + steps + 1, times=times)
+            return typical(json.loads(times.read_text())[WARM_UP:])
 
-        runs = {arm: partial(step_seconds, arm) for arm in ["ring", "int8", "ddp"]}
-        samples = alternate("Training", runs, args.runs)
+        turns = {arm: partial(step_seconds, arm) for arm in arms}
+        return alternate(f"Training on {setting}", turns, runs)
+
+
+def small_steps(args: argparse.Namespace) -> str:
+    # More steps, as TCP takes some to find the link's rate. And their mean, as ranks that
+    # are out of phase take long and short steps by turns.
+    time = partial(
+        time_steps, job=small_model.job, steps=5 * args.steps, runs=args.runs, typical=mean
+    )
+    samples = {setting: time(setting, ["ring", "ddp"]) for setting in SMALL_STEPS}
+    size = sum(tensor.nbytes for tensor in small_model.SmallModel().parameters())
+    return network_report.small_steps(samples, size)
+
+
+def train(args: argparse.Namespace) -> str:
+    job = partial(network_ranks.transformer_job, args.width)
+    samples = time_steps(TRAINING, ["ring", "int8", "ddp"], job, args.steps, args.runs)
     with torch.device("meta"):
         parameters = sum(tensor.numel() for tensor in network_ranks.model(args.width).parameters())
     return network_report.training(samples, parameters, targets=args.width == network_ranks.WIDTH)
@@ -137,6 +161,8 @@ def main() -> None:
         sections.append(network_report.speeds(results))
     if "training" in args.rows:
         sections.append(train(args))
+    if "step" in args.rows:
+        sections.append(small_steps(args))
     if "model" in args.rows:
         sections.append(network_report.model(calibrate(args), results))
     report.publish(sections, args.output / "network.md")

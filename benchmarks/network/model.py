@@ -34,5 +34,5 @@ class Costs:
     def _time(self, setting: Setting, *, hops: int, sent: float) -> float:
         links = sum(mbit or math.inf for mbit in setting.mbits) * 1e6 / 8 * PAYLOAD
         crowding = max(1, setting.ranks / self.cores)
-        latency = crowding * (self.call + hops * self.hop)
+        latency = crowding * (self.call + hops * self.hop) + hops * setting.round_trip_ms / 2000
         return latency + sent / min(links, self.rate / crowding)

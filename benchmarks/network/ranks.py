@@ -26,6 +26,9 @@ from lightning_ringstrategy import RingOptions, RingStrategy
 
 VOCABULARY, TOKENS, LAYERS, WIDTH, HEADS = 8192, 128, 6, 512, 8
 
+# Makes a model, and that many batches for it.
+Job = Callable[[int], tuple[lightning.LightningModule, torch.Tensor]]
+
 
 @contextmanager
 def team(placement: Sequence[Host], arms: Sequence[str]) -> Iterator[Team]:
@@ -37,15 +40,19 @@ def team(placement: Sequence[Host], arms: Sequence[str]) -> Iterator[Team]:
             connection.send(None)
 
 
-def train(placement: Sequence[Host], arm: str, *, width: int, steps: int, times: Path) -> None:
-    """Runs the GPT recipe's model under the Trainer. Rank 0 writes the steps' times."""
-    with _forked(placement, partial(_fit, len(placement), arm, width, steps, times)):
+def train(placement: Sequence[Host], arm: str, job: Job, *, steps: int, times: Path) -> None:
+    """Runs the job under the Trainer. Rank 0 writes the steps' times."""
+    with _forked(placement, partial(_fit, len(placement), arm, job, steps, times)):
         pass
 
 
 def model(width: int) -> GPT:
     alphabet = "".join(map(chr, range(VOCABULARY)))
     return GPT(alphabet, TOKENS, width, HEADS, LAYERS, learning_rate=1e-4)
+
+
+def transformer_job(width: int, batches: int) -> tuple[GPT, torch.Tensor]:
+    return model(width), torch.randint(VOCABULARY, (batches, 1, TOKENS + 1))
 
 
 def _forked(
@@ -104,14 +111,12 @@ def _alone() -> Arm:
     )
 
 
-def _fit(
-    hosts: int, arm: str, width: int, steps: int, times: Path, rank: int, _: Connection
-) -> None:
+def _fit(hosts: int, arm: str, job: Job, steps: int, times: Path, rank: int, _: Connection) -> None:
     os.environ.update(NODE_RANK=str(rank), LOCAL_RANK="0")
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     lightning.seed_everything(0)
-    windows = torch.randint(VOCABULARY, (hosts * steps, TOKENS + 1))
+    module, batches = job(hosts * steps)
     trainer = lightning.Trainer(
         strategy=RingStrategy(compression="int8") if arm == "int8" else arm,
         accelerator="cpu",
@@ -124,4 +129,4 @@ def _fit(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(model(width), DataLoader(windows, batch_size=1))
+    trainer.fit(module, DataLoader(batches, batch_size=None))

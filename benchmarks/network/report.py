@@ -7,7 +7,15 @@ from statistics import median
 
 from benchmarks.common.arguments import size_label
 from benchmarks.common.report import number, spread, table
-from benchmarks.network.cases import BUCKET, KIB, TRAINING, TRAINING_TARGETS, Comparison, Setting
+from benchmarks.network.cases import (
+    BUCKET,
+    KIB,
+    SMALL_STEP_TARGET,
+    TRAINING,
+    TRAINING_TARGETS,
+    Comparison,
+    Setting,
+)
 from benchmarks.network.model import Costs
 
 SWITCH_SECONDS = 30e-6  # assumed for two network cards and a switch, which namespaces lack
@@ -54,6 +62,18 @@ def training(samples: dict[str, list[float]], parameters: int, *, targets: bool)
     return (
         f"## Training {number(parameters / 1e6)}M parameters on {TRAINING}\n\n{table(header, rows)}"
     )
+
+
+def small_steps(samples: dict[Setting, dict[str, list[float]]], size: int) -> str:
+    rows = []
+    for setting, arms in samples.items():
+        for arm, values in arms.items():
+            trips = median(values) * 1e3 / setting.round_trip_ms
+            verdict = f"{SMALL_STEP_TARGET}, {'met' if trips <= SMALL_STEP_TARGET else 'MISSED'}"
+            cells = [spread(values, 1e3), number(trips), verdict if arm == "ring" else ""]
+            rows.append([str(setting), arm, *cells])
+    header = ["hosts and links", "strategy", "ms a step (range)", "round trips", "target"]
+    return f"## A step with {number(size / KIB)} KiB of gradients\n\n{table(header, rows)}"
 
 
 def model(costs: Costs, results: Sequence[Result]) -> str:

@@ -10,7 +10,7 @@ from harness import hosts, ranks
 
 from benchmarks.common.rank import Arm, Rank
 from benchmarks.network import report as network_report
-from benchmarks.network.cases import BUCKET, CASES, Comparison, Setting
+from benchmarks.network.cases import BUCKET, CASES, SMALL_STEPS, Comparison, Setting
 from benchmarks.network.model import Costs
 
 TINY = ["--largest", "64KiB", "--rounds", "1", "--turn-ms", "1", "--runs", "1", "--steps", "1"]
@@ -51,6 +51,16 @@ def test_every_row_is_reported(tmp_path):
     hosts.require()
     (text,) = ranks.run(benchmark, 1, tmp_path, [], deadline=900)
     assert all(len(cells(text, str(setting))) >= 2 for setting, _ in CASES.values())
+    for setting in SMALL_STEPS:
+        for arm in "ring", "ddp":
+            ((_, round_trips, _),) = cells(text, str(setting), arm)
+            assert float(round_trips) >= 0.5  # or the link had no delay
+
+
+def test_a_small_step_is_given_in_round_trips():
+    samples = {SMALL_STEPS[0]: {"ring": [0.02, 0.028, 1], "ddp": [0.07]}}
+    rows = cells(network_report.small_steps(samples, 1024), "2 hosts, 1 Gbit, 20 ms")
+    assert [row[-2:] for row in rows] == [["1.40", "1.5, met"], ["3.50", ""]]
 
 
 def test_a_ratio_is_of_medians_and_a_miss_is_shown():
