@@ -114,8 +114,9 @@ std::unique_ptr<Task> Engine::all_reduce(Request& request, const Call& header) {
 }
 
 bool Engine::takes_shortcuts(const Request& request, const Call& header) const {
+  if (!shortcuts_ || header.operation == Operation::AllToAll) return false;
   // Set-up's call is there to prove the lanes.
-  if (!shortcuts_ || header.purpose == Purpose::SetUp) return false;
+  if (header.purpose == Purpose::SetUp) return false;
   if (way_of(header) == Way::Compressed && every_hop_is_tcp_ != true) return false;
   // The shortcuts carry plain data, where the ring would carry a fraction of it.
   const bool compressed = compresses(header);
@@ -185,9 +186,8 @@ RingCall Engine::plain_call(Request& request, const Call& header) const {
   }
   const std::size_t own_block = bounds[static_cast<std::size_t>(rank_)] * element;
 
-  const bool in_place = operation == AllReduce || operation == Broadcast;
   RingCall call{header, plan(operation, header, std::move(bounds))};
-  call.input = {SpanList(in_place ? request.output : request.input),
+  call.input = {SpanList(request.source()),
                 operation == AllGather || operation == Gather ? own_block : 0};
   call.output = {SpanList(request.output),
                  operation == ReduceScatter || operation == Scatter ? own_block : 0};

@@ -32,6 +32,10 @@ class Engine {
   // Collectives must run one after another. A receive sets `request.root` to its source.
   std::unique_ptr<Task> start(Request& request, const Call& header);
 
+  bool has_shortcuts() const { return shortcuts_.has_value(); }
+  // Such a collective may start early, to send ahead, once those before it have sent everything.
+  bool takes_shortcuts(const Request& request, const Call& header) const;
+
  private:
   // Each way of an all-reduce adds in an order of its own.
   enum class Way { Ring, Compressed, Small, Hierarchy };
@@ -46,7 +50,6 @@ class Engine {
   RingCall plain_call(Request& request, const Call& header) const;
   RingCall compressed_call(Request& request, const Call& header) const;
   std::unique_ptr<Task> on_ring(Request& request, const Call& header);
-  bool takes_shortcuts(const Request& request, const Call& header) const;
   std::unique_ptr<Task> on_shortcuts(Request& request, const Call& header);
   void replay_reduction(Request& request, const Call& header, std::span<const Term> terms) const;
   std::unique_ptr<Task> all_reduce(Request& request, const Call& header);

@@ -48,6 +48,15 @@ void check_gradient(const Request& request, std::size_t count) {
 
 }  // namespace
 
+bool depends_on(const Request& later, const Request& earlier) {
+  std::vector<Span> spans = later.source();
+  spans.insert(spans.end(), earlier.output.begin(), earlier.output.end());
+  for (const Request* request : {&later, &earlier}) {
+    if (request->gradient) spans.push_back(request->gradient->residual);
+  }
+  return overlap(std::move(spans));
+}
+
 Call check_request(const Request& request, int rank, int ranks) {
   using enum Operation;
   const Operation operation = request.operation;

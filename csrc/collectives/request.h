@@ -44,7 +44,15 @@ struct Request {
   std::optional<double> timeout{};    // seconds, in place of the group's
   std::optional<Gradient> gradient{};
   Purpose purpose = Purpose::None;
+
+  // The memory that the call reads.
+  const std::vector<Span>& source() const {
+    return operation == Operation::AllReduce || operation == Operation::Broadcast ? output : input;
+  }
 };
+
+// Whether `later` may read memory that `earlier` writes. When in doubt, true.
+bool depends_on(const Request& later, const Request& earlier);
 
 // Throws std::invalid_argument for a request that cannot be run. The header's sequence is left 0.
 Call check_request(const Request& request, int rank, int ranks);

@@ -24,31 +24,27 @@ std::size_t ShortCall::largest_block(const Request& request, const Call& header,
 
 ShortCall::ShortCall(Shortcuts& shortcuts, int rank, int ranks, Request& request,
                      const Call& header, bool compressed, Reduce reduce)
-    : shortcuts_(shortcuts),
-      rank_(rank),
+    : rank_(rank),
       ranks_(ranks),
       request_(request),
       bytes_(header.count * size_of(header.dtype)),
-      reduce_(std::move(reduce)) {
-  const Operation operation = header.operation;
-  const std::size_t largest = largest_block(request, header, compressed);
-  shortcuts_.lay_out([&](int owner) {
-    if (gathers_blocks(operation)) return request.blocks[static_cast<std::size_t>(owner)];
-    return starts_at_root(operation) && owner != header.root ? 0 : largest;
-  });
-  const Span own = shortcuts_.block(rank_);
-  const bool in_place = operation == Operation::AllReduce || operation == Operation::Broadcast;
-  SpanList(in_place ? request.output : request.input)
-      .read(0, std::min(own.size(), bytes_), own.data());
+      reduce_(std::move(reduce)),
+      exchange_(shortcuts, header, [&](int owner) {
+        if (gathers_blocks(header.operation))
+          return request.blocks[static_cast<std::size_t>(owner)];
+        const bool brings_none = starts_at_root(header.operation) && owner != header.root;
+        return brings_none ? 0 : largest_block(request, header, compressed);
+      }) {
+  const Span own = exchange_.block(rank_);
+  SpanList(request.source()).read(0, std::min(own.size(), bytes_), own.data());
   if (own.size() > bytes_) {
     const auto copied = std::ranges::copy(request.gradient->residual, own.subspan(bytes_).begin());
     std::fill(copied.out, own.end(), std::byte{0});
   }
-  exchange_ = shortcuts_.exchange(header);
 }
 
 Progress ShortCall::advance(Waits& waits) {
-  const Progress progress = exchange_->advance(waits);
+  const Progress progress = exchange_.advance(waits);
   if (progress == Progress::Done && bytes_ > 0) deliver();
   return progress;
 }
@@ -63,20 +59,20 @@ void ShortCall::deliver() {
   if (gathers_blocks(operation)) {
     std::size_t at = 0;
     for (int owner = 0; owner < ranks_; ++owner) {
-      const Span block = shortcuts_.block(owner);
+      const Span block = exchange_.block(owner);
       output.write(std::exchange(at, at + block.size()), block.size(), block.data());
     }
     return;
   }
   if (!starts_at_root(operation)) reduce();
-  const Span whole = shortcuts_.block(starts_at_root(operation) ? request_.root : 0);
+  const Span whole = exchange_.block(starts_at_root(operation) ? request_.root : 0);
   output.write(0, output.bytes(), whole.data() + own_offset());
 }
 
 void ShortCall::reduce() {
   std::vector<Term> terms;
   for (int owner = 0; owner < ranks_; ++owner) {
-    const Span block = shortcuts_.block(owner);
+    const Span block = exchange_.block(owner);
     std::vector<Span> spans{block.first(bytes_)};
     if (request_.gradient) {  // a finding names a span
       spans.clear();

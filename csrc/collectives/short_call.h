@@ -20,19 +20,19 @@ class ShortCall final : public Task {
             bool compressed, Reduce reduce);
 
   Progress advance(Waits& waits) override;
+  bool send_ahead() override { return exchange_.send_ahead(); }
 
  private:
   void deliver();
   void reduce();
   std::size_t own_offset() const;
 
-  Shortcuts& shortcuts_;
   const int rank_;
   const int ranks_;
   Request& request_;
   const std::size_t bytes_;  // of the whole call
   const Reduce reduce_;
-  std::unique_ptr<Task> exchange_;
+  BlockExchange exchange_;
 };
 
 }  // namespace ring

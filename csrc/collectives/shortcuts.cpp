@@ -21,85 +21,6 @@ std::vector<std::vector<std::size_t>> shortcut_rounds(std::size_t ranks, std::si
   return rounds;
 }
 
-class Shortcuts::Exchange final : public Task {
- public:
-  Exchange(Shortcuts& shortcuts, const Call& header) : shortcuts_(shortcuts), header_(header) {}
-
-  Progress advance(Waits& waits) override {
-    if (sending_.empty() && receiving_.empty() && round_ < shortcuts_.rounds_.size()) begin_round();
-    bool moved = false;
-    std::erase_if(sending_, [&](auto& message) { return send(message, moved, waits); });
-    std::erase_if(receiving_, [&](auto& message) { return receive(message, moved, waits); });
-
-    const bool ended = sending_.empty() && receiving_.empty();
-    bool done = ended && round_ == shortcuts_.rounds_.size();
-    const bool settling = done;
-    for (const auto& round : shortcuts_.rounds_) {
-      for (const Pair& pair : round) {
-        if (settling ? pair.out->settle(pair.out->committed()) : pair.out->flush()) continue;
-        waits.push_back(pair.out);
-        done = false;
-      }
-    }
-    return done ? Progress::Done : moved ? Progress::Moved : Progress::Blocked;
-  }
-
- private:
-  template <class Link>
-  struct Message {
-    Link* link;
-    Span rest;
-  };
-
-  void begin_round() {
-    const auto& round = shortcuts_.rounds_[round_++];
-    const std::size_t held = round.front().distance;
-    for (const Pair& pair : round) {
-      const std::size_t count = std::min(held, shortcuts_.behind_.size() - pair.distance);
-      sending_.push_back({pair.out, shortcuts_.blocks(0, count)});
-      receiving_.push_back({pair.in, shortcuts_.blocks(pair.distance, count)});
-    }
-  }
-
-  // These two move one piece, and return true after the last. An empty message is one empty piece.
-  bool send(Message<Sender>& message, bool& moved, Waits& waits) const {
-    const std::size_t bytes = std::min(message.rest.size(), shortcuts_.piece_bytes_);
-    std::byte* const slot = message.link->reserve(bytes);
-    if (!slot) {
-      waits.push_back(message.link);
-      return false;
-    }
-    std::copy_n(message.rest.data(), bytes, slot);
-    message.link->commit_brief(header_, bytes);
-    message.rest = message.rest.subspan(bytes);
-    moved = true;
-    return message.rest.empty();
-  }
-
-  bool receive(Message<Receiver>& message, bool& moved, Waits& waits) const {
-    const Span home = message.rest.first(std::min(message.rest.size(), shortcuts_.piece_bytes_));
-    const auto piece = message.link->peek(home);
-    if (!piece) {
-      waits.push_back(message.link);
-      return false;
-    }
-    if (piece->call != header_ || piece->bytes != home.size()) {
-      throw shortcuts_.caller_.mismatch(header_, message.link->peer(), piece->call);
-    }
-    if (piece->data != home.data()) std::copy_n(piece->data, home.size(), home.data());
-    message.link->release();
-    message.rest = message.rest.subspan(home.size());
-    moved = true;
-    return message.rest.empty();
-  }
-
-  Shortcuts& shortcuts_;
-  const Call header_;
-  std::size_t round_ = 0;  // the next
-  std::vector<Message<Sender>> sending_;
-  std::vector<Message<Receiver>> receiving_;
-};
-
 Shortcuts::Shortcuts(const Caller& caller, int rank, Lane& lane, GroupLinks& links,
                      std::size_t piece_bytes, std::size_t radix)
     : caller_(caller), piece_bytes_(piece_bytes), behind_(lane.order.rbegin(), lane.order.rend()) {
@@ -121,22 +42,90 @@ Shortcuts::Shortcuts(const Caller& caller, int rank, Lane& lane, GroupLinks& lin
   }
 }
 
-void Shortcuts::lay_out(const std::function<std::size_t(int)>& bytes_of) {
-  bounds_.assign(1, 0);
-  for (const int rank : behind_) bounds_.push_back(bounds_.back() + bytes_of(rank));
-  if (memory_.size() < bounds_.back()) memory_.resize(bounds_.back());
+BlockExchange::BlockExchange(Shortcuts& shortcuts, const Call& header,
+                             const std::function<std::size_t(int)>& bytes_of)
+    : shortcuts_(shortcuts), header_(header), number_(++shortcuts.exchanges_) {
+  for (const int rank : shortcuts_.behind_) bounds_.push_back(bounds_.back() + bytes_of(rank));
+  memory_.reset(new std::byte[bounds_.back()]);
+  begin_round();
 }
 
-Span Shortcuts::blocks(std::size_t first, std::size_t count) {
-  return Span(memory_).subspan(bounds_[first], bounds_[first + count] - bounds_[first]);
+Span BlockExchange::blocks(std::size_t first, std::size_t count) const {
+  return {memory_.get() + bounds_[first], bounds_[first + count] - bounds_[first]};
 }
 
-Span Shortcuts::block(int rank) {
-  return blocks(static_cast<std::size_t>(std::ranges::find(behind_, rank) - behind_.begin()), 1);
+Span BlockExchange::block(int rank) const {
+  const auto& ranks = shortcuts_.behind_;
+  return blocks(static_cast<std::size_t>(std::ranges::find(ranks, rank) - ranks.begin()), 1);
 }
 
-std::unique_ptr<Task> Shortcuts::exchange(const Call& header) {
-  return std::make_unique<Exchange>(*this, header);
+void BlockExchange::begin_round() {
+  const auto& round = shortcuts_.rounds_[round_++];
+  const std::size_t held = round.front().distance;
+  for (const auto& [distance, out, in] : round) {
+    const std::size_t count = std::min(held, shortcuts_.behind_.size() - distance);
+    sending_.push_back({out, blocks(0, count)});
+    receiving_.push_back({in, blocks(distance, count)});
+  }
+}
+
+Progress BlockExchange::advance(Waits& waits) {
+  const bool sent = send(), received = receive();
+  bool done = sending_.empty() && receiving_.empty();
+  if (done && round_ < shortcuts_.rounds_.size()) {
+    begin_round();
+    return Progress::Moved;
+  }
+  for (const auto& message : sending_) waits.push_back(message.link);
+  for (const auto& message : receiving_) waits.push_back(message.link);
+  // A later exchange that has sent ahead settles for both: peers read on only once they are in it.
+  const bool settles = done && number_ == shortcuts_.exchanges_;
+  for (const auto& round : shortcuts_.rounds_) {
+    for (const auto& pair : round) {
+      if (settles ? pair.out->settle(pair.out->committed()) : pair.out->flush()) continue;
+      waits.push_back(pair.out);
+      done = false;
+    }
+  }
+  return done ? Progress::Done : sent || received ? Progress::Moved : Progress::Blocked;
+}
+
+bool BlockExchange::send_ahead() {
+  send();
+  return sending_.empty() && round_ == shortcuts_.rounds_.size();
+}
+
+bool BlockExchange::send() {
+  bool moved = false;
+  std::erase_if(sending_, [&](Message<Sender>& message) {
+    const std::size_t bytes = std::min(message.rest.size(), shortcuts_.piece_bytes_);
+    std::byte* const slot = message.link->reserve(bytes);
+    if (!slot) return false;
+    std::copy_n(message.rest.data(), bytes, slot);
+    message.link->commit_brief(header_, bytes);
+    message.rest = message.rest.subspan(bytes);
+    moved = true;
+    return message.rest.empty();
+  });
+  return moved;
+}
+
+bool BlockExchange::receive() {
+  bool moved = false;
+  std::erase_if(receiving_, [&](Message<Receiver>& message) {
+    const Span home = message.rest.first(std::min(message.rest.size(), shortcuts_.piece_bytes_));
+    const auto piece = message.link->peek(home);
+    if (!piece) return false;
+    if (piece->call != header_ || piece->bytes != home.size()) {
+      throw shortcuts_.caller_.mismatch(header_, message.link->peer(), piece->call);
+    }
+    if (piece->data != home.data()) std::copy_n(piece->data, home.size(), home.data());
+    message.link->release();
+    message.rest = message.rest.subspan(home.size());
+    moved = true;
+    return message.rest.empty();
+  });
+  return moved;
 }
 
 }  // namespace ring

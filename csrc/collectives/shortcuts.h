@@ -25,13 +25,8 @@ class Shortcuts {
   Shortcuts(const Caller& caller, int rank, Lane& lane, GroupLinks& links, std::size_t piece_bytes,
             std::size_t radix);
 
-  // Makes room for the blocks of the next exchange. This rank's is then to be filled.
-  void lay_out(const std::function<std::size_t(int rank)>& bytes_of);
-  Span block(int rank);
-  std::unique_ptr<Task> exchange(const Call& header);
-
  private:
-  class Exchange;
+  friend class BlockExchange;
 
   // To the rank that is `distance` ahead, and from the one that is as far behind.
   struct Pair {
@@ -40,15 +35,45 @@ class Shortcuts {
     Receiver* in;
   };
 
-  Span blocks(std::size_t first, std::size_t count);
-
   const Caller& caller_;
   const std::size_t piece_bytes_;
   std::vector<int> behind_;  // this rank, and the others by how far behind it they are
   std::vector<std::vector<Pair>> rounds_;
   std::vector<std::unique_ptr<LinkEnd>> own_links_;
-  std::vector<std::byte> memory_;    // the blocks in that order, so that a message is one run
-  std::vector<std::size_t> bounds_;  // of the blocks
+  std::uint64_t exchanges_ = 0;  // that have begun
+};
+
+class BlockExchange final : public Task {
+ public:
+  // This rank's block is to be filled before it advances.
+  BlockExchange(Shortcuts& shortcuts, const Call& header,
+                const std::function<std::size_t(int rank)>& bytes_of);
+
+  Span block(int rank) const;
+  Progress advance(Waits& waits) override;
+  bool send_ahead() override;
+
+ private:
+  template <class Link>
+  struct Message {
+    Link* link;
+    Span rest;
+  };
+
+  Span blocks(std::size_t first, std::size_t count) const;
+  void begin_round();
+  // These two move a piece of each message, and say if any moved. An empty message is one piece.
+  bool send();
+  bool receive();
+
+  Shortcuts& shortcuts_;
+  const Call header_;
+  const std::uint64_t number_;
+  std::vector<std::size_t> bounds_{0};
+  std::unique_ptr<std::byte[]> memory_;  // the blocks as in `behind_`, so a message is one run
+  std::size_t round_ = 0;                // the next
+  std::vector<Message<Sender>> sending_;
+  std::vector<Message<Receiver>> receiving_;
 };
 
 }  // namespace ring

@@ -18,6 +18,10 @@ class Task {
   // Does a bounded amount of work and never blocks. If it can do none, it adds the reason to
   // `waits`. Throws Fault.
   virtual Progress advance(Waits& waits) = 0;
+
+  // For a collective whose turn may not have come: sends what needs no answer. True once it will
+  // send no more, so that the next may do the same.
+  virtual bool send_ahead() { return false; }
 };
 
 // Advances each of several tasks once, and drops those that are done.

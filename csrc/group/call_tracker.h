@@ -40,6 +40,7 @@ class Work {
 
   // The driver's.
   std::unique_ptr<Task> task_;
+  bool must_wait_ = false;  // for its turn, as it reads an earlier call's result
   Clock::time_point last_progress_{};
   std::size_t waits_end_ = 0;    // of its share of the sweep's waits
   Clock::time_point started_{};  // these two only while the recorder is on

@@ -16,6 +16,9 @@ constexpr auto kYield = 200us;
 // A call that has moved since then may be waiting for bytes that are on their way.
 constexpr auto kLongBlocked = 3s;
 
+// Queued collectives that may send before their turn. Each holds every rank's data.
+constexpr std::size_t kMostAhead = 7;
+
 Clock::duration from_seconds(double seconds) {
   constexpr double kCentury = 3.2e9;  // leaves the clock's arithmetic room
   return std::chrono::duration_cast<Clock::duration>(
@@ -233,6 +236,7 @@ void Communicator::stop(const Fault& fault) {
 // With the lock, and no driver.
 void Communicator::tear_down() {
   for (const auto& work : running_) work->task_.reset();
+  for (const auto& work : collectives_) work->task_.reset();
   engine_.reset();
   links_.reset();
   wakeup_.reset();
@@ -299,9 +303,34 @@ void Communicator::run(const Work* awaited, Clock::time_point until) {
   }
 }
 
+// Small collectives in a row then share one delay of the network, as a step's gradients, buffers
+// and records do.
+void Communicator::send_ahead() {
+  const auto first = collectives_.begin();
+  const auto end = first + static_cast<long>(std::min(collectives_.size(), 1 + kMostAhead));
+  for (auto at = first; at != end; ++at) {
+    Work& work = **at;
+    if (!work.task_) {
+      const auto feeds = [&](const auto& other) {
+        return depends_on(work.request_, other->request_);
+      };
+      if (at == first || !engine_->takes_shortcuts(work.request_, work.header_) ||
+          work.must_wait_ || (work.must_wait_ = std::any_of(first, at, feeds))) {
+        return;
+      }
+      work.task_ = engine_->start(work.request_, work.header_);
+    }
+    const std::uint64_t sent_before = links_->wire_bytes();
+    const bool sent_all = work.task_->send_ahead();
+    work.wire_bytes_ += links_->wire_bytes() - sent_before;
+    if (!sent_all) return;
+  }
+}
+
 // Advances every running call once. True if any moved.
 bool Communicator::sweep() {
   waits_.clear();
+  if (collectives_.size() > 1 && engine_->has_shortcuts()) send_ahead();
   const bool ready = links_->has_common_memory();
   const bool recording = world_->recorder().on() && ranks_ > 1;
   bool moved = false;

@@ -86,6 +86,7 @@ class Communicator {
   void run(const Work* awaited, Clock::time_point until);
   void tend(Clock::time_point now);
   bool sweep();
+  void send_ahead();
   bool sleep(Clock::time_point now, Clock::time_point until);
   Clock::time_point note_waits(Clock::time_point now);
   Clock::time_point deadline_of(Work& work, const Work& running, Clock::time_point now) const;

@@ -230,6 +230,36 @@ TEST("background calls finish with nobody waiting, and in order with blocking on
   });
 }
 
+TEST("queued small calls send before their turn, unless they read an earlier one's result") {
+  Shape shape{Transport::Tcp, 3};
+  shape.geometry.slots = 4;
+  shape.shortcut_bytes = 64;
+  std::deque<Tensor> first, second;
+  Group group(shape);
+  in_threads(3, [&](std::size_t rank) { group.call(rank, {}); });
+  const auto request = [&](std::size_t rank, std::size_t call) {
+    return all_reduce(call == 0 ? first[rank] : second[rank]);
+  };
+  std::vector<std::shared_ptr<Work>> works[3];
+  for (std::size_t rank = 0; rank < 3; ++rank) {
+    first.emplace_back(values_of(rank, 4));
+    second.emplace_back(values_of(rank, 5));
+    for (std::size_t call = 0; call < 3; ++call) {
+      works[rank].push_back(group[rank].submit(request(rank, call), false));
+    }
+  }
+  // Only a rank that waits moves its calls. These two never see their first one end.
+  for (const std::size_t rank : {1u, 2u}) {
+    for (int sweep = 0; sweep < 3; ++sweep) CHECK(!group[rank].wait(*works[rank][0], {}));
+  }
+  group.finish(0, works[0][1]);
+  CHECK(first[0].values() == sum_of(3, 4) && second[0].values() == sum_of(3, 5));
+  in_threads(3, [&](std::size_t rank) { group.finish(rank, works[rank][2]); });
+  Values thrice = sum_of(3, 5);
+  for (auto& value : thrice) value *= 3;
+  for (const Tensor& tensor : second) CHECK(tensor.values() == thrice);
+}
+
 TEST("messages go round a ring while another thread runs collectives") {
   each_shape({2, 3, 5}, {1}, [](Shape shape) {
     const std::size_t n = shape.ranks;
