@@ -10,7 +10,7 @@ constexpr std::array kOperations{
     "scatter",    "all_to_all", "barrier",        "send",       "recv"};
 constexpr std::array kReductions{"none", "sum",  "avg", "product", "min",
                                  "max",  "band", "bor", "bxor"};
-constexpr std::array kCompressions{"none", "bf16", "fp16", "int8"};
+constexpr std::array kCompressions{"none", "bf16", "fp16", "int8", "int4"};
 constexpr std::array kPurposes{"none",   "message",     "roll_call",
                                "set_up", "device_call", "device_message"};
 constexpr std::array kPurposesInWords{"",

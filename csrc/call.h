@@ -44,10 +44,12 @@ enum class DType : std::uint8_t {
 enum class Reduction : std::uint8_t { None, Sum, Avg, Product, Min, Max, And, Or, Xor };
 
 // How a gradient's elements are written on a TCP link.
-enum class Compression : std::uint8_t { None, BFloat16, Float16, Int8 };
+enum class Compression : std::uint8_t { None, BFloat16, Float16, Int8, Int4 };
 
 // Whether what the format drops is kept, and added to the next call.
-constexpr bool carries_error(Compression format) { return format == Compression::Int8; }
+constexpr bool carries_error(Compression format) {
+  return format == Compression::Int8 || format == Compression::Int4;
+}
 
 // Why this package, and not its user, makes a call. Calls of different purposes never match.
 enum class Purpose : std::uint8_t { None, Message, RollCall, SetUp, DeviceCall, DeviceMessage };

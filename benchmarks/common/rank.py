@@ -21,7 +21,7 @@ class Arm:
     bind: Callable[[np.ndarray], Call]
     barrier: Call
     reduces: bool = True
-    lossy: bool = False  # it gives the mean instead, to within 2% of the largest value
+    lossy: bool = False  # it gives the mean instead, roughly, with little bias
 
 
 @cache
@@ -99,7 +99,8 @@ class Rank:
         call()
         expected = self.ranks * pattern(size) + 32 * sum(range(self.ranks))
         if self.arms[name].lossy:
-            right = np.abs(self.ranks * array - expected).max() <= 0.02 * expected.max()
+            error = (self.ranks * array - expected) / expected.max()
+            right = abs(error.mean()) <= 0.02 and np.abs(error).max() <= 0.3  # int4's rounding
         else:
             right = np.array_equal(array, expected)
         if not right:

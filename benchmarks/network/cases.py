@@ -62,7 +62,11 @@ CASES = {
     ),
     "compression": (
         Setting(hosts=2),
-        [Comparison(arm="bf16", target=1.85), Comparison(arm="int8", target=3.4)],
+        [
+            Comparison(arm="bf16", target=1.85),
+            Comparison(arm="int8", target=3.4),
+            Comparison(arm="int4"),
+        ],
     ),
     "hierarchical": (
         Setting(hosts=2, ranks_a_host=2),
@@ -81,7 +85,7 @@ CASES = {
 }
 
 TRAINING = Setting(hosts=2)
-TRAINING_TARGETS = {"ring": 1, "int8": 2}
+TRAINING_TARGETS = {"ring": 1, "int8": 2, "int4": 2.5}
 
 SMALL_STEPS = [Setting(hosts=hosts, round_trip_ms=20) for hosts in (2, 4)]
 SMALL_STEP_TARGET = 1.5  # round trips

@@ -133,7 +133,7 @@ def small_steps(args: argparse.Namespace) -> str:
 
 def train(args: argparse.Namespace) -> str:
     job = partial(network_ranks.transformer_job, args.width)
-    samples = time_steps(TRAINING, ["ring", "int8", "ddp"], job, args.steps, args.runs)
+    samples = time_steps(TRAINING, ["ring", "int8", "int4", "ddp"], job, args.steps, args.runs)
     with torch.device("meta"):
         parameters = sum(tensor.numel() for tensor in network_ranks.model(args.width).parameters())
     return network_report.training(samples, parameters, targets=args.width == network_ranks.WIDTH)

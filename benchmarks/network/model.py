@@ -7,7 +7,8 @@ from benchmarks.network.cases import KIB, Setting
 from lightning_ringstrategy import _core
 
 PAYLOAD = 1448 / 1514  # of an Ethernet frame, at an MTU of 1500
-WIRE_SHARE = {"bf16": 1 / 2, "int8": (128 + 4) / 128 / 4}  # int8 has a scale for each block
+# The integers have a scale for each block.
+WIRE_SHARE = {"bf16": 1 / 2, "int8": (128 + 4) / 128 / 4, "int4": (64 + 4) / 128 / 4}
 SHORT_PATH = 32 * KIB  # sent by a rank, as in backend/bootstrap/delays.py
 
 

@@ -23,6 +23,7 @@ from benchmarks.common.team import Team
 from benchmarks.network.step_clock import StepClock
 from examples.gpt.train import GPT
 from lightning_ringstrategy import RingOptions, RingStrategy
+from lightning_ringstrategy.parallel.compression import WITH_RESIDUAL
 
 VOCABULARY, TOKENS, LAYERS, WIDTH, HEADS = 8192, 128, 6, 512, 8
 
@@ -80,6 +81,7 @@ def _serve(placement: Sequence[Host], names: Sequence[str], rank: int, driver: C
         "first cable": partial(torch_rank.arm, "ring", RingOptions(interfaces=cables[:1])),
         "bf16": partial(_compressed, "bf16"),
         "int8": partial(_compressed, "int8"),
+        "int4": partial(_compressed, "int4"),
         "alone": _alone,
         "Gloo": partial(torch_rank.arm, "gloo"),
     }
@@ -95,7 +97,7 @@ def _compressed(codec: str) -> Arm:
 
     def bind(array: np.ndarray) -> Call:
         gradient = torch.from_numpy(array)
-        residual = torch.zeros_like(gradient) if codec == "int8" else None
+        residual = torch.zeros_like(gradient) if codec in WITH_RESIDUAL else None
         return lambda: group.start_average([gradient], codec, residual)()
 
     return Arm(bind=bind, barrier=partial(dist.barrier, group=group), lossy=True)
@@ -118,7 +120,7 @@ def _fit(hosts: int, arm: str, job: Job, steps: int, times: Path, rank: int, _: 
     lightning.seed_everything(0)
     module, batches = job(hosts * steps)
     trainer = lightning.Trainer(
-        strategy=RingStrategy(compression="int8") if arm == "int8" else arm,
+        strategy=RingStrategy(compression=arm) if arm in WITH_RESIDUAL else arm,
         accelerator="cpu",
         devices=1,
         num_nodes=hosts,

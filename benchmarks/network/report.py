@@ -52,7 +52,7 @@ def speeds(results: Sequence[Result]) -> str:
 def training(samples: dict[str, list[float]], parameters: int, *, targets: bool) -> str:
     rows = [
         [
-            "ring, int8" if arm == "int8" else arm,
+            arm if arm in ("ring", "ddp") else f"ring, {arm}",
             spread(values, 1e3),
             *_verdict(values, samples["ddp"], TRAINING_TARGETS.get(arm) if targets else None),
         ]

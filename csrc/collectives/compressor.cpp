@@ -37,7 +37,7 @@ struct Lookahead {
 Compression wire_format(const Call& header) {
   const bool narrow = header.dtype == DType::BFloat16 || header.dtype == DType::Float16;
   const bool shrinks =
-      header.dtype == DType::Float32 || (narrow && header.compression() == Compression::Int8);
+      header.dtype == DType::Float32 || (narrow && header.compression() >= Compression::Int8);
   return shrinks ? header.compression() : Compression::None;
 }
 

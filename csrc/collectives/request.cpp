@@ -38,7 +38,7 @@ void check_gradient(const Request& request, std::size_t count) {
   require(request.operation == Operation::AllReduce && request.dtype <= DType::Float16 &&
               (request.reduction == Reduction::Sum || request.reduction == Reduction::Avg),
           "gradients must be floating-point, and summed or averaged by an all-reduce");
-  require(gradient.compression <= Compression::Int8, "there is no such compression");
+  require(gradient.compression <= Compression::Int4, "there is no such compression");
   require(gradient.residual.empty() || gradient.residual.size() == count * sizeof(float),
           "the residual must hold one float32 for each element of the gradients");
   const auto shares = [&](Span span) { return overlap({span, gradient.residual}); };

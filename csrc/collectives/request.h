@@ -18,7 +18,7 @@ struct Finding {
 // The extras of an all-reduce that averages gradients.
 struct Gradient {
   Compression compression = Compression::None;
-  Span residual{};  // for Int8, a float an element: the error that this rank carries forward
+  Span residual{};  // a float an element: the error that this rank carries; see carries_error
   std::vector<Finding> findings{};  // filled by the call: the first of each rank
 };
 

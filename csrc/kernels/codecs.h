@@ -6,6 +6,8 @@
 //   Float16    each block: a float32 power of two, then float16 multiples of it
 //   Int8       each block: a float32 step, then int8 multiples of it. A negative step marks a block
 //              in which 127, -127 and -128 stand for Inf, -Inf and NaN
+//   Int4       as Int8, with 7, -7 and -8 for those. The low halves of a block's bytes hold its
+//              first half, and the high halves the rest, so that packing needs no shuffle
 //
 // No finite value becomes Inf. The scales are large enough that none decodes as a subnormal either,
 // so ranks agree even if some flush those to zero.
@@ -91,69 +93,113 @@ struct CodecLoops {
     for (std::size_t at = 0; at < count; ++at) to[at] *= scale;
   }
 
-  static void encode_int8(const float* __restrict from, Byte* __restrict to, std::size_t count) {
+  // Writes a byte for each element, from -kMost to kMost, and returns the block's step.
+  template <int kMost>
+  static float quantize(const float* __restrict from, Byte* __restrict codes, std::size_t count) {
     constexpr Bits kSafePeak = 0x7f7ffff0, kLeastNormal = 0x00800000;
     Bits most = peak<false>(from, count);
     const bool marked = !finite(most);
     if (marked) most = peak<true>(from, count);
-    const float exact = as_float(smaller(most, kSafePeak)) / (marked ? 126.0f : 127.0f);
+    const float exact = as_float(smaller(most, kSafePeak)) / (marked ? kMost - 1.0f : kMost);
     const float step = as_float(larger(as_bits(exact), kLeastNormal)), inverse = 1 / step;
-    put(to, 0, marked ? -step : step);
-    Byte* const codes = to + sizeof step;
     for (std::size_t at = 0; at < count; ++at) {
       // The addition rounds to a whole number, and leaves it in the lowest bits.
       codes[at] = static_cast<Byte>(as_bits(from[at] * inverse + 0x1.8p23f));
     }
-    if (!marked) return;
+    if (!marked) return step;
     for (std::size_t at = 0; at < count; ++at) {
       const Bits bits = as_bits(from[at]);
-      const int special = (bits & kMagnitude) > kInfinity ? -128 : bits < 0 ? -127 : 127;
+      const int special = (bits & kMagnitude) > kInfinity ? -kMost - 1 : bits < 0 ? -kMost : kMost;
       codes[at] = finite(bits) ? codes[at] : static_cast<Byte>(special);
     }
+    return -step;
   }
 
-  static void decode_int8(const Byte* __restrict from, float* __restrict to, std::size_t count) {
-    const Bits head = get<Bits>(from);
+  template <int kMost>
+  static void dequantize(Bits head, const Byte* __restrict codes, float* __restrict to,
+                         std::size_t count) {
     const float step = as_float(head & kMagnitude);
-    const Byte* const codes = from + sizeof step;
     for (std::size_t at = 0; at < count; ++at) to[at] = get<std::int8_t>(codes, at) * step;
     if (head >= 0) return;
     for (std::size_t at = 0; at < count; ++at) {
       const int code = get<std::int8_t>(codes, at);
-      const Bits special = code == -128 ? kNan : kInfinity | (code & ~kMagnitude);
-      to[at] = as_float(code < -126 || code > 126 ? special : as_bits(to[at]));
+      const Bits special = code < -kMost ? kNan : kInfinity | (code & ~kMagnitude);
+      to[at] = as_float(code <= -kMost || code >= kMost ? special : as_bits(to[at]));
     }
   }
 
-  // Calls visit(first element, first byte, elements) for each block.
-  template <class Visit>
-  static void each_block(std::size_t count, std::size_t element, Visit visit) {
+  static void encode_int8(const float* from, Byte* to, std::size_t count) {
+    put(to, 0, quantize<127>(from, to + sizeof(float), count));
+  }
+
+  static void decode_int8(const Byte* from, float* to, std::size_t count) {
+    dequantize<127>(get<Bits>(from), from + sizeof(float), to, count);
+  }
+
+  static void encode_int4(const float* __restrict from, Byte* __restrict to, std::size_t count) {
+    const std::size_t half = (count + 1) / 2;
+    Byte codes[kCodecBlock];
+    put(to, 0, quantize<7>(from, codes, count));
+    if (count % 2 != 0) codes[count] = Byte{0};
+    for (std::size_t at = 0; at < half; ++at) {
+      const int low = get<std::uint8_t>(codes, at), high = get<std::uint8_t>(codes, half + at);
+      to[sizeof(float) + at] = static_cast<Byte>((low & 15) | high << 4);
+    }
+  }
+
+  static void decode_int4(const Byte* __restrict from, float* __restrict to, std::size_t count) {
+    const std::size_t half = (count + 1) / 2;
+    const auto with_sign = [](int nibble) { return static_cast<Byte>((nibble ^ 8) - 8); };
+    Byte codes[kCodecBlock];
+    for (std::size_t at = 0; at < half; ++at) {
+      const int both = get<std::uint8_t>(from, sizeof(float) + at);
+      codes[at] = with_sign(both & 15);
+      codes[half + at] = with_sign(both >> 4);
+    }
+    dequantize<7>(get<Bits>(from), codes, to, count);
+  }
+
+  // Calls visit(first element, first byte, elements) for each block of kBits-bit codes.
+  template <std::size_t kBits, class Visit>
+  [[gnu::flatten]] static void each_block(std::size_t count, Visit visit) {
     std::size_t at = 0, byte = 0;
     for (; at + kCodecBlock <= count; at += kCodecBlock) {
       visit(at, byte, kCodecBlock);
-      byte += sizeof(float) + kCodecBlock * element;
+      byte += sizeof(float) + kCodecBlock * kBits / 8;
     }
-    if (at < count) visit(at, byte, count - at);
+    if (at < count) visit(at, byte, count % kCodecBlock);
+  }
+
+  template <std::size_t kBits, auto kEncode>
+  static void encode_blocks(const float* from, Byte* to, std::size_t count) {
+    each_block<kBits>(
+        count, [=](auto at, auto byte, auto length) { kEncode(from + at, to + byte, length); });
+  }
+
+  template <std::size_t kBits, auto kDecode>
+  static void decode_blocks(const Byte* from, float* to, std::size_t count) {
+    each_block<kBits>(
+        count, [=](auto at, auto byte, auto length) { kDecode(from + byte, to + at, length); });
   }
 
   static void encode(Compression format, const float* from, Byte* to, std::size_t count) {
-    if (format == Compression::None) return narrow(DType::Float32, from, to, count);
-    if (format == Compression::BFloat16) return to_bfloat16(from, to, count, kLargestBFloat16);
-    const bool half = format == Compression::Float16;
-    each_block(count, half ? 2 : 1, [=](std::size_t at, std::size_t byte, std::size_t length) {
-      half ? encode_float16(from + at, to + byte, length)
-           : encode_int8(from + at, to + byte, length);
-    });
+    switch (format) {
+      case Compression::None: return narrow(DType::Float32, from, to, count);
+      case Compression::BFloat16: return to_bfloat16(from, to, count, kLargestBFloat16);
+      case Compression::Float16: return encode_blocks<16, &encode_float16>(from, to, count);
+      case Compression::Int8: return encode_blocks<8, &encode_int8>(from, to, count);
+      case Compression::Int4: return encode_blocks<4, &encode_int4>(from, to, count);
+    }
   }
 
   static void decode(Compression format, const Byte* from, float* to, std::size_t count) {
-    if (format == Compression::None) return widen(DType::Float32, from, to, count);
-    if (format == Compression::BFloat16) return from_bfloat16(from, to, count);
-    const bool half = format == Compression::Float16;
-    each_block(count, half ? 2 : 1, [=](std::size_t at, std::size_t byte, std::size_t length) {
-      half ? decode_float16(from + byte, to + at, length)
-           : decode_int8(from + byte, to + at, length);
-    });
+    switch (format) {
+      case Compression::None: return widen(DType::Float32, from, to, count);
+      case Compression::BFloat16: return from_bfloat16(from, to, count);
+      case Compression::Float16: return decode_blocks<16, &decode_float16>(from, to, count);
+      case Compression::Int8: return decode_blocks<8, &decode_int8>(from, to, count);
+      case Compression::Int4: return decode_blocks<4, &decode_int4>(from, to, count);
+    }
   }
 
   static void widen(DType dtype, const Byte* from, float* to, std::size_t count) {

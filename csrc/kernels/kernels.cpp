@@ -37,6 +37,7 @@ std::size_t encoded_bytes(Compression format, std::size_t count) {
     case Compression::BFloat16: return 2 * count;
     case Compression::Float16: return 2 * count + scales;
     case Compression::Int8: return count + scales;
+    case Compression::Int4: return (count + 1) / 2 + scales;
     case Compression::None: break;
   }
   return sizeof(float) * count;

@@ -198,7 +198,7 @@ void bind_enums(py::module_& module) {
   // Plain numbers by name: they are arguments of every call, and cheaper to pass than enums.
   module.attr("DTYPES") = codes_up_to(DType::Bytes);
   module.attr("REDUCTIONS") = codes_up_to(Reduction::Xor);
-  module.attr("COMPRESSIONS") = codes_up_to(Compression::Int8);
+  module.attr("COMPRESSIONS") = codes_up_to(Compression::Int4);
   module.attr("PURPOSES") = codes_up_to(Purpose::DeviceMessage);
 }
 

@@ -139,7 +139,7 @@ class RingGroup(dist.ProcessGroup):
     ) -> Callable[[], list[tuple[int, int]]]:
         """Starts averaging gradients of one dtype in place. Call the result to wait for it.
 
-        `residual` is int8's error: float32, on the CPU, one for each element of the gradients.
+        `residual` is int8's or int4's error: a float32 on the CPU for each of their elements.
         The wait returns where this rank met Inf or NaN, as (the rank whose gradient it was, or -1
         if that is not known here; the index of the gradient).
         """

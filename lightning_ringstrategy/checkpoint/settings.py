@@ -48,7 +48,7 @@ _OUR_VALUES = {
     "strategy": r"auto|(ring|ddp)\w*|.*(ring|ddp)strategy",
     "transport": "auto|shm|tcp",
     "topology": "auto|ring|bidirectional|hierarchical",
-    "compression": "bf16|fp16|int8",
+    "compression": "bf16|fp16|int8|int4",
 }
 LIMIT = re.compile(r"(.*\.)?((max|num|n|total)_)?(train(ing)?_)?(steps|epochs|iters|iterations)")
 RATE = re.compile(r"(.*[._])?(lr|learning_rate)")

@@ -1,4 +1,4 @@
-"""Compression of buckets, and the error that int8 carries into the next step."""
+"""Compression of buckets, and the error that int8 and int4 carry into the next step."""
 
 import heapq
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from torch.nn.utils import get_total_norm
 
 from lightning_ringstrategy.parallel.exchange import Wait
 from lightning_ringstrategy.parallel.replicas import Replicas
+
+WITH_RESIDUAL = ("int8", "int4")
 
 # Clipping shrinks all gradients alike, so a few small ones show it.
 _SAMPLED = 4
@@ -42,7 +44,7 @@ class Compressor:
         self._replicas = replicas
         self._exchange = exchange = replicas.exchange
         self._codec = codec if exchange.crosses_network else None
-        self.carries_errors = self._codec == "int8"
+        self.carries_errors = self._codec in WITH_RESIDUAL
         self._residuals: dict[int, _Residual] = {}  # by the id of each parameter
         self._scale: float | None = None
         self._sample: tuple[list[Tensor], Tensor] | None = None  # parameters; their gradients' norm

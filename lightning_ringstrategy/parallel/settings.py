@@ -6,7 +6,7 @@ from numbers import Integral
 from lightning_ringstrategy.options import choice, flag, non_negative
 from lightning_ringstrategy.parallel.aggregation import LossAggregation
 
-COMPRESSIONS = ("bf16", "fp16", "int8")
+COMPRESSIONS = ("bf16", "fp16", "int8", "int4")
 
 
 @dataclass(kw_only=True)

@@ -126,8 +126,12 @@ def _about_transfer(tally: Tally, setting: Setting) -> str:
     verdict = "the network limits this run"
     if tally.payload < _SMALL_BYTES * tally.steps and not setting.local_sgd:
         return f"{verdict}, by its latency: try {fewer}."
-    # Parameters and float64 are never compressed, and only int8 shrinks 16-bit gradients.
-    if setting.local_sgd or setting.dtype == torch.float64 or setting.compression == "int8":
+    # Parameters and float64 are never compressed, and only integers shrink 16-bit gradients.
+    if (
+        setting.local_sgd
+        or setting.dtype == torch.float64
+        or setting.compression in ("int8", "int4")
+    ):
         return f"{verdict}: try {fewer}, or more cables in `interfaces`."
     if setting.compression is not None:
         return f"{verdict}, even at {setting.compression}: try 'int8', {_FEWER_STEPS}."

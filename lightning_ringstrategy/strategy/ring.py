@@ -73,7 +73,7 @@ class RingStrategy(BaseStrategy):
         port_range: The ports to listen on, as in "29600-29700".
         advertise: The name or address that peers dial, for a host behind NAT.
         trust_network: Whether hosts meet with no secret, so that anyone who reaches them can join.
-        compression: None, "bf16", "fp16" or "int8", for gradients on TCP links.
+        compression: None, "bf16", "fp16", "int8" or "int4", for gradients on TCP links.
         loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
         shard_optimizer: Whether the ranks of a host split the optimizer's work and state.
         keep_freed_memory: Whether glibc keeps a CPU step's freed memory for the next.

@@ -15,7 +15,8 @@ SIZES = [1, 130, 20_000, 7, 4_099]
 COUNT = sum(SIZES)
 BLOCK = 128
 STEPS = 20
-CODECS = ["bf16", "fp16", "int8"]
+CODECS = ["bf16", "fp16", "int8", "int4"]
+INTEGERS = CODECS[2:]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 # The rank, the gradient and the element that hold each value.
@@ -60,8 +61,9 @@ def job(rank):
         seen[codec, "shm"] = average(gradient(rank), codec, residual, on_shm)[0], residual
         residual = torch.zeros(COUNT)
         seen[codec, "spoiled"] = (*average(spoiled(rank), codec, residual), residual)
-    residual = torch.zeros(COUNT)
-    seen["steps"] = [average(gradient(rank), "int8", residual)[0] for _ in range(STEPS)]
+    for codec in INTEGERS:
+        residual = torch.zeros(COUNT)
+        seen[codec, "steps"] = [average(gradient(rank), codec, residual)[0] for _ in range(STEPS)]
     with pytest.raises(ValueError, match="one float32 for each element"):
         average(gradient(rank), "int8", torch.zeros(COUNT - 1))
     with pytest.raises(RingError) as caught:
@@ -83,7 +85,12 @@ def bound(codec, terms):
     """Of a mean's error: each rank encodes once, at most the sum of all magnitudes."""
     total = terms.abs().sum(0)
     peak = max_pool1d(total[None], 2 * BLOCK - 1, stride=1, padding=BLOCK - 1)[0]
-    return {"bf16": total / 2**8, "fp16": total / 2**11 + peak / 2**39, "int8": peak / 254}[codec]
+    return {
+        "bf16": total / 2**8,
+        "fp16": total / 2**11 + peak / 2**39,
+        "int8": peak / 254,
+        "int4": peak / 14,
+    }[codec]
 
 
 def same_bits(first, second):
@@ -96,7 +103,7 @@ def test_every_rank_has_the_same_bits_within_the_bound(ranks, codec):
         result, findings = ranks[0][codec, dtype]
         assert findings == []
         assert all(same_bits(seen[codec, dtype][0], result) for seen in ranks)
-        shrinks = dtype == torch.float32 or (codec == "int8" and dtype != torch.float64)
+        shrinks = dtype == torch.float32 or (codec in INTEGERS and dtype != torch.float64)
         assert same_bits(result, ranks[0][None, dtype][0]) != shrinks
         if shrinks:
             terms = exact(dtype)
@@ -123,13 +130,14 @@ def test_shared_memory_is_not_compressed(ranks, codec):
         assert not residual.any()
 
 
-def test_int8_errors_do_not_add_up_over_steps(ranks):
+@pytest.mark.parametrize("codec", INTEGERS)
+def test_errors_do_not_add_up_over_steps(ranks, codec):
     terms = exact(torch.float32)
-    drift = (torch.stack(ranks[0]["steps"]).double() - terms.mean(0)).sum(0)
-    assert (drift.abs() <= bound("int8", terms)).all()
-    without = STEPS * (ranks[0]["int8", torch.float32][0] - terms.mean(0))
-    assert (without.abs() > bound("int8", terms)).any()
-    assert all(same_bits(seen["steps"][-1], ranks[0]["steps"][-1]) for seen in ranks)
+    drift = (torch.stack(ranks[0][codec, "steps"]).double() - terms.mean(0)).sum(0)
+    assert (drift.abs() <= bound(codec, terms)).all()
+    without = STEPS * (ranks[0][codec, torch.float32][0] - terms.mean(0))
+    assert (without.abs() > bound(codec, terms)).any()
+    assert all(same_bits(seen[codec, "steps"][-1], ranks[0][codec, "steps"][-1]) for seen in ranks)
 
 
 @pytest.mark.parametrize("codec", [None, *CODECS])
@@ -142,7 +150,7 @@ def test_inf_and_nan_arrive_and_name_their_rank(ranks, codec):
         assert torch.equal(~result.isfinite(), flawed)
         torch.testing.assert_close(result[flawed], expected[flawed], equal_nan=True)
         assert residual.isfinite().all()
-        assert bool(residual.any()) == (codec == "int8")
+        assert bool(residual.any()) == (codec in INTEGERS)
         for rank, tensor in findings:
             first[rank] = min(tensor, first.get(rank, tensor))
     first.pop(-1, None)

@@ -26,7 +26,9 @@ def count_bytes(rank, placement, compression, options):
     total = len(placement) * pattern + 32 * sum(range(len(placement)))
     if compression:
         dist.group.WORLD.start_average([data], compression)()
-        assert (len(placement) * data - total).abs().max() < 0.02 * total.max()
+        assert (len(placement) * data - total).abs().max() < (
+            0.15 if compression == "int4" else 0.02
+        ) * total.max()
     else:
         dist.all_reduce(data)
         assert torch.equal(data, total)
@@ -85,7 +87,9 @@ def test_the_hierarchy_crosses_the_network_once(cluster, seats, topology, share)
         assert share < sent < 1.15 * share
 
 
-@pytest.mark.parametrize(("compression", "share"), [("bf16", 1 / 2), ("int8", 1 / 4)])
+@pytest.mark.parametrize(
+    ("compression", "share"), [("bf16", 1 / 2), ("int8", 1 / 4), ("int4", 17 / 128)]
+)
 def test_compression_shrinks_what_the_hierarchy_sends(cluster, compression, share):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)

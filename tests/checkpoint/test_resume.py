@@ -108,6 +108,7 @@ JOBS = {
     "plateau of training": Job(module=partial(Learner, schedule="train"), validation=None),
     "max_steps": Job(trainer={"max_steps": 7}, module=partial(Learner, schedule="epoch")),
     "int8": Job(strategy={"transport": "tcp", "compression": "int8"}),
+    "int4": Job(strategy={"transport": "tcp", "compression": "int4"}),
     "sharded": Job(strategy={"shard_optimizer": True}),
     "local SGD": Job(strategy={"loss_aggregation": LossOnly(average_every=1)}),
     "local SGD on a plateau": Job(

@@ -43,7 +43,7 @@ CHOICES = [
     *(("transport", name, "transport", name) for name in TRANSPORTS),
     *(("topology", name, "topology", name) for name in TOPOLOGIES),
     ("interfaces", "two_cables", "interfaces", ["eth0", "eth1"]),
-    *(("compression", name, "compression", name) for name in ("bf16", "fp16", "int8")),
+    *(("compression", name, "compression", name) for name in ("bf16", "fp16", "int8", "int4")),
     ("aggregation", "mean", "loss_aggregation", "mean"),
 ]
 # Composing is slow, so the short suite takes a choice from each group at once.

@@ -15,7 +15,7 @@ from lightning_ringstrategy.backend.group import RingGroup
 RANKS = 3
 SIZES = 3001, 700, 5
 # Of one rounding, relative to the largest gradient. An element is rounded once on each rank.
-ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "int8": 1 / 254}
+ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "int8": 1 / 254, "int4": 1 / 14}
 
 
 def gradient_of(rank, step):
@@ -108,6 +108,7 @@ def every_case(rank):
         seen[codec, "residuals"] = residuals
 
     seen["constant"] = values(fit(constant, compression="int8")[0])
+    seen["constant int4"] = values(fit(constant, compression="int4")[0])
     growing = scaler(init_scale=1, growth_interval=1)
     module, seen["growing residuals"] = fit(constant, compression="int8", trainer=growing)
     seen["growing"] = values(module)
@@ -135,9 +136,9 @@ def error(found, expected):
 
 
 def bound(codec):
-    """int8's residual adds the roundings of the step before."""
+    """A residual adds the roundings of the step before."""
     largest = max(gradient_of(rank, step).abs().max() for rank in range(RANKS) for step in range(4))
-    return RANKS * ROUNDING[codec] * largest.item() * (2 if codec == "int8" else 1)
+    return RANKS * ROUNDING[codec] * largest.item() * (2 if codec.startswith("int") else 1)
 
 
 @pytest.mark.parametrize("codec", ROUNDING)
@@ -165,6 +166,10 @@ def test_fp16_does_not_overflow_silently(results):
 @pytest.mark.parametrize("case", ["constant", "growing"])
 def test_the_error_of_int8_does_not_add_up(results, case):
     assert error(results[0][case], -32 * mean_gradient(0)) < bound("int8")
+
+
+def test_the_error_of_int4_does_not_add_up(results):
+    assert error(results[0]["constant int4"], -32 * mean_gradient(0)) < bound("int4")
 
 
 def test_the_residual_follows_the_scale(results):

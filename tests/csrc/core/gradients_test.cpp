@@ -13,7 +13,7 @@ using enum Compression;
 using Floats = std::vector<float>;
 using ByRank = std::vector<Floats>;
 
-constexpr Compression kFormats[] = {None, BFloat16, Float16, Int8};
+constexpr Compression kFormats[] = {None, BFloat16, Float16, Int8, Int4};
 constexpr float kInf = INFINITY;
 
 // Pieces of less than a codec's block, and of several tiles.
@@ -105,7 +105,8 @@ Outcome average(Group& group, ByRank data, Compression format, ByRank* residuals
 }
 
 // The mean, and how far from it a result may lie. Each rank encodes an element once at most, and
-// what it encodes is no larger than the sum of all ranks' magnitudes.
+// what it encodes is no larger than the sum of all ranks' magnitudes, and for int4 the errors so
+// far.
 struct Expected {
   std::vector<double> mean, bound;
 
@@ -127,8 +128,9 @@ struct Expected {
     }
     for (std::size_t at = 0; at < mean.size(); ++at) {
       const double peak = peaks[at / kCodecBlock + 1];
-      const double bounds[] = {0, total[at] * 0x1p-8, total[at] * 0x1p-11 + peak * 0x1p-39,
-                               peak / 254};
+      const double bounds[] = {
+          0, total[at] * 0x1p-8, total[at] * 0x1p-11 + peak * 0x1p-39, peak / 254,
+          peak / 14 * std::pow(15.0 / 14, static_cast<double>(data.size() - 1))};
       bound[at] = bounds[static_cast<int>(format)] + total[at] * 0x1p-23;
     }
   }
@@ -147,14 +149,14 @@ TEST("an average is within its bound, and compressed only where there is TCP") {
         const Expected expected(data, format);
         for (std::size_t at = 0; at < count; ++at) CHECK(expected.holds(at, mean[at]));
         CHECK(culprits.empty());
-        // int8 is exact for a block of one element.
+        // Integers are exact for a block of one element.
         if (count > 2) CHECK((mean != plain) == (each.has_tcp() && format != None));
       }
     }
   });
 }
 
-TEST("16-bit gradients take int8, and no format that is as wide as they are") {
+TEST("16-bit gradients take integers, and no format that is as wide as they are") {
   each_case([](const Case& each, Group& group) {
     const std::size_t ranks = each.shape.ranks, count = 203;
     const Codecs& codecs = kPortableKernels.codecs;
@@ -165,7 +167,7 @@ TEST("16-bit gradients take int8, and no format that is as wide as they are") {
         std::ranges::transform(values_of(rank, count), data[rank].begin(),
                                [](auto value) { return static_cast<float>(value % 250 * 256); });
       }
-      const Expected expected(data, Int8), exact(data, None);
+      const Expected int8(data, Int8), int4(data, Int4), exact(data, None);
       data.back().back() = kInf;
       std::vector<Floats> means;
       for (const Compression format : kFormats) {
@@ -191,24 +193,28 @@ TEST("16-bit gradients take int8, and no format that is as wide as they are") {
         CHECK(mean.back() == kInf);
         for (std::size_t at = 0; at + 1 < count; ++at) {
           const double rounding = exact.mean[at] * static_cast<double>(ranks) * 0x1p-8;
-          const double bound = (format == Int8 ? expected : exact).bound[at] + rounding;
+          const double bound = (format == Int8   ? int8
+                                : format == Int4 ? int4
+                                                 : exact)
+                                   .bound[at] +
+                               rounding;
           CHECK(std::abs(mean[at] - exact.mean[at]) <= bound);
         }
-        CHECK((mean != means[0]) == (format == Int8 && each.has_tcp()));
+        CHECK((mean != means[0]) == (format >= Int8 && each.has_tcp()));
       }
     }
   });
 }
 
-TEST("what int8 drops is in the residuals, and is sent with the next call") {
+TEST("what integers drop is in the residuals, and is sent with the next call") {
   each_case([](const Case& each, Group& group) {
     const std::size_t ranks = each.shape.ranks, count = 301;
     const ByRank data = inputs(ranks, count);
     const Expected exact(data, None);
     ByRank residuals(ranks, Floats(count));
     std::vector<double> owed(count);
-    for (int step = 1; step <= 4; ++step) {
-      const Floats mean = average(group, data, Int8, &residuals).mean;
+    for (int step = 1; step <= 6; ++step) {
+      const Floats mean = average(group, data, step % 2 ? Int8 : Int4, &residuals).mean;
       for (std::size_t at = 0; at < count; ++at) {
         owed[at] += exact.mean[at] - mean[at];
         double kept = 0;

@@ -232,15 +232,16 @@ std::vector<float> codec_sample(std::size_t count, std::mt19937_64& random) {
 }
 
 void check_decoded(Compression format, std::span<const float> block, const float* decoded) {
-  double peak = 0, levels = 127;
+  const double most = format == Compression::Int4 ? 7 : 127;
+  double peak = 0, levels = most;
   for (const double value : block) {
     if (std::isfinite(value)) peak = std::max(peak, std::abs(value));
-    if (!std::isfinite(value)) levels = 126;
+    if (!std::isfinite(value)) levels = most - 1;
   }
   for (const double value : block) {
     const double got = *decoded++, size = std::abs(value);
     const double bounds[] = {0, size * 0x1p-8, std::max(size * 0x1p-11, peak * 0x1p-39),
-                             peak / (2 * levels) * 1.0001};
+                             peak / (2 * levels) * 1.0001, peak / (2 * levels) * 1.0001};
     if (std::isfinite(value)) {
       CHECK(std::abs(got - value) <= std::max(bounds[static_cast<int>(format)], 0x1p-127));
     } else {
@@ -251,7 +252,8 @@ void check_decoded(Compression format, std::span<const float> block, const float
 
 TEST("every set encodes to the same bytes, which decode to within the format's bound") {
   std::mt19937_64 random(5);
-  for (const auto format : {Compression::BFloat16, Compression::Float16, Compression::Int8}) {
+  for (const auto format :
+       {Compression::BFloat16, Compression::Float16, Compression::Int8, Compression::Int4}) {
     for (const std::size_t count : kLengths) {
       const std::vector<float> values = codec_sample(count, random);
       Memory wire(encoded_bytes(format, count));
@@ -273,6 +275,14 @@ TEST("every set encodes to the same bytes, which decode to within the format's b
       }
     }
   }
+}
+
+TEST("int4 gives known bytes") {
+  const float values[] = {14, -14, 3.1f, -1.1f, 4.9f};
+  const std::uint8_t expected[] = {0, 0, 0, 0x40, 0xf7, 0x29, 0x02};  // 2, then 7 -7 2 and -1 2
+  Memory wire(encoded_bytes(Compression::Int4, std::size(values)));
+  best_kernels().codecs.encode(Compression::Int4, values, wire.data(), std::size(values));
+  CHECK(std::ranges::equal(wire, std::as_bytes(std::span(expected))));
 }
 
 TEST("every set widens 16-bit floats exactly, and narrows to the nearest") {

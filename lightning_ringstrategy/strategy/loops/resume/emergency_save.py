@@ -11,6 +11,7 @@ from lightning_ringstrategy.checkpoint.resume_copies import ResumeCopies
 from lightning_ringstrategy.checkpoint.rollback import Rollback, restore_buffers
 from lightning_ringstrategy.checkpoint.unshared import unshared
 from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.parallel.compression import WITH_RESIDUAL
 from lightning_ringstrategy.parallel.record import Occasion, Record
 from lightning_ringstrategy.strategy.loops.resume.points import ResumePoint, Watcher, move_to
 
@@ -31,7 +32,7 @@ class EmergencySave(Watcher):
         synchronous = fit.step.policy.reduces_gradients
         self._shares_buffers = run.settings.broadcast_buffers and synchronous
         # The other ranks' residuals, optimizers and buffers are not copied.
-        self._knows_all = self._shares_buffers and run.settings.compression != "int8"
+        self._knows_all = self._shares_buffers and run.settings.compression not in WITH_RESIDUAL
         self._copies = ResumeCopies(run.exchange.rank, run.exchange.size)
         self._rollback = Rollback(self._trainer, steps_communicate=not synchronous)
         self._point: ResumePoint | None = None

@@ -1,0 +1,2 @@
+# @package strategy
+compression: int4
