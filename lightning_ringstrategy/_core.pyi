@@ -152,6 +152,8 @@ class Communicator:
         hosts: Sequence[Sequence[int]],
         geometry: Geometry,
         shortcut_bytes: int,
+        window_bytes: int,
+        streams: int,
         timeout: float,
         peer_timeout: float,
     ) -> None: ...

@@ -50,7 +50,8 @@ Engine::Engine(const Caller& caller, const Layout& layout, GroupLinks& links)
       throw std::invalid_argument("a lane must visit every rank once");
     }
     const auto channel = static_cast<std::uint32_t>(lanes_.size());
-    lanes_.emplace_back(open_lane(links_, order, rank_, channel)).order = order;
+    lanes_.emplace_back(open_lane(links_, order, rank_, channel, GroupLinks::Width::Wide)).order =
+        order;
   }
   if (lanes_.empty()) throw std::invalid_argument("a group needs a lane");
   std::vector<int> housed;
@@ -168,6 +169,8 @@ void Engine::map_cells() {
 }
 
 std::unique_ptr<Task> Engine::execute(RingCall call) {
+  // Only now, so that the pieces do not depend on the width, which comes from a measurement.
+  if (!call.in_cells) call.plan.burst = geometry_.wide().slots / 2;
   return std::make_unique<Executor>(caller_, rank_, lanes_, std::move(call));
 }
 

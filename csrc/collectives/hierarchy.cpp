@@ -39,14 +39,15 @@ class Pipeline final : public Task {
 
 }  // namespace
 
-Lane open_lane(GroupLinks& links, std::span<const int> ring, int rank, std::uint32_t channel) {
+Lane open_lane(GroupLinks& links, std::span<const int> ring, int rank, std::uint32_t channel,
+               GroupLinks::Width width) {
   const std::size_t n = ring.size();
   Lane lane;
   if (n == 1) return lane;
   const auto position = static_cast<std::size_t>(std::ranges::find(ring, rank) - ring.begin());
   const int previous = ring[(position + n - 1) % n], next = ring[(position + 1) % n];
-  lane.in = links.expect(previous, channel);
-  lane.out = links.dial(next, channel);
+  lane.in = links.expect(previous, channel, width);
+  lane.out = links.dial(next, channel, width);
   lane.origins = {.partial = previous, .local = rank};
   lane.hops = {.in = links.transport(previous) == Transport::Tcp,
                .out = links.transport(next) == Transport::Tcp};
@@ -70,7 +71,8 @@ Hierarchy::Hierarchy(const Caller& caller, int rank, const Hosts& hosts, const G
       has_network_(!links.all_share_memory()) {
   // The schedule sees positions in place of ranks.
   const auto open = [&](const std::vector<int>& ring, std::uint32_t channel) {
-    Lane lane = open_lane(links, ring, rank, channel);
+    using enum GroupLinks::Width;
+    Lane lane = open_lane(links, ring, rank, channel, channel == kAcrossChannel ? Wide : Usual);
     lane.order = positions(ring.size());
     return lane;
   };
@@ -118,6 +120,8 @@ RingCall Hierarchy::among_leaders(Request& request, const Call& header) const {
     call.plan.piece = encoded_capacity(wire_format(header), geometry_.piece_bytes);
   }
   fill_bursts(call.plan);
+  // Only now, as the pieces decide who adds what, and the width comes from a measurement.
+  call.plan.burst = geometry_.wide().slots / 2;
   return call;
 }
 

@@ -12,7 +12,8 @@ namespace ring {
 using Hosts = std::vector<std::vector<int>>;
 
 // A lane with links to the neighbours of `rank` in `ring`. Its order is left to the caller.
-Lane open_lane(GroupLinks& links, std::span<const int> ring, int rank, std::uint32_t channel);
+Lane open_lane(GroupLinks& links, std::span<const int> ring, int rank, std::uint32_t channel,
+               GroupLinks::Width width);
 
 class Hierarchy {
  public:

@@ -16,7 +16,8 @@ inline std::string descriptor_advice(std::size_t ranks, std::size_t groups, std:
   constexpr std::size_t kWatch = 12;  // heartbeats and liveness sockets, some of them being dialled
   constexpr std::size_t kRings = 16;  // a group's, by lanes and by hosts
   constexpr std::size_t kDirect = 3;  // to and from each peer, for messages
-  std::size_t a_group = kRings + kDirect * ranks;
+  constexpr std::size_t kStreams = 6 * (kMostStreams - 1);  // both ends of three far rings
+  std::size_t a_group = kRings + kStreams + kDirect * ranks;
   for (const auto& round : shortcut_rounds(ranks)) a_group += 2 * round.size();
   const std::size_t most = kSetUp + ranks + cables * (kWatch + groups * a_group);
 

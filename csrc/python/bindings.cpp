@@ -286,8 +286,10 @@ void bind_communicator(py::module_& module) {
   py::class_<Communicator, CommunicatorHolder>(module, "Communicator")
       .def(py::init([](std::shared_ptr<World> world, std::string name, std::uint64_t id, int rank,
                        std::vector<Route> routes, std::vector<std::vector<int>> lanes, Hosts hosts,
-                       Geometry geometry, std::size_t shortcut_bytes, double timeout,
-                       double peer_timeout) {
+                       Geometry geometry, std::size_t shortcut_bytes, std::size_t window_bytes,
+                       std::size_t streams, double timeout, double peer_timeout) {
+             geometry.wide_slots = window_bytes / std::max<std::size_t>(geometry.piece_bytes, 1);
+             geometry.streams = streams;
              const GroupConfig config{
                  std::move(name),
                  std::move(routes),
@@ -298,7 +300,8 @@ void bind_communicator(py::module_& module) {
              return CommunicatorHolder(new Communicator(std::move(world), config));
            }),
            py::kw_only(), "world"_a, "name"_a, "id"_a, "rank"_a, "routes"_a, "lanes"_a, "hosts"_a,
-           "geometry"_a, "shortcut_bytes"_a, "timeout"_a, "peer_timeout"_a)
+           "geometry"_a, "shortcut_bytes"_a, "window_bytes"_a, "streams"_a, "timeout"_a,
+           "peer_timeout"_a)
       .def(
           "submit",
           [](Communicator& self, Operation operation, std::uint8_t dtype, std::uint8_t reduction,

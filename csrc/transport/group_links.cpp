@@ -6,6 +6,19 @@
 #include "transport/shm/shm.h"
 
 namespace ring {
+namespace {
+
+// The link takes each stream for a cable, and so spreads its pieces over them.
+Route with_streams(Route route, std::size_t streams) {
+  const std::vector<Path> cables = route.paths;
+  for (std::size_t count = 2;
+       count <= std::min(streams, kMostStreams) && count * cables.size() <= kMostCables; ++count) {
+    route.paths.insert(route.paths.end(), cables.begin(), cables.end());
+  }
+  return route;
+}
+
+}  // namespace
 
 GroupLinks::GroupLinks(Connector* connector, std::shared_ptr<Wakeup> wakeup, Config config)
     : connector_(connector), wakeup_(std::move(wakeup)), config_(std::move(config)) {
@@ -25,33 +38,35 @@ LinkName GroupLinks::name(int peer, std::uint32_t channel) const {
   return {config_.group, route(peer).member.rank, channel};
 }
 
-std::unique_ptr<Sender> GroupLinks::dial(int peer, std::uint32_t channel) {
+std::unique_ptr<Sender> GroupLinks::dial(int peer, std::uint32_t channel, Width width) {
   const Route& way = route(peer);
   std::unique_ptr<Sender> out;
   if (way.transport == Transport::Tcp) {
-    out = make_tcp_sender(way, connector_->dial(name(peer, channel), way, wakeup_),
-                          config_.geometry, config_.policy);
+    const Route all = with_streams(way, width == Width::Wide ? config_.geometry.streams : 1);
+    out = make_tcp_sender(all, connector_->dial(name(peer, channel), all, wakeup_), geometry(width),
+                          config_.policy);
   } else {
-    const std::size_t bytes = shm_link_bytes(config_.geometry);
+    const std::size_t bytes = shm_link_bytes(geometry(width));
     const auto memory = std::make_shared<const Descriptor>(make_shared_memory(bytes));
     out = make_shm_sender(way.member, connector_->dial(name(peer, channel), way, wakeup_, memory),
-                          std::make_shared<Mapping>(*memory, bytes), config_.geometry);
+                          std::make_shared<Mapping>(*memory, bytes), geometry(width));
   }
   senders_.push_back(out.get());
   return out;
 }
 
-std::unique_ptr<Receiver> GroupLinks::expect(int peer, std::uint32_t channel) {
+std::unique_ptr<Receiver> GroupLinks::expect(int peer, std::uint32_t channel, Width width) {
   auto early = unclaimed_.extract(name(peer, channel));
-  return early ? std::move(early.mapped()) : open_receiver(peer, channel);
+  return early ? std::move(early.mapped()) : open_receiver(peer, channel, width);
 }
 
-std::unique_ptr<Receiver> GroupLinks::open_receiver(int peer, std::uint32_t channel) {
+// A TCP receiver holds only what it is sent, so a wide one suits any sender.
+std::unique_ptr<Receiver> GroupLinks::open_receiver(int peer, std::uint32_t channel, Width width) {
   const Route& way = route(peer);
   auto endpoint = connector_->expect(name(peer, channel), wakeup_);
   auto in = way.transport == Transport::Tcp
-                ? make_tcp_receiver(way.member, std::move(endpoint), config_.geometry)
-                : make_shm_receiver(way.member, std::move(endpoint), config_.geometry);
+                ? make_tcp_receiver(way.member, std::move(endpoint), geometry(Width::Wide))
+                : make_shm_receiver(way.member, std::move(endpoint), geometry(width));
   receivers_[name(peer, channel)] = in.get();
   return in;
 }
@@ -88,7 +103,8 @@ void GroupLinks::tend(Seconds elapsed) {
                                         [](const Route& way) { return way.member.rank; });
     if (from == config_.routes.end() || from->transport != Transport::Tcp) continue;
     if (receivers_.contains(link)) continue;
-    unclaimed_[link] = open_receiver(static_cast<int>(from - config_.routes.begin()), link.channel);
+    unclaimed_[link] =
+        open_receiver(static_cast<int>(from - config_.routes.begin()), link.channel, Width::Wide);
   }
   for (const auto& [link, in] : receivers_) in->tend(elapsed);
   for (Sender* out : senders_) out->tend(elapsed);

@@ -28,9 +28,12 @@ class GroupLinks {
   // Between this rank and another. Both see the same.
   Transport transport(int peer) const { return route(peer).transport; }
 
+  // Both ends must give the same. See Geometry.
+  enum class Width { Usual, Wide };
+
   // A pair of ranks has one link a channel in each direction.
-  std::unique_ptr<Sender> dial(int peer, std::uint32_t channel);
-  std::unique_ptr<Receiver> expect(int peer, std::uint32_t channel);
+  std::unique_ptr<Sender> dial(int peer, std::uint32_t channel, Width width = Width::Usual);
+  std::unique_ptr<Receiver> expect(int peer, std::uint32_t channel, Width width = Width::Usual);
 
   // Memory for a whole group on one host. Rank 0 hands it out as it starts.
   bool all_share_memory() const;
@@ -48,7 +51,10 @@ class GroupLinks {
 
   const Route& route(int peer) const { return config_.routes.at(static_cast<std::size_t>(peer)); }
   LinkName name(int peer, std::uint32_t channel) const;
-  std::unique_ptr<Receiver> open_receiver(int peer, std::uint32_t channel);
+  std::unique_ptr<Receiver> open_receiver(int peer, std::uint32_t channel, Width width);
+  Geometry geometry(Width width) const {
+    return width == Width::Wide ? config_.geometry.wide() : config_.geometry;
+  }
 
   Connector* const connector_;
   const std::shared_ptr<Wakeup> wakeup_;

@@ -25,6 +25,11 @@ struct Geometry {
   std::size_t piece_bytes;
   std::size_t slots;        // full pieces that a link holds; two at least
   std::size_t small_bytes;  // an all-reduce that sends no more than this takes the short path
+  // For the rings that cross a far network, which holds more bytes in flight.
+  std::size_t wide_slots = 0;
+  std::size_t streams = 1;  // connections on each cable, as the kernel bounds the window of one
+
+  Geometry wide() const { return {piece_bytes, std::max(slots, wide_slots), small_bytes}; }
 };
 
 struct Piece {

@@ -19,7 +19,8 @@ struct Path {
   double speed = 0;         // bytes a second; 0 if unknown
 };
 
-inline constexpr std::size_t kMostCables = 16;
+inline constexpr std::size_t kMostCables = 16;  // each of a cable's streams counts as one
+inline constexpr std::size_t kMostStreams = 8;
 
 struct Route {
   Member member;

@@ -110,7 +110,9 @@ def test_news_from_all_ranks_takes_a_logarithmic_number_of_hops(ranks, hops):
 
 
 def everywhere(seconds):
-    return {(near, far): seconds for near in "abcd" for far in "abcd" if near != far}
+    return {
+        (near, far): delays.Hop(seconds, 1e8) for near in "abcd" for far in "abcd" if near != far
+    }
 
 
 def test_a_longer_delay_makes_more_calls_small():

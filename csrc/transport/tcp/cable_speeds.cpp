@@ -46,6 +46,15 @@ std::size_t CableSpeeds::fastest(Cables among) const {
   return best;
 }
 
+std::size_t CableSpeeds::favourite(Cables among) const {
+  std::size_t best = 0;
+  for (std::size_t cable = 1; cable < records_.size(); ++cable) {
+    const bool faster = records_[cable].expected > records_[best].expected;
+    if (among[cable] && (!among[best] || faster)) best = cable;
+  }
+  return best;
+}
+
 CableSpeeds::Shares CableSpeeds::divide(std::size_t bytes, Cables among, std::size_t least) const {
   const std::size_t best = fastest(among);
   Shares shares{};

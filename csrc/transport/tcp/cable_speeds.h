@@ -22,6 +22,8 @@ class CableSpeeds {
   void age(Seconds elapsed);
 
   std::size_t fastest(Cables among) const;
+  // By set-up's speeds alone, so that the answer stays the same.
+  std::size_t favourite(Cables among) const;
   // Shares that arrive together. One below `least` bytes is not worth a frame.
   Shares divide(std::size_t bytes, Cables among, std::size_t least) const;
 

@@ -195,13 +195,14 @@ class TcpSender final : public Sender {
     return up;
   }
 
-  // A brief piece keeps to one cable and asks for no acknowledgement. A probe behind it may, which
-  // only the next piece has to await.
+  // Brief pieces keep to one connection, as TCP starts slowly on one that has been idle. They ask
+  // for no acknowledgement. A probe behind one may, which only the next piece has to await.
   void enqueue(const Call& call, const std::byte* payload, std::size_t bytes, Kind kind) {
     const bool brief = kind == Kind::Brief;
     if (endpoint_->has_news()) pick_up();
-    const auto up = working();
-    const auto shares = speeds_.divide(bytes, up, brief ? bytes + 1 : least_share_);
+    auto up = working();
+    if (brief) up = CableSpeeds::Cables().set(speeds_.favourite(up));
+    const auto shares = speeds_.divide(bytes, up, least_share_);
     const std::size_t fastest = speeds_.fastest(up);
 
     FrameHeader header{call, ++committed_, static_cast<std::uint32_t>(bytes)};
@@ -430,8 +431,9 @@ class TcpSender final : public Sender {
   void report_recovery(std::size_t cable) {
     const Incident incident = *std::exchange(incident_, std::nullopt);
     const std::string by = paths_[cable].interface + ", to " + paths_[cable].address;
+    const bool same_cable = name(cable) == name(incident.cable);  // though perhaps another stream
     policy_.warn(peer(), name(incident.cable) + " was interrupted: " + incident.reason + ". " +
-                             (cable == incident.cable ? "It is back" : "It goes on over " + by) +
+                             (same_cable ? "It is back" : "It goes on over " + by) +
                              ", and nothing was lost.");
   }
 

@@ -44,7 +44,7 @@ class Connection:
     local_name: str
     order: list[int]
     paths: list[list[Path]] = field(repr=False)
-    round_trips: delays.RoundTrips = field(repr=False)
+    hops: delays.Hops = field(repr=False)
 
 
 def connect(
@@ -99,19 +99,20 @@ def connect(
     tunnels: tuple[str, ...] = ()
     order = list(range(len(infos)))
     paths: list[list[Path]] = [[] for _ in infos]
-    round_trips: delays.RoundTrips = {}
+    hops: delays.Hops = {}
     if crosses_network and parent and all(other.inherits_network for other in infos):
         order.sort(key=lambda index: parent.order.index(members[index]))
         paths = [parent.paths[member] for member in members]
-        round_trips = parent.round_trips
+        hops = parent.hops
     elif crosses_network:
         network = survey(store, infos, rank=rank, settings=settings, token=token, watch=watch)
         listeners += [_core.Listener.adopt(each.detach()) for each in network.listeners]
         order, paths, tunnels = network.order, network.paths, network.tunnels
-        round_trips = network.round_trips
+        hops = network.hops
 
     layout = Layout(infos, order)
     machines = [infos[index].machine for index in order]
+    window = delays.window_bytes(machines, hops)
     routes = [_route(own, other, ways) for other, ways in zip(infos, paths, strict=True)]
     peer_timeout = settings.peer_timeout.total_seconds()
     if secret and not parent:
@@ -139,7 +140,9 @@ def connect(
         lanes=layout.lanes,
         hosts=layout.hosts if layout.topology == "hierarchical" else [],
         geometry=topology.GEOMETRY["tcp" if crosses_network else "shm"],
-        shortcut_bytes=delays.shortcut_bytes(machines, round_trips),
+        shortcut_bytes=delays.shortcut_bytes(machines, hops),
+        window_bytes=window,
+        streams=delays.streams(window),
         timeout=settings.timeout.total_seconds(),
         peer_timeout=peer_timeout,
     )
@@ -160,7 +163,7 @@ def connect(
         local_name=local_name,
         order=order,
         paths=paths,
-        round_trips=round_trips,
+        hops=hops,
     )
 
 

@@ -103,6 +103,14 @@ def source_towards(ip: str) -> str:
         return str(probe.getsockname()[0]).partition("%")[0]
 
 
+def stated_rate(interface: str) -> float:
+    """In bytes a second. Wi-Fi and most tunnels state none, and count as 1 Gbit."""
+    state = psutil.net_if_stats().get(interface)
+    mbit = state.speed if state else 0
+    # Some virtual interfaces state 10 Mbit, whatever they carry.
+    return (mbit if mbit >= 100 else 1000) * 1e6 / 8
+
+
 def family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 

@@ -330,12 +330,16 @@ std::vector<ByRank> trail_of(const Shape& shape) {
   return trail;
 }
 
-TEST("the shortcuts give the ring's results and residuals, to the bit") {
+TEST("shortcuts and wide links give the plain ring's results and residuals, to the bit") {
   for (const Shape& shape : {on_machines({0, 1}, {}), on_machines({0, 1, 2, 3, 4}, {}, kTiny, 2),
                              on_machines({0, 0, 1, 2}, {}, kRoomy),
                              on_machines({0, 1, 0, 2, 0}, {{3}, {2, 4, 0}, {1}})}) {
     scenario(field("ranks", shape.ranks) + field("hosts", shape.hosts.size()));
-    CHECK(trail_of(with_shortcuts(shape)) == trail_of(shape));
+    Shape wide = shape;
+    wide.geometry.wide_slots = 11;
+    wide.geometry.streams = 3;
+    const auto plain = trail_of(shape);
+    CHECK(trail_of(with_shortcuts(shape)) == plain && trail_of(wide) == plain);
   }
 }
 

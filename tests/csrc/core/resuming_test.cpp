@@ -57,8 +57,10 @@ class Rig {
   explicit Rig(std::size_t count = 1) : cables(count) {
     const TcpPolicy policy{.self = {3, "from"},
                            .warn = [this](auto&, const auto& text) { warnings.push_back(text); }};
-    out = make_tcp_sender({{4, "to"}, Transport::Tcp, std::vector(count, Path{"there"})}, dialled_,
-                          kShape, policy);
+    std::vector paths(count, Path{"there"});
+    for (std::size_t cable = 1; cable < count; ++cable)
+      paths[cable].interface = field("cable", cable);
+    out = make_tcp_sender({{4, "to"}, Transport::Tcp, paths}, dialled_, kShape, policy);
     in = make_tcp_receiver({3, "from"}, answered_, kShape);
     carry();
   }

@@ -47,7 +47,7 @@ class Network:
     paths: list[list[Path]]  # by rank in the group; empty where no route is known
     attempts: tuple[Attempt, ...] = ()  # all that this host tried
     tunnels: tuple[str, ...] = ()  # to which this host keeps, as MASTER_ADDR lies in them
-    round_trips: delays.RoundTrips = field(default_factory=dict)
+    hops: delays.Hops = field(default_factory=dict)
 
 
 def survey(
@@ -126,8 +126,8 @@ def survey(
             names = list(machines)
             pairs = delays.shortcut_pairs([infos[member].machine for member in order])
             wanted = {names.index(far) for near, far in pairs if near == infos[rank].machine}
-            own_trips = search.round_trips(ring, wanted)
-        trips = rounds.share(own_trips, patience)  # and every rank has stopped accepting
+            own_hops = search.hops(ring, wanted)
+        hops = rounds.share(own_hops, patience)  # and every rank has stopped accepting
 
         for host, ways in zip(hosts, search.ways(), strict=True):
             for member in host.members:
@@ -141,10 +141,10 @@ def survey(
             paths=paths,
             attempts=tuple(search.own_attempts()),
             tunnels=tunnels,
-            round_trips={
-                (info.machine, names[host]): seconds
-                for info, found in zip(infos, trips, strict=True)
-                for host, seconds in found
+            hops={
+                (info.machine, names[host]): delays.Hop(*hop)
+                for info, found in zip(infos, hops, strict=True)
+                for host, hop in found
             },
         )
 

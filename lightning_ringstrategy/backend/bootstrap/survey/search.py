@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from lightning_ringstrategy.backend.bootstrap.interfaces import Address
+from lightning_ringstrategy.backend.bootstrap.delays import Hop
+from lightning_ringstrategy.backend.bootstrap.interfaces import Address, stated_rate
 from lightning_ringstrategy.backend.bootstrap.survey import order
 from lightning_ringstrategy.backend.bootstrap.survey.attempts import (
     Attempt,
@@ -94,7 +95,7 @@ class Search:
             ways.append(choose(options, listed=self._hosts[self.here].listed))
         return ways
 
-    def round_trips(self, ring: Sequence[int], wanted: set[int]) -> list[tuple[int, float]]:
+    def hops(self, ring: Sequence[int], wanted: set[int]) -> list[tuple[int, Hop]]:
         """To this host's neighbours, and to those of the `wanted` hosts that its ways do reach.
 
         Only a network that the ring uses counts: another may be Wi-Fi beside a ring of cables.
@@ -111,11 +112,7 @@ class Search:
             jobs = [(ways[host], self._hosts[host].ports) for host in targets]
             self._prober.reach(jobs, self._first_wait, _LISTED_GRACE)
             self._rounds.share(None, self._first_wait + self._patience)  # all answer until then
-        return [
-            (host, max(way.round_trip for way in ways[host]))
-            for host in targets
-            if working(ways[host]) == ways[host]
-        ]
+        return [(host, _hop(ways[host])) for host in targets if working(ways[host]) == ways[host]]
 
     def own_attempts(self) -> list[Attempt]:
         return [a for (source, _), made in self._tried.items() if source == self.here for a in made]
@@ -172,6 +169,11 @@ class Search:
 
     def _cables(self, source: int, target: int) -> list[Attempt]:
         return cables(working(self._tried[source, target]))
+
+
+def _hop(ways: Sequence[Attempt]) -> Hop:
+    # Not their timed speeds: on a far link, TCP is still speeding up when the timing ends.
+    return Hop(max(way.round_trip for way in ways), sum(stated_rate(way.interface) for way in ways))
 
 
 def _waits(first: float, patience: float) -> Iterator[float]:
