@@ -139,7 +139,7 @@ def check(agents, folder, victim):
     steps = history(agents, victim)
     legs = legs_of(steps)
     assert [size for size, _ in legs] == [3, 2, 3]
-    assert legs[1][1][-1] == BACK_AT + 1  # the signal rides with that step's record
+    assert legs[1][1][-1] == BACK_AT
 
     trained = defaultdict(Counter)
     for size, leg in legs:

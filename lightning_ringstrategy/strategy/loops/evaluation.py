@@ -6,6 +6,7 @@ sits the step out, so that hooks and logging between steps still line up.
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch.loops import evaluation_loop
 
 from lightning_ringstrategy.errors import MismatchError, RingError
