@@ -115,7 +115,6 @@ class HeatTransformer(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch: list[Tensor]) -> None:
-        # No all_sum here: ranks may have different numbers of validation batches.
         fields, diffusivities, truth = batch
         prediction = self(fields, diffusivities)
         self.log("val_loss", functional.mse_loss(prediction, truth), prog_bar=True, sync_dist=True)

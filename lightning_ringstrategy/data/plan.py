@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_ringstrategy.data.shares import share
+from lightning_ringstrategy.data.shares import block, share
 
 # One pass over a sampler. An item is a sample's key, or a whole batch.
 Order = Sequence[Any] | Tensor
@@ -79,6 +79,8 @@ class Rules:
     mode: str = "max_size"  # a CombinedLoader's
     may_idle: bool = True  # not if the rank reads other loaders in the same step
     equal_parts: bool = False  # a rank's loss is a mean, and counts alike for all of its loaders
+    in_blocks: bool = False  # of one loader, so that the ranks' batches follow each other in order
+    needs_pairs: bool = False  # batch norm cannot train on one row
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Plan:
         """This rank's, without the steps at which it has none."""
         track, rules = self.tracks[loader], self.rules
         full, size = min(max(0, self._full), self.steps), track.batching.size
-        usual = share(size, rules.rank, rules.ranks)
+        usual = (block if rules.in_blocks else share)(size, rules.rank, rules.ranks)
         for begin in range(track.start, track.start + full * size, size):
             keys = _keys(track.passes[0][begin : begin + size])
             yield [keys[place] for place in usual]
@@ -144,9 +146,14 @@ class Plan:
 
     def _places(self, batches: list[Order]) -> list[Sequence[int]]:
         rules, sizes, whole = self.rules, list(map(len, batches)), self._whole(batches)
+        if rules.in_blocks and not whole:
+            return [block(size, rules.rank, rules.ranks) for size in sizes]
         if rules.may_idle and not whole:
             # A rank has one weight, so it needs the same proportion of every loader's batch.
-            return [share(size, rules.rank, rules.ranks, math.gcd(*sizes) or 1) for size in sizes]
+            units, ranks = math.gcd(*sizes) or 1, rules.ranks
+            if rules.needs_pairs and ranks < units < 2 * ranks:
+                ranks = units // 2
+            return [share(x, rules.rank, ranks, units) if rules.rank < ranks else () for x in sizes]
         # Which ranks have rows is given. What does not split among them goes to each of them.
         ranks = max(map(len, whole)) if rules.may_idle else rules.ranks
         places: list[Sequence[int]] = []

@@ -18,14 +18,16 @@ class Predicted(NamedTuple):
     """What one rank has made of one loader."""
 
     batches: list[Any]
-    rows: list[int] | None  # how many of each batch, if the ranks took its samples in turn
+    rows: list[int] | None  # how many of each batch, if the ranks split one batch of samples
 
 
 class _UnequalWidthsError(Exception):
     pass
 
 
-def in_order(shares: Sequence[Predicted], total: int | None = None) -> list[Any]:
+def in_order(
+    shares: Sequence[Predicted], total: int | None = None, *, in_blocks: bool = False
+) -> list[Any]:
     """Rows beyond `total` are a sampler's padding. Batches that have no rows stay whole."""
     turns = zip_longest(*(enumerate(share.batches) for share in shares))
     steps = [[(rank, *each) for rank, each in enumerate(turn) if each] for turn in turns]
@@ -38,7 +40,8 @@ def in_order(shares: Sequence[Predicted], total: int | None = None) -> list[Any]
     ordered, left = [], total
     for step, sizes in zip(steps, counts, strict=True):
         parts, starts = [batch for *_, batch in step], [0, *accumulate(sizes)]
-        places = sorted((row, part) for part, size in enumerate(sizes) for row in range(size))
+        places = [(row, part) for part, size in enumerate(sizes) for row in range(size)]
+        places = places if in_blocks else sorted(places)
         if left is not None:
             places, left = places[:left], max(0, left - len(places))
         try:
@@ -59,9 +62,15 @@ def _way_to_join(batches: Sequence[Any], counts: list[int]) -> _Join | None:
         return _join_arrays if has_rows and is_dense else None
     if join := _way_to_join_fields(batches, counts):
         return join
-    if type(first) in (list, tuple) and list(map(len, batches)) == counts:
+    if type(first) in (list, tuple) and list(map(len, batches)) == counts and _are_alike(batches):
         return lambda parts, rows: type(first)(map(list(chain(*parts)).__getitem__, rows))
     return None
+
+
+def _are_alike(lists: Sequence[Any]) -> bool:
+    """Unlike the fields of `(index, rows)`."""
+    items = (item for item in chain(*lists) if item is not None)
+    return len({(type(item), getattr(item, "ndim", None)) for item in items}) < 2
 
 
 def _way_to_join_fields(batches: Sequence[Any], counts: list[int]) -> _Join | None:

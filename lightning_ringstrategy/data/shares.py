@@ -12,3 +12,9 @@ def share(size: int, rank: int, ranks: int, units: int | None = None) -> Sequenc
     if units is None or units == size or units % ranks == 0:
         return range(rank, size, ranks)
     return [place for place in range(size) if place % units % ranks == rank]
+
+
+def block(size: int, rank: int, ranks: int) -> Sequence[int]:
+    """As many places as `share` gives, but side by side."""
+    each, more = divmod(size, ranks)
+    return range(rank * each + min(rank, more), (rank + 1) * each + min(rank + 1, more))

@@ -18,8 +18,10 @@ from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.functional import gather_tensors, step_state
 from lightning_ringstrategy.parallel.mismatch import name_ranks
+from lightning_ringstrategy.patches import Patches
 
 _Form = tuple[tuple[int, ...], torch.dtype, bool]  # a shape, a dtype, and whether it is on the CPU
+_USUAL_CALLS = "all_reduce", "broadcast", "barrier", "all_gather"
 
 _CURE = (
     "lightning_ringstrategy.all_gather and all_sum, and self.all_gather, work with any shares. Or "
@@ -62,7 +64,7 @@ class IdleRanks:
                 kind, name, *details = call
                 self.joins[kind](_group_named(name), *details)
         else:
-            with self._announcing(True):
+            with self._announcing(True), _observing_other_backend(self._exchange.group):
                 yield
             self._hear(None)
 
@@ -80,11 +82,11 @@ class IdleRanks:
     @contextmanager
     def _announce(self, kind: str, group: Any, *details: object) -> Iterator[None]:
         """The calls inside it are the idle ranks' own business."""
-        if group is None or group.size() == self._exchange.size:
-            self._hear([kind, group and group.group_name, *details])
-        elif not set(dist.get_process_group_ranks(group)) <= set(self.active):
-            raise self._cannot_join("a collective on a subgroup")
         with self._announcing(False):
+            if group is None or group.size() == self._exchange.size:
+                self._hear([kind, group and group.group_name, *details])
+            elif not set(dist.get_process_group_ranks(group)) <= set(self.active):
+                raise self._cannot_join("a collective on a subgroup")
             yield
 
     def _see(self, group: RingGroup, call: str, tensors: Sequence[Tensor], options: Any) -> None:
@@ -137,6 +139,25 @@ class IdleRanks:
     def _filled(self, form: _Form, value: float) -> Tensor:
         shape, dtype, is_cpu = form
         return torch.full(shape, value, dtype=dtype, device="cpu" if is_cpu else self._device)
+
+
+def _observing_other_backend(world: dist.ProcessGroup) -> Patches:
+    """Has it tell `RingGroup.observer` of the usual calls on that group, as the ring does."""
+
+    def observed(stock: Callable[..., Any], call: str) -> Callable[..., Any]:
+        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if group is world and RingGroup.observer:
+                has_details = call in ("all_reduce", "broadcast") and len(args) == 2
+                RingGroup.observer(group, call, *(args if has_details else ((), None)))
+            return stock(group, *args, **kwargs)
+
+        return method
+
+    patches = Patches()
+    for call in () if isinstance(world, RingGroup) else _USUAL_CALLS:
+        name = call.replace("_", "")
+        patches.set(dist.ProcessGroup, name, observed(getattr(dist.ProcessGroup, name), call))
+    return patches
 
 
 def _neutral(op: str, dtype: torch.dtype) -> float:

@@ -102,7 +102,7 @@ class Step:
         self._catch_up = CatchUp(replicas, idle, optimizers)
         self.gradients = GradientSync(replicas, agreement, idle, settings)
         self.buffers = BufferSync(replicas, settings.broadcast_buffers)
-        drift = DriftCheck(replicas, agreement, settings)
+        self._drift = drift = DriftCheck(replicas, agreement, settings)
         pruning = Pruning(replicas)
         redraws = Redraws(agreement.exchange, self.buffers, drift, random_state)
         self.policy = choose_policy(settings, self.gradients, self.buffers, drift, pruning, redraws)
@@ -140,6 +140,8 @@ class Step:
             self._window = None
         self._replicas.adopt()
         self.policy.before_forward(opens_epoch=batch.number == 0)
+        if self._idle.any and self.policy.reduces_gradients:
+            self._drift.check()  # or catching up would hide it
         step_state.results = []
 
     def forward(self, program: Program) -> Any:

@@ -36,6 +36,7 @@ from lightning_ringstrategy.strategy.loops.dealer import Dealer
 from lightning_ringstrategy.strategy.loops.decisions import Decisions
 from lightning_ringstrategy.strategy.loops.evaluation import UnevenShares
 from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks, has_hooks_between_steps
+from lightning_ringstrategy.strategy.loops.lending import lend_states
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
 from lightning_ringstrategy.strategy.loops.metrics import SharedMetrics
 from lightning_ringstrategy.strategy.loops.optimization import report_loss
@@ -92,7 +93,12 @@ class Run:
         self.ownership = Ownership(patches, trainer, self.exchange, self.checkpoints)
         if self.is_fit:
             self.batches = TrainingBatches(
-                trainer, self.agreement, self.idle, self.dealer, self.signals.stop_if_agreed
+                trainer,
+                self.agreement,
+                self.idle,
+                self.dealer,
+                self.signals.stop_if_agreed,
+                self.hooks.sit_out,
             )
             self.loaders = Loaders(patches, trainer, self.dealer)
         install.after_meeting(self)
@@ -212,6 +218,9 @@ class Fit:
             if not run.idle.any and 0 < len(run.batches.active) < run.exchange.size:
                 run.idle.begin(run.batches.active)  # a loader has given None without warning
                 self.step.catch_up()
+            if run.idle.any:
+                synchronous = self.step.policy.reduces_gradients
+                lend_states(run.trainer, run.exchange, run.idle, own_optimizers=synchronous)
             outputs = run.batches.lend(outputs)
             if self.emergency:
                 self.emergency.share_buffers()

@@ -203,6 +203,7 @@ def test_a_failed_job_leaves_nothing_and_the_next_runs(warm, app, faults, device
 )
 def test_stock_ddp_and_the_ring_share_a_sweep(warm, app, faults):
     sweep = f"fault={','.join([*faults, 'none'])}", "strategy=ddp,ring", RESULTS
+    sweep += ("+own_sampler=true",)
     status, printed = warm(app, "app.py", "-m", *sweep, children=2 * len(faults) + 2)
     assert status == bool(faults), printed
     assert_jobs_leave_nothing(app)

@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from harness import ranks
-from harness.fitting import Regression, assert_same, flat, make_trainer, mlp, ring, rows
-from torch.optim.lr_scheduler import ExponentialLR
+from harness.fitting import Regression, assert_same, flat, loader, make_trainer, mlp, ring, rows
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_ringstrategy import RingError, all_gather
@@ -125,7 +126,32 @@ class LineSearch(Manual):
         return torch.optim.LBFGS(self.parameters(), max_iter=3, line_search_fn="strong_wolfe")
 
 
-KINDS = Counted, ChangesThings, Contrastive, Manual, ByHand, LineSearch
+class HoldsItsOwn(Manual):
+    """An optimizer and a scheduler that Lightning does not know."""
+
+    def step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for part in self.optimizers(), *self.held:
+            part.step()
+
+    def configure_optimizers(self):
+        own = torch.optim.Adam(self.net[0].parameters(), lr=0.1)
+        self.held = [own, LambdaLR(own, lambda step: 0.8**step)]
+        return torch.optim.SGD(self.net[2:].parameters(), lr=0.1)
+
+
+class Schedules(Counted):
+    def step(self, batch, index):
+        self.lr_schedulers().step()
+        return super().step(batch, index)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [LambdaLR(optimizer, lambda step: 0.8**step)]
+
+
+KINDS = Counted, ChangesThings, Contrastive, Manual, ByHand, HoldsItsOwn, Schedules, LineSearch
 
 
 def fit_each(rank, options):
@@ -182,20 +208,90 @@ def reduce_in_every_way(value):
     return [*results, value.item()]
 
 
-def make_raw_calls(rank):
+def make_raw_calls(rank, backend):
+    def trainer():
+        return own_data(ring(process_group_backend=backend))
+
     training, validation = Raw(reduce_in_every_way), Raw(reduce_in_every_way)
-    own_data().fit(training, loader_of(rank))
-    own_data().validate(validation, loader_of(rank), verbose=False)
+    trainer().fit(training, loader_of(rank))
+    trainer().validate(validation, loader_of(rank), verbose=False)
     for call, what in [
         (lambda x: dist.all_gather([x.clone() for _ in range(3)], x), "all_gather"),
         (lambda x: dist.broadcast(x, 0), "a broadcast from rank 0"),
     ]:
         with pytest.raises(RingError, match=f"{what}, but this batch has no rows for rank 0"):
-            own_data().fit(Raw(call), loader_of(rank))
+            trainer().fit(Raw(call), loader_of(rank))
     return training.results, validation.results
 
 
-def test_torchs_own_collectives_cover_the_ranks_that_have_rows():
+@pytest.mark.parametrize("backend", ["ring", "gloo"])
+def test_torchs_own_collectives_cover_the_ranks_that_have_rows(backend):
     expected = [[6, 2, 1, 3, 6, 2], *[[5, 2.5, 2, 3, 6, 2]] * 2, [2] * 6]
-    for rank, results in enumerate(ranks.run(make_raw_calls, 3)):
+    for rank, results in enumerate(ranks.run(make_raw_calls, 3, backend)):
         assert results == (expected[: COUNTS[rank]],) * 2
+
+
+class LooksAtRows(Regression):
+    def __init__(self):
+        super().__init__()
+        self.error, self.rows = torchmetrics.MeanSquaredError(), torchmetrics.SumMetric()
+        self.names = []
+
+    def on_train_batch_start(self, batch, index):
+        self.log("most", batch[0].max(), on_step=False, on_epoch=True, reduce_fx="max")
+
+    def training_step(self, batch, index):
+        self.kept = self.net(batch[0]).detach(), batch[1]
+        return {"loss": self.loss(batch), "rows": len(batch[0]), "names": ["x"] * len(batch[0])}
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.error(*self.kept)
+        self.rows.update(outputs["rows"])
+        self.names += outputs["names"]
+        self.log("mean", batch[1].sum().item() / len(batch[1]), on_step=False, on_epoch=True)
+
+    def on_train_epoch_end(self):
+        self.log_dict({"error": self.error.compute(), "rows": self.rows.compute()})
+
+
+def look_at_rows(rank, size=3):
+    module, trainer = LooksAtRows(), make_trainer(size, None if size > 1 else "auto")
+    trainer.fit(module, loader(8, 6 // size))
+    return {name: x.item() for name, x in trainer.callback_metrics.items()}, len(module.names)
+
+
+def test_hooks_that_look_at_rows_count_each_once():
+    logged, names = zip(*ranks.run(look_at_rows, 3), strict=True)
+    assert list(logged) == [pytest.approx(look_at_rows(0, 1)[0])] * 3
+    assert names == (3, 3, 2)
+
+
+class Normalised(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, torch.nn.BatchNorm1d(8).double())
+        self.sizes = []
+
+    def training_step(self, batch, index):
+        self.sizes.append(len(batch[0]))
+        return self.loss(batch)
+
+
+class FindsItsRows(Regression):
+    def training_step(self, batch, index):
+        own = self.net(batch[0])
+        everyones = self.all_gather(own, sync_grads=True).flatten(0, 1)
+        labels = torch.arange(len(own)) + self.global_rank * len(own)
+        return torch.nn.functional.cross_entropy(own @ everyones.T, labels)
+
+
+def end_on_five_rows(rank):
+    make_trainer(3).fit(module := Normalised(), loader(17, 4))
+    make_trainer(3).fit(FindsItsRows(), loader(14, 4))
+    with pytest.raises(RingError, match=r"uses its rank .* drop_last=True"):
+        make_trainer(3).fit(FindsItsRows(), loader(17, 4))
+    return module.sizes
+
+
+def test_a_short_batch_leaves_batch_norm_two_rows_and_refuses_offsets_by_rank():
+    assert ranks.run(end_on_five_rows, 3) == [[4, 3], [4, 2], [4]]

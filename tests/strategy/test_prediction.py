@@ -65,7 +65,15 @@ def predict_everything(rank):
     trainer, whole = make_trainer(3), [[0, 1, 2, 3, 4, 5], [6]]
     several = trainer.predict(Predicts(), [numbers(1), numbers(7)])
     assert list(map(lists, several)) == [[[0]], whole]
-    assert lists(trainer.predict(Predicts(torch.sum), numbers(7))) == [3, 5, 7, 6]
+    assert lists(trainer.predict(Predicts(torch.sum), numbers(7))) == [1, 5, 9, 6]
+    for form, rows_of in [
+        (lambda x: x[:, None].squeeze(), torch.atleast_1d),
+        (lambda x: {"loss": x.sum(), "rows": x}, lambda batch: batch["rows"]),
+        (lambda x: (0, x), lambda batch: batch[1]),
+        (lambda x: torch.stack([x] * 5), lambda batch: batch[0]),
+    ]:
+        found = torch.cat([rows_of(x) for x in trainer.predict(Predicts(form), numbers(10))])
+        assert found.tolist() == list(range(10))
     ragged = trainer.predict(Predicts(lambda x: x[:, None].repeat(1, x.max())), numbers(7))
     assert [row[0].item() for batch in ragged for row in batch] == list(range(7))
     padded = DistributedSampler(range(7), 3, rank, shuffle=False)

@@ -4,16 +4,12 @@ An epoch lasts until every rank is through. Each step's record says how many bat
 follow, and the ranks meet over a fetch only where one of them may have none.
 """
 
-import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-import numpy as np
 from lightning.pytorch.utilities import move_data_to_device
-from lightning_utilities import apply_to_collection
-from torch import Tensor
 
 from lightning_ringstrategy.data.plan import Plan
 from lightning_ringstrategy.data.rows import RowCounter, batch_size_of
@@ -21,21 +17,24 @@ from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.idle import IdleRanks
-from lightning_ringstrategy.parallel.messages import user_object
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record, Supply
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.dealer import Dealer, plan_of
+from lightning_ringstrategy.strategy.loops.lending import sendable, without_rows
 from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
 
 _IDLE_NOTE = (
     "This rank had no rows of this batch. It left out training_step, and its hooks got a batch and "
-    "outputs whose tensors have no rows."
+    "outputs whose tensors have no rows. With drop_last=True, every rank has rows of every batch."
 )
 
 
 class TrainingBatches:
-    """Stands in for the epoch loop's fetcher. It calls `after_meeting` when a fetch has waited."""
+    """Stands in for the epoch loop's fetcher.
+
+    It calls `after_meeting` when a fetch has waited, and `sit_out` if this rank has no rows.
+    """
 
     def __init__(
         self,
@@ -44,6 +43,7 @@ class TrainingBatches:
         idle: IdleRanks,
         dealer: Dealer,
         after_meeting: Callable[[], None],
+        sit_out: Callable[[Patches], None],
     ) -> None:
         self._trainer = trainer
         self._agreement = agreement
@@ -51,6 +51,7 @@ class TrainingBatches:
         self._idle = idle
         self._dealer = dealer
         self._after_meeting = after_meeting
+        self._sit_out = sit_out
         self._fetcher: Any = None
         self._true_length = False
         self._plan: Plan | None = None  # if it says when this rank has rows
@@ -133,11 +134,11 @@ class TrainingBatches:
         if batch is not None:
             self._latest = batch
         elif self.active:
-            step_state.idle, module = True, self._trainer.lightning_module
-            self._for_batch.set(module, "_on_before_batch_transfer", lambda batch, **_: batch)
+            step_state.idle = True
+            self._sit_out(self._for_batch)
             for result in self._trainer.fit_loop.epoch_loop._results.values():
                 result._forward_cache = None  # or the loggers would get the last batch's again
-            batch = () if self._latest is None else _without_rows(self._latest)
+            batch = () if self._latest is None else without_rows(self._latest)
         return batch, 0, 0  # the loop counts batches itself
 
     def transfer(self, batch: Any, to_device: Callable[[Any], Any]) -> Any:
@@ -148,10 +149,8 @@ class TrainingBatches:
     def lend(self, value: Any) -> Any:
         """An idle rank's hooks get the lead's batch or outputs, without their rows."""
         if self._idle.any:
-            lent = None
-            if self._exchange.rank == self._idle.lead:
-                with suppress(pickle.PickleError, TypeError, AttributeError):
-                    lent = user_object(_without_rows(value))
+            is_lead = self._exchange.rank == self._idle.lead
+            lent = sendable(without_rows(value)) if is_lead else None
             lent = self._exchange.broadcast(lent, self._idle.lead, unpickle=True)
             value = lent if self._idle.here and lent is not None else value
         device = self._trainer.strategy.root_device
@@ -205,11 +204,3 @@ class TrainingBatches:
         # A stream has read one batch ahead, too few to tell where accumulation has to end.
         is_ready = bool(fetcher.batches) and fetcher.batches[0][0] is not None
         return int(is_ready and trainer.accumulate_grad_batches == 1)
-
-
-def _without_rows(value: Any) -> Any:
-    def cut(part: Any) -> Any:
-        part = part[:0] if part.ndim else part
-        return part.detach().to("cpu", copy=True) if isinstance(part, Tensor) else part
-
-    return apply_to_collection(value, (Tensor, np.ndarray), cut, allow_frozen=True)

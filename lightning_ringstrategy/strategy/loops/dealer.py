@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy.data.drawing import Limits, SavedOrder, draw
@@ -59,16 +61,19 @@ class Dealer:
         if not (sources := sources_of(combined.flattened)):
             return []
         rules = self._rules(combined._mode, self.plans_all(combined.flattened), self._is_mean)
+        rules = replace(rules, needs_pairs=self._has_own_batch_norm())
         limits = limits or self.training_limits(combined)
         return draw(sources, rules, limits, self._exchange, given, starts)
 
-    def draw_to_evaluate(self, combined: Any, limits: Sequence[float]) -> None:
+    def draw_to_evaluate(
+        self, combined: Any, limits: Sequence[float], *, in_blocks: bool = False
+    ) -> None:
         loaders, trainer = combined.flattened, self._trainer
         if trainer.state.fn == "fit":
             for loader in filter(source_of, loaders):
                 internals.set_sampler_epoch(loader, trainer.current_epoch)
         if combined._mode == "sequential":
-            rules = self._rules("max_size", True)
+            rules = replace(self._rules("max_size", True), in_blocks=in_blocks)
             groups = [([x], Limits(most)) for x, most in zip(loaders, limits, strict=True)]
         else:
             rules = self._rules(combined._mode, _all_follow_plan(loaders))
@@ -103,6 +108,11 @@ class Dealer:
                 check_sharded(stream, first, partial(following, index), self._exchange)
             elif (source := source_of(loader)) and item is not None and not source.was_read:
                 raise RingError(_OWN_WAY.format(type(loader).__name__))
+
+    def _has_own_batch_norm(self) -> bool:
+        layers = self._trainer.lightning_module.modules()
+        is_local = (isinstance(x, _BatchNorm) and not isinstance(x, SyncBatchNorm) for x in layers)
+        return self._trainer.strategy._layer_sync is None and any(is_local)  # type: ignore[attr-defined]
 
     def _rules(self, mode: str, may_idle: bool, equal_parts: bool = False) -> Rules:
         rank, ranks = self._exchange.rank, self._exchange.size

@@ -37,6 +37,10 @@ _MEMORY_ADVICE = (
     "This batch does not split evenly among the ranks. Where several loaders are combined, a rank "
     "may then get more rows than its batch_size. drop_last=True on each loader prevents that."
 )
+_SHORT_BATCH = (
+    "This short batch does not split evenly among the ranks, and is not padded. If the step needs "
+    "equal shares, or batch norm more rows, give the DataLoader drop_last=True."
+)
 
 
 class UnevenShares:
@@ -52,6 +56,8 @@ class UnevenShares:
                 error.args = (error.args[0] + _TRAINING_ADVICE,)
             elif isinstance(error, torch.OutOfMemoryError) and run.batches.is_uneven():
                 error.add_note(_MEMORY_ADVICE)
+            elif isinstance(error, IndexError | ValueError) and run.batches.is_uneven():
+                error.add_note(_SHORT_BATCH)
         elif isinstance(error, RingError) and (self.indivisible or self.sat_out):
             error.args = (error.args[0] + _ADVICE,)
 

@@ -1,5 +1,6 @@
 """What a run does between callbacks' hooks, where Lightning has no method to override."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ringstrategy.errors import RingError, summary
+from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals, lr_finder
 from lightning_ringstrategy.strategy.sharding import unless_state_is_lost
@@ -25,6 +27,12 @@ _BETWEEN_STEPS = (
     "on_train_batch_start",
 )
 _BETWEEN_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start")
+_SEE_ROWS = ("on_train_batch_start", "on_train_batch_end")
+_SEE_PREDICTIONS = (
+    *("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end"),
+    *("write_on_batch_end", "write_on_epoch_end"),
+)
+_OF_NO_ROWS = ArithmeticError, LookupError, RuntimeError, ValueError, AttributeError
 
 Guard = Callable[[object], AbstractContextManager[object]]
 
@@ -53,13 +61,21 @@ class CallbackHooks:
         A hook that sums up a list of the epoch's outputs finds it empty, and would fail every
         restart.
         """
-
-        def excused(hook: Callable[[], None]) -> None:
-            with _Excuse(self._trainer, hook):
-                hook()
-
         patches.set(self, "_excusing", True)
-        patches.wrap(self._trainer.lightning_module, "on_train_epoch_end", excused)
+        patches.wrap(self._trainer.lightning_module, "on_train_epoch_end", self._excused)
+
+    def sit_out(self, patches: Patches) -> None:
+        """For a batch of which this rank has no rows. Hooks that look at them may fail."""
+        module = self._trainer.lightning_module
+        patches.set(module, "_on_before_batch_transfer", lambda batch, **_: batch)
+        for hook in _SEE_ROWS:
+            patches.wrap(module, hook, self._excused)
+        self._run.metrics.sit_out(patches)
+
+    def _excused(self, hook: Callable[..., Any], *args: Any) -> Any:
+        with _Excuse(self._trainer, hook):
+            return hook(*args)
+        return None
 
     def _call(
         self, call: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
@@ -80,16 +96,18 @@ class CallbackHooks:
             if lr_finder.is_trial(trainer):
                 args = lr_finder.with_global_loss(run, args[0]), *args[1:]
 
+        is_idle = step_state.idle and hook in _SEE_ROWS
+        excuse: Guard = partial(_Excuse, trainer) if is_idle else nullcontext
         if hook == "on_exception":
             run.signals.take_ctrl_c()  # which Lightning has just set to be ignored
             self._call_each(_any, hook, *args, guard=lambda _: unless_state_is_lost())
         elif hook in self._saves_late and trainer.checkpoint_callbacks:
-            self._call_each(lambda callback: not _saves(callback), hook, *args)
+            self._call_each(lambda callback: not _saves(callback), hook, *args, guard=excuse)
             self._waiting = partial(self._call_each, _saves, hook, *args)
         elif hook == "on_train_epoch_start":
             run.fit.epoch_hooks.start(partial(self._call_each, hook=hook))
         elif hook == "on_train_epoch_end" and not monitoring:
-            excuse: Guard = partial(_Excuse, trainer) if self._excusing else nullcontext
+            excuse = partial(_Excuse, trainer) if self._excusing else nullcontext
             run.fit.epoch_hooks.end(
                 lambda due: self._call_each(
                     lambda x: not _monitors(x) and due(x), hook, guard=excuse
@@ -98,6 +116,8 @@ class CallbackHooks:
         elif hook == "on_train_epoch_end" and self._excusing:
             guard = partial(_Excuse, trainer)
             self._call_each(_monitors, hook, guard=guard)
+        elif is_idle:
+            self._call_each(_any, hook, *args, guard=excuse)
         else:
             call(trainer, hook, *args, **kwargs)
 
@@ -128,6 +148,10 @@ def has_hooks_between_epochs(trainer: Any) -> bool:
     return _has_hooks(trainer, _BETWEEN_EPOCHS)
 
 
+def has_hooks_on_predictions(trainer: Any) -> bool:
+    return _has_hooks(trainer, _SEE_PREDICTIONS)
+
+
 def _has_hooks(trainer: Any, names: tuple[str, ...]) -> bool:
     owners = trainer.lightning_module, trainer.datamodule, *trainer.callbacks
     hooks = (getattr(owner, name, None) for owner in owners for name in names)
@@ -146,11 +170,21 @@ class _Excuse:
         saves = _saves(getattr(self._hook, "__self__", None))
         if saves or not isinstance(error, Exception) or isinstance(error, RingError):
             return False
-        rank_zero_warn(
-            f"The rest of {getattr(self._hook, '__qualname__', 'on_train_epoch_end')} is left out "
-            f"for epoch {self._trainer.current_epoch}, which was resumed after its last batch: "
-            f"{summary(error)}. Keep what the hook needs in on_save_checkpoint."
-        )
+        name, trainer = getattr(self._hook, "__qualname__", "a hook"), self._trainer
+        if not step_state.idle:
+            rank_zero_warn(
+                f"The rest of {name} is left out for epoch {trainer.current_epoch}, which was "
+                f"resumed after its last batch: {summary(error)}. Keep what the hook needs in "
+                "on_save_checkpoint."
+            )
+        elif isinstance(error, _OF_NO_ROWS):
+            warnings.warn(
+                f"The rest of {name} is left out on rank {trainer.global_rank}, which has no rows "
+                f"of this batch: {summary(error)}. With drop_last=True, every rank has rows.",
+                stacklevel=1,
+            )
+        else:
+            return False
         return True
 
 

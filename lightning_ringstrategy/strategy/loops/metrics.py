@@ -71,6 +71,20 @@ class SharedMetrics:
         ):
             Patches().set(Metric, "_sync_dist", _sync_dist)
 
+    def sit_out(self, patches: Patches) -> None:
+        """A hook of a rank with no rows would add what is not its own, or fail."""
+        metrics = {id(metric): metric for metric in self.by_path().values()}
+        for metric in metrics.values():
+            patches.set(metric, "update", lambda *_, **__: None)
+        stock = Metric.forward
+
+        def forward(metric: Metric, *args: Any, **kwargs: Any) -> Any:
+            if metric.dist_sync_on_step or id(metric) not in metrics:
+                return stock(metric, *args, **kwargs)
+            return torch.tensor(torch.nan, device=metric.device)
+
+        patches.set(Metric, "forward", forward)
+
     def end_epoch(self) -> None:
         self._epoch_has_ended = True
 

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 
 from lightning_ringstrategy.parallel.functional import announced, step_state
 from lightning_ringstrategy.parallel.gradients import Contribution
-from lightning_ringstrategy.parallel.messages import user_object
 from lightning_ringstrategy.parallel.step import Batch, train_step
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.profiling.recording import Phase
@@ -113,8 +112,6 @@ class ManualOptimization(internals.Extension, internals.ManualOptimization):
                 if run.fit.step.gradients.are_shared:
                     run.fit.step.clipping.intercept(patches)
                 outputs = super().run(kwargs)
-        if run.idle.any:
-            self._lend_states()
         run.fit.step.end_manual()
         return run.fit.after_optimization(outputs)
 
@@ -140,20 +137,6 @@ class ManualOptimization(internals.Extension, internals.ManualOptimization):
             with run.idle.user_code():
                 pass
         self.on_run_end()
-
-    def _lend_states(self) -> None:
-        """The user's step has moved its schedulers and scalers on."""
-        run, trainer = self._ring, self.trainer
-        scalers = (x for x in vars(trainer.lightning_module).values() if isinstance(x, GradScaler))
-        parts: list[Any] = [
-            *(config.scheduler for config in trainer.lr_scheduler_configs),
-            *scalers,
-        ]
-        is_lead = run.exchange.rank == run.idle.lead
-        own = user_object([part.state_dict() for part in parts]) if is_lead else None
-        states: Any = run.exchange.broadcast(own, run.idle.lead, unpickle=True)
-        for part, state in zip(parts, states, strict=True) if run.idle.here else ():
-            part.load_state_dict(state)
 
 
 @torch.compiler.disable

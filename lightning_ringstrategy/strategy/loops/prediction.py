@@ -19,11 +19,13 @@ from lightning_ringstrategy.parallel.messages import pack, user_object
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.evaluation import _NO_BATCH, _in_step
 from lightning_ringstrategy.strategy.loops.gathering import naming_no_batch
+from lightning_ringstrategy.strategy.loops.hooks import has_hooks_on_predictions
 from lightning_ringstrategy.strategy.loops.lengths import counting_by_longest
 
 
 class PredictionLoop(internals.Extension, internals.PredictionLoop):
     _first_batches: dict[int, int]  # a digest for each loader
+    _in_blocks: bool
 
     @property
     def return_predictions(self) -> bool:
@@ -39,7 +41,11 @@ class PredictionLoop(internals.Extension, internals.PredictionLoop):
             super().setup_data()
 
     def reset(self) -> None:
-        self._ring.dealer.draw_to_evaluate(self._combined_loader, self.max_batches)
+        # Blocks keep any output in order. But a hook may count on DDP's turns to join the parts.
+        run, hooked = self._ring, has_hooks_on_predictions(self.trainer)
+        in_blocks = not any(run.exchange.gather(hooked or not self.return_predictions, "predicts"))
+        run.patches.set(self, "_in_blocks", in_blocks)
+        run.dealer.draw_to_evaluate(self._combined_loader, self.max_batches, in_blocks=in_blocks)
         super().reset()
 
     def on_run_start(self) -> None:
@@ -83,7 +89,8 @@ class PredictionLoop(internals.Extension, internals.PredictionLoop):
                 notes = notes[:1]
             pads = type(sampler) is DistributedSampler
             total = len(sampler.dataset) if pads else None  # type: ignore[union-attr]
-            results.append(in_order([Predicted(*each[:2]) for each in notes], total))
+            shares = [Predicted(*each[:2]) for each in notes]
+            results.append(in_order(shares, total, in_blocks=bool(source) and self._in_blocks))
         return results[0] if len(results) == 1 else results
 
 

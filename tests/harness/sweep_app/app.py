@@ -16,6 +16,7 @@ import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import OmegaConf
+from torch.utils.data import DataLoader, DistributedSampler
 
 EVENTS = Path("events").absolute()
 LEFTOVERS = "LOCAL_RANK", "MASTER_PORT", "WORLD_SIZE", "PL_GLOBAL_SEED", "OMP_NUM_THREADS"
@@ -106,7 +107,10 @@ def main(config):
     if config.get("double"):
         torch.set_default_dtype(torch.float64)
         torch.set_float32_matmul_precision("medium")
-    model, data = Net(config.fault), torch.utils.data.DataLoader(torch.randn(12, 4), 2)
+    model, rows = Net(config.fault), torch.randn(12, 4)
+    # DDP would shuffle a loader that does not ask for it.
+    own = DistributedSampler(rows, 2, rank()) if config.get("own_sampler") else None
+    data = DataLoader(rows, 2, sampler=own)
     trainer = hydra.utils.instantiate(config.trainer)
     trainer.fit(model, data)
     strike(config.fault, "between")
