@@ -38,6 +38,7 @@ class BufferSync:
         self.has_hooks = True
         self.differ = False  # a step or a hook has run since they were last shared
         self._sent: _Sent | None = None
+        self._had_any = True  # when they were last shared
         self._norms: tuple[object, list[_NormBase] | None] = None, None
 
     @property
@@ -52,12 +53,15 @@ class BufferSync:
 
     def share(self) -> None:
         if self.differ and self.enabled:
-            self._replicas.share_buffers()
+            buffers = list(self._replicas.buffers().values())
+            self._exchange.copy_from(0, buffers)
+            self._had_any = bool(buffers)
         self.differ, self._sent = False, None
 
     def send(self) -> None:
         self._sent = None
-        if not (self.enabled and self._may_go_early()):
+        # Looking for buffers costs time for each module. `share` will find a model's first.
+        if not (self.enabled and self._had_any and self._may_go_early()):
             return
         source, by_dtype = self._replicas.buffers(), defaultdict(list)
         for buffer in source.values():

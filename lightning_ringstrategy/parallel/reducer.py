@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, eq
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ _PLANS_KEPT = 8
 _HEAD_START = 2**20
 
 _DTYPE, _SHAPE, _GRADIENT = attrgetter("grad_dtype"), attrgetter("shape"), attrgetter("grad")
+_HAS_GRAPH = attrgetter("requires_grad")
 
 
 class Reducer:
@@ -42,9 +44,11 @@ class Reducer:
         self._current: Reduction | None = None
 
     def plan(self, named: dict[str, Tensor]) -> Plan:
-        forms = [*map(_DTYPE, named.values()), *map(_SHAPE, named.values())]
-        if self._latest and self._latest[0] is named and self._latest[1] == forms:
+        # One by one: thousands of new shapes at once would set the garbage collector off.
+        looks = chain(map(_DTYPE, named.values()), map(_SHAPE, named.values()))
+        if self._latest and self._latest[0] is named and all(map(eq, looks, self._latest[1])):
             return self._latest[2]
+        forms = [*map(_DTYPE, named.values()), *map(_SHAPE, named.values())]
         key = (*map(id, named.values()), *forms)
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) == _PLANS_KEPT:
@@ -264,13 +268,11 @@ def _are_exclusive(gradients: list[Tensor]) -> bool:
     """What `exclusive` tests, with no Python for each tensor. It may err towards False."""
     if set(map(type, gradients)) != {Tensor}:
         return False
-    if any(map(attrgetter("is_sparse"), gradients)) or any(
-        map(attrgetter("requires_grad"), gradients)
-    ):
+    # A sparse tensor is not contiguous.
+    if not all(map(Tensor.is_contiguous, gradients)) or any(map(_HAS_GRAPH, gradients)):
         return False
     storages = map(torch._C._storage_address, gradients)  # type: ignore[attr-defined]
-    users = map(torch._C._storage_Use_Count, storages)
-    return all(map(Tensor.is_contiguous, gradients)) and set(users) == {1}
+    return set(map(torch._C._storage_Use_Count, storages)) == {1}
 
 
 def exclusive(gradient: Tensor) -> Tensor:

@@ -31,17 +31,21 @@ def change(root, draw):
 @pytest.mark.parametrize("kind", ["parameters", "buffers"])
 def test_it_follows_every_change_to_a_module(kind, seed):
     draw, root = random.Random(seed), nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
-    census = TensorCache(root, kind)
+    cache = TensorCache(root, kind)
     for _ in range(200):
         change(root, draw)
-        named = census.named()
+        named = cache.named()
         expected = [(name, id(tensor)) for name, tensor in getattr(root, f"named_{kind}")()]
         assert [(name, id(tensor)) for name, tensor in named.items()] == expected
-        assert census.named() is named
+        assert cache.named() is named
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_it_takes_a_scripted_module():
-    root = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(1, 1))))
-    census = TensorCache(root, "parameters")
-    assert list(census.named()) == list(census.named()) == ["0.0.weight", "0.0.bias"]
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda x: torch.jit.trace(x, torch.ones(1))])
+def test_it_follows_a_scripted_module(convert):
+    root = nn.Sequential(convert(nn.Linear(1, 1)))
+    cache = TensorCache(root, "parameters")
+    assert list(cache.named()) == ["0.weight", "0.bias"]
+    assert cache.named() is cache.named()
+    root[0].bias = bias = nn.Parameter(torch.ones(1))
+    assert cache.named()["0.bias"] is bias
