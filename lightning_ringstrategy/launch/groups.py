@@ -3,13 +3,14 @@
 import atexit
 import os
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_ringstrategy.backend.bootstrap.connection import connect
+from lightning_ringstrategy.backend.bootstrap.connection import connect, meeting_by
 from lightning_ringstrategy.backend.bootstrap.interfaces import LOOPBACK
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
@@ -19,6 +20,7 @@ from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.launch import elastic
 from lightning_ringstrategy.launch.environment import SingleRank
 from lightning_ringstrategy.options import RingOptions, Settings, given, resolve
+from lightning_ringstrategy.parallel.exchange import Exchange
 
 # Starts the description of a default group that a run has opened. Its settings follow.
 _OPENED_BY_A_RUN = "default_pg of RingStrategy"
@@ -49,8 +51,12 @@ class Groups:
 
     def gradients(self) -> dist.ProcessGroup:
         """Buckets need their own group: a collective inside backward may come between any two."""
+        if self._is_single:
+            return self.world
         if self._gradients is None:
-            self._gradients = self.world if self._is_single else self._new(None, self._options)
+            exchange = Exchange(self.world, torch.device("cpu"))
+            with meeting_by(partial(exchange.gather, doing="starts a fit")):
+                self._gradients = self._new(None, self._options)
         return self._gradients
 
     def host(self, hosts: list[list[int]]) -> dist.ProcessGroup:

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from functools import partial
 
@@ -14,7 +15,7 @@ from lightning_ringstrategy import _core
 from lightning_ringstrategy.backend.bootstrap import delays, topology
 from lightning_ringstrategy.backend.bootstrap.agreement import check_options
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
-from lightning_ringstrategy.backend.bootstrap.rendezvous import meet
+from lightning_ringstrategy.backend.bootstrap.rendezvous import Gather, meet, meet_again
 from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source, find_secret
 from lightning_ringstrategy.backend.bootstrap.store import close_to_other_hosts, dialled_address
 from lightning_ringstrategy.backend.bootstrap.survey import Path, survey
@@ -28,6 +29,8 @@ WARN_AFTER_SECONDS = 30.0
 _WORLD = 0  # in place of a group's id
 _INTERFACES_BYTES = 256
 _VERDICT_SECONDS = 3  # the longest that an inquiry takes
+
+_gather: ContextVar[Gather | None] = ContextVar("gather", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Connection:
     secret: Secret | None
     local_name: str
     order: list[int]
+    infos: list[RankInfo] = field(repr=False)
     paths: list[list[Path]] = field(repr=False)
     hops: delays.Hops = field(repr=False)
 
@@ -75,7 +79,10 @@ def connect(
     token, infos = secrets.token_bytes(16), [own]
     secret = parent.secret if parent else None
     listeners = []
-    if len(members) > 1:
+    gather = _gather.get()
+    if gather and parent and secret:
+        token, infos = meet_again(gather, parent.infos, own, secret=secret)
+    elif len(members) > 1:
         secret = secret or find_secret(trust_network=settings.trust_network)
         if not parent:
             listeners.append(_core.Listener.local(local_name))
@@ -147,7 +154,10 @@ def connect(
         peer_timeout=peer_timeout,
     )
     try:
-        links = _prove_links(communicator, layout, rank, paths)
+        if gather and parent and _has_same_links(infos, parent):
+            links = parent.links  # and these connect while the ranks go on
+        else:
+            links = _prove_links(communicator, layout, rank, paths)
     except BaseException:
         communicator.close()
         raise
@@ -162,9 +172,20 @@ def connect(
         secret=secret,
         local_name=local_name,
         order=order,
+        infos=infos,
         paths=paths,
         hops=hops,
     )
+
+
+@contextmanager
+def meeting_by(gather: Gather) -> Iterator[None]:
+    """Around `new_group` of all ranks, which then meet by a call on the default group."""
+    before = _gather.set(gather)
+    try:
+        yield
+    finally:
+        _gather.reset(before)
 
 
 @contextmanager
@@ -178,6 +199,12 @@ def verdict_first(parent: Connection | None, members: Sequence[int]) -> Iterator
             parent.world.expect_alive(members)
             time.sleep(0.05)
         raise
+
+
+def _has_same_links(infos: Sequence[RankInfo], parent: Connection) -> bool:
+    options = [(each[0].transport, each[0].topology) for each in (infos, parent.infos)]
+    same_paths = not parent.crosses_network or all(info.inherits_network for info in infos)
+    return options[0] == options[1] and same_paths
 
 
 def _network(settings: Settings) -> object:

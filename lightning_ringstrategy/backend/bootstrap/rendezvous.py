@@ -18,7 +18,7 @@ import secrets
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -29,7 +29,12 @@ from torch.distributed import DistError, Store, is_initialized
 
 from lightning_ringstrategy.backend.bootstrap import other_jobs
 from lightning_ringstrategy.backend.bootstrap.admission import Admission
-from lightning_ringstrategy.backend.bootstrap.agreement import check_version, labels, numbered
+from lightning_ringstrategy.backend.bootstrap.agreement import (
+    check_options,
+    check_version,
+    labels,
+    numbered,
+)
 from lightning_ringstrategy.backend.bootstrap.background_call import (
     BackgroundCall,
     WaitingWarning,
@@ -43,6 +48,7 @@ from lightning_ringstrategy.backend.bootstrap.secret import Secret, Source
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 from lightning_ringstrategy.backend.bootstrap.store import (
     endpoint,
+    is_filling,
     is_served_here,
     root,
     served_by_rank_0,
@@ -61,6 +67,11 @@ _NO_SECRET_SECONDS = 30.0
 # The notice again, where every prefix of the store finds it. Only the process that serves the store
 # writes it, so it is never a dead job's.
 _OWNER = "ring/owner"
+# What may differ between two groups of the same ranks.
+_NEWS = "nonce", "transport", "topology", "inherits_network"
+
+# Takes this rank's note, and returns every rank's.
+Gather = Callable[[list[Any]], list[list[Any]]]
 
 
 def meet(
@@ -96,7 +107,26 @@ def meet(
     if error := roster.error():
         raise error
     check(roster.infos)
-    return secret.derive(f"token {roster.infos[0].nonce}")[:16], roster.infos
+    return _token(secret, roster.infos), roster.infos
+
+
+def meet_again(
+    gather: Gather, known: Sequence[RankInfo], own: RankInfo, *, secret: Secret
+) -> tuple[bytes, list[RankInfo]]:
+    """As `meet`, without the store, for all the ranks of a group. `known` is from its meeting."""
+    own = replace(own, nonce=secrets.token_hex(16))
+    notes = gather([getattr(own, name) for name in _NEWS])
+    infos = [
+        replace(info, **dict(zip(_NEWS, note, strict=True)))
+        for info, note in zip(known, notes, strict=True)
+    ]
+    check_options(infos)
+    return _token(secret, infos), infos
+
+
+def head_start(round_trip: float) -> float:
+    """How long to leave rank 0 to answer a post. Asking too soon costs another round trip."""
+    return min(round_trip / 4, 0.1)
 
 
 def silent_store(who: str) -> PeerLostError:
@@ -180,7 +210,8 @@ class _Participant:
             self._store.put("meeting", notice)
             if owns_store:
                 self._root.put(_OWNER, notice)
-            if infos := admission.admit():
+            # All who were waiting for the store get in, so that it shows if they are too many.
+            if (infos := admission.admit()) and not is_filling():
                 roster = Roster(infos)
                 break
             if was_checked and (lacking := self._lacking_the_secret()):
@@ -208,27 +239,36 @@ class _Participant:
     def _claim(self, heartbeat: int, was_checked: bool) -> Roster | None:
         """Claims this rank at the job's open meetings. Returns a roster that has the claim."""
         store, nonce = self._store, self._own.nonce
+        if roster := self._own_roster():
+            return roster
         asked = time.monotonic()
         notice = store.get("meeting")
         self._round_trip = min(self._round_trip, time.monotonic() - asked)
-        # Rosters first: the notice may be of the meeting after the one that took this claim.
-        for meeting in self._open_meetings():
-            if posted := store.get(f"{meeting}/roster"):
-                roster = Roster.decode(posted)
-                if any(other.nonce == nonce for other in roster.infos):
-                    store.put(f"{meeting}/read/{nonce}", True)
-                    return roster
-                self._meetings[meeting] = False
-                if not self._own_meeting:
-                    self._advice = roster.advice_to(self._own)
         known = (*self._meetings, self._own_meeting)
         if is_new := bool(notice) and notice["name"] not in known and self._is_own_job(notice):
+            # It may be the notice of the meeting after the one that has just taken this claim.
+            if roster := self._own_roster():
+                return roster
             self._meetings[notice["name"]], self._advice = True, ""
         claim = replace(self._own, round_trip=round(self._round_trip, 3)).encode()
         for meeting in self._open_meetings():
             store.put(f"{meeting}/claim/{nonce}", [claim, heartbeat])
         if is_new or (was_checked and self._open_meetings() and not self._is_listed()):
             store.append("arrivals", nonce)
+        if is_new:
+            time.sleep(head_start(self._round_trip))
+        return None
+
+    def _own_roster(self) -> Roster | None:
+        for meeting in self._open_meetings():
+            if posted := self._store.get(f"{meeting}/roster"):
+                roster = Roster.decode(posted)
+                if any(other.nonce == self._own.nonce for other in roster.infos):
+                    self._store.put(f"{meeting}/read/{self._own.nonce}", True)
+                    return roster
+                self._meetings[meeting] = False
+                if not self._own_meeting:
+                    self._advice = roster.advice_to(self._own)
         return None
 
     def _open_meetings(self) -> list[str]:
@@ -319,5 +359,9 @@ class _Participant:
         )
 
 
+def _token(secret: Secret, infos: Sequence[RankInfo]) -> bytes:
+    return secret.derive(f"token {infos[0].nonce}")[:16]
+
+
 def _pause(waited: float) -> float:
-    return min(0.1, 0.0005 + waited / 10)
+    return min(0.1, 0.0005 + waited / 25)

@@ -1,10 +1,12 @@
 """Opens the c10d store without waiting for every rank, so that set-up can name a missing one."""
 
 import errno
+import math
 import os
 import secrets
 import socket
 import threading
+import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -93,6 +95,11 @@ def is_served_here(store: Store) -> bool:
     return isinstance(tcp := root(store), TCPStore) and own_listener(tcp.port) is not None
 
 
+def is_filling() -> bool:
+    """Whether processes that were waiting for this one's store may have yet to dial it again."""
+    return time.monotonic() - _Opening.served_at < 2 * _REDIAL_SECONDS
+
+
 def endpoint(store: Store) -> tuple[str, str]:
     """The store's host, and where the store is, for a message."""
     if isinstance(tcp := root(store), TCPStore):
@@ -151,6 +158,8 @@ def _agent_serves() -> bool:
 
 
 class _Opening:
+    served_at = -math.inf  # when this process last began to serve a store
+
     def __init__(self, address: str, port: int, serves: bool, settings: Settings) -> None:
         self._address, self._port, self._serves, self._settings = address, port, serves, settings
         self._dial_seconds = _DIAL_SECONDS
@@ -174,8 +183,7 @@ class _Opening:
                 continue
             if server is not None:
                 self._expect_same(server, store)
-                # Lets in all who were waiting, so that set-up sees it if they are too many.
-                abandoned.wait(2 * _REDIAL_SECONDS)
+                _Opening.served_at = time.monotonic()
             # An earlier failure's traceback would keep this frame, and so the store, open.
             self._failure = TimeoutError()
             return store

@@ -220,6 +220,16 @@ def test_a_blocked_port_of_a_hosts_second_rank_is_named(cluster):
     assert [(attempt.target, attempt.outcome) for attempt in copy.attempts] == [(2, "refused")]
 
 
+def test_a_silent_port_among_a_hosts_ranks_is_named(cluster):
+    a, b = cluster.hosts(2)
+    cluster.cable(a, b)
+    b.drop("tcp dport 7002")
+    ports = {rank: str(7000 + rank) for rank in range(4)}
+    errors = surveying.errors([a, b, b, b], port_range=ports, peer_timeout=1)
+    attempts = one_error(errors, NoRingError).attempts
+    assert {(each.target, each.port, each.outcome) for each in attempts} == {(2, 7002, "silent")}
+
+
 def test_the_wrong_peer_is_not_taken_for_the_right_one(cluster):
     a, b, c = cluster.hosts(3)
     cluster.switch([a, b, c])

@@ -17,7 +17,7 @@ from lightning_ringstrategy.backend.bootstrap.listening import EVERY_ADDRESS, li
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Outcome, SurveyedHost
 from lightning_ringstrategy.backend.bootstrap.survey.failure import NoRingError
-from lightning_ringstrategy.backend.bootstrap.survey.probes import Prober
+from lightning_ringstrategy.backend.bootstrap.survey.probes import FAR_SECONDS, Prober
 from lightning_ringstrategy.backend.bootstrap.survey.search import Search
 from lightning_ringstrategy.backend.bootstrap.survey.store_rounds import StoreRounds
 from lightning_ringstrategy.backend.bootstrap.tunnels import tunnels_to_store
@@ -26,7 +26,7 @@ from lightning_ringstrategy.options import Settings
 
 __all__ = ["Attempt", "Network", "NoRingError", "Outcome", "Path", "survey"]
 
-# A probe takes about seven, on a path that may be twice as long as any rank's to the store.
+# A probe takes up to seven, on a path that may be twice as long as any rank's to the store.
 _ROUND_TRIPS = 14
 _LONGEST_ROUND_TRIP = 5.0  # seconds
 
@@ -59,7 +59,7 @@ def survey(
     token: bytes,
     watch: Callable[[], None],
 ) -> Network:
-    """Every rank of the group calls it, and none accepts a connection once any has returned.
+    """Every rank of the group calls it. A connection made just after may have to be made again.
 
     `rank` indexes `infos`, `token` is fresh for the group, and `watch` raises to end a wait.
     """
@@ -126,8 +126,11 @@ def survey(
             names = list(machines)
             pairs = delays.shortcut_pairs([infos[member].machine for member in order])
             wanted = {names.index(far) for near, far in pairs if near == infos[rank].machine}
-            own_hops = search.hops(ring, wanted)
-        hops = rounds.share(own_hops, patience)  # and every rank has stopped accepting
+            hops = search.hops(ring, wanted)
+        # A prober that has yet to stop would drop a link's connection, which then waits to redial.
+        # On a far link it has the round trip of TCP's handshake to stop in.
+        if round_trip < FAR_SECONDS:
+            rounds.share(None, patience)
 
         for host, ways in zip(hosts, search.ways(), strict=True):
             for member in host.members:
@@ -141,11 +144,7 @@ def survey(
             paths=paths,
             attempts=tuple(search.own_attempts()),
             tunnels=tunnels,
-            hops={
-                (info.machine, names[host]): delays.Hop(*hop)
-                for info, found in zip(infos, hops, strict=True)
-                for host, hop in found
-            },
+            hops={(names[source], names[target]): hop for (source, target), hop in hops.items()},
         )
 
 

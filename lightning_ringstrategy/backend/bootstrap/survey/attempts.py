@@ -43,6 +43,7 @@ class Attempt:
     detail: str = ""
     speed: float = 0.0  # bytes a second; 0 if it was not measured
     round_trip: float = 0.0  # seconds, once it has worked
+    stated_rate: float = 0.0  # bytes a second, of the dialler's interface
 
     @property
     def link_local(self) -> bool:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from statistics import median
 from threading import Thread
 from typing import Any, Self, TypeVar
@@ -24,6 +25,7 @@ from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Ou
 T = TypeVar("T")
 
 MEASURE_SECONDS = 3.0  # at most, for one cable
+FAR_SECONDS = 0.01  # of round trip, from which on set-up saves them
 
 _NONCE, _PROOF = 16, 32
 _REQUEST, _SPEED = struct.Struct("!cH"), struct.Struct("!d")
@@ -130,20 +132,37 @@ class Prober:
         await _cancel(*pending)
 
     async def _try(self, attempt: Attempt, ports: Mapping[int, int]) -> bool:
-        """Before each wait, it records what it means if that wait never ends."""
-        first = attempt.target
+        """A host's first rank, and then its others at once. The first to fail is recorded."""
+        if not await self._dial(attempt, echo=True):
+            return False
+        others = [
+            replace(attempt, target=rank, port=port, outcome=Outcome.SILENT)
+            for rank, port in ports.items()
+            if rank != attempt.target
+        ]
+        tasks = [asyncio.create_task(self._dial(other, echo=False)) for other in others]
         try:
-            for rank, port in ports.items():
-                attempt.target, attempt.port = rank, port
-                with _socket(attempt) as connection:
-                    attempt.record(Outcome.SILENT, "no answer")
-                    await self._loop.sock_connect(connection, _endpoint(attempt))
-                    attempt.record(Outcome.STRANGER, f"connects, but rank {rank} does not answer")
-                    await self._greet(connection, rank)
-                    if rank == first:
-                        hole = "small packets pass and large ones vanish (an MTU black hole)"
-                        attempt.record(Outcome.BLACK_HOLE, hole)
-                        attempt.round_trip = await self._echo(connection)
+            return all(await asyncio.gather(*tasks))
+        finally:
+            if failed := next((other for other in others if other.outcome != Outcome.OK), None):
+                attempt.target, attempt.port = failed.target, failed.port
+                attempt.record(Outcome(failed.outcome), failed.detail)
+            await _cancel(*tasks)
+
+    async def _dial(self, attempt: Attempt, *, echo: bool) -> bool:
+        """Before each wait, it records what it means if that wait never ends."""
+        rank = attempt.target
+        try:
+            with _socket(attempt) as connection:
+                attempt.record(Outcome.SILENT, "no answer")
+                await self._loop.sock_connect(connection, _endpoint(attempt))
+                attempt.record(Outcome.STRANGER, f"connects, but rank {rank} does not answer")
+                start = time.perf_counter()
+                await self._greet(connection, rank)
+                if echo:
+                    hole = "small packets pass and large ones vanish (an MTU black hole)"
+                    attempt.record(Outcome.BLACK_HOLE, hole)
+                    attempt.round_trip = await self._echo(connection, time.perf_counter() - start)
         except ConnectionRefusedError:
             attempt.record(Outcome.REFUSED, "connection refused")
         except (EOFError, ConnectionError):
@@ -152,7 +171,6 @@ class Prober:
             if not isinstance(error, TimeoutError):
                 attempt.record(Outcome.UNREACHABLE, os.strerror(error.errno or 0).lower())
         else:
-            attempt.target, attempt.port = first, ports[first]
             attempt.record(Outcome.OK)
         return attempt.outcome == Outcome.OK
 
@@ -163,17 +181,18 @@ class Prober:
         if not hmac.compare_digest(answer, self._proof(b"answer", nonce, rank)):
             raise ConnectionError
 
-    async def _echo(self, connection: socket.socket) -> float:
+    async def _echo(self, connection: socket.socket, shortest: float) -> float:
         """Returns the shortest round trip, as a busy host can only make one longer."""
         # One full packet goes alone first: a virtual link lets a batch of them past its MTU.
         packet = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
-        trips = []
-        for size in (1, min(packet, _LARGE) - _REQUEST.size, _LARGE):
+        for size in (min(packet, _LARGE) - _REQUEST.size, 1, _LARGE):
             start = time.perf_counter()
             await self._loop.sock_sendall(connection, _REQUEST.pack(_ECHO, size) + bytes(size))
             await self._read(connection, size)
-            trips.append(time.perf_counter() - start)
-        return round(min(trips), 5)
+            shortest = min(shortest, time.perf_counter() - start)
+            if shortest > FAR_SECONDS:  # where the others would take four round trips
+                break
+        return round(shortest, 5)
 
     async def _measure(self, attempt: Attempt) -> None:
         async def stream(connection: socket.socket) -> None:

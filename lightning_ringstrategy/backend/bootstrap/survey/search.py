@@ -95,11 +95,16 @@ class Search:
             ways.append(choose(options, listed=self._hosts[self.here].listed))
         return ways
 
-    def hops(self, ring: Sequence[int], wanted: set[int]) -> list[tuple[int, Hop]]:
-        """To this host's neighbours, and to those of the `wanted` hosts that its ways do reach.
+    def hops(self, ring: Sequence[int], wanted: set[int]) -> dict[tuple[int, int], Hop]:
+        """From each host to its neighbours, and to those of its `wanted` that its ways do reach.
 
         Only a network that the ring uses counts: another may be Wi-Fi beside a ring of cables.
         """
+        if len(ring) <= 3:  # all are neighbours, whose attempts every rank has
+            return {
+                hop: _hop(choose(working(attempts), listed=self._hosts[hop[0]].listed))
+                for hop, attempts in self._tried.items()
+            }
         ways, place = self.ways(), ring.index(self.here)
         neighbours = {ring[place - 1], ring[(place + 1) % len(ring)]}
         in_use = {way.interface for host in neighbours for way in ways[host]}
@@ -108,11 +113,12 @@ class Search:
             for host in sorted(neighbours | wanted if self._probes else ())
             if ways[host] and all(way.interface in in_use for way in ways[host])
         ]
-        if len(ring) > 3:  # else all are neighbours
-            jobs = [(ways[host], self._hosts[host].ports) for host in targets]
-            self._prober.reach(jobs, self._first_wait, _LISTED_GRACE)
-            self._rounds.share(None, self._first_wait + self._patience)  # all answer until then
-        return [(host, _hop(ways[host])) for host in targets if working(ways[host]) == ways[host]]
+        jobs = [(ways[host], self._hosts[host].ports) for host in targets]
+        self._reach(jobs, self._first_wait, _LISTED_GRACE)
+        reached = [host for host in targets if working(ways[host]) == ways[host]]
+        post = [(self.here, host, _hop(ways[host])) for host in reached]
+        posts = self._rounds.share(post, self._first_wait + self._patience)
+        return {(source, target): Hop(*hop) for each in posts for source, target, hop in each}
 
     def own_attempts(self) -> list[Attempt]:
         return [a for (source, _), made in self._tried.items() if source == self.here for a in made]
@@ -155,8 +161,16 @@ class Search:
             self._tried[hop] = self._planner.plan(peer, names.get(peer.advertise or "", []))
         grace = _LISTED_GRACE if self._hosts[self.here].listed else _GRACE
         jobs = [(self._tried[hop], self._hosts[hop[1]].ports) for hop in mine]
-        self._prober.reach(jobs, wait, grace)
+        self._reach(jobs, wait, grace)
         self._share(mine, 2 * wait)
+
+    def _reach(
+        self, jobs: Sequence[tuple[list[Attempt], dict[int, int]]], wait: float, grace: float
+    ) -> None:
+        self._prober.reach(jobs, wait, grace)
+        for attempts, _ in jobs:
+            for attempt in working(attempts):
+                attempt.stated_rate = stated_rate(attempt.interface)
 
     def _share(self, hops: Sequence[tuple[int, int]], work_seconds: float) -> None:
         post = [(*hop, [asdict(attempt) for attempt in self._tried[hop]]) for hop in hops]
@@ -173,7 +187,7 @@ class Search:
 
 def _hop(ways: Sequence[Attempt]) -> Hop:
     # Not their timed speeds: on a far link, TCP is still speeding up when the timing ends.
-    return Hop(max(way.round_trip for way in ways), sum(stated_rate(way.interface) for way in ways))
+    return Hop(max(way.round_trip for way in ways), sum(way.stated_rate for way in ways))
 
 
 def _waits(first: float, patience: float) -> Iterator[float]:

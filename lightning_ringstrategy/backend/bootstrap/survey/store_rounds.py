@@ -16,7 +16,7 @@ from torch.distributed import DistError, Store
 
 from lightning_ringstrategy.backend.bootstrap.background_call import BackgroundCall
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
-from lightning_ringstrategy.backend.bootstrap.rendezvous import silent_store
+from lightning_ringstrategy.backend.bootstrap.rendezvous import head_start, silent_store
 from lightning_ringstrategy.backend.bootstrap.signed_store import SignedStore
 from lightning_ringstrategy.errors import PeerLostError
 
@@ -101,6 +101,7 @@ class StoreRounds:
         self._post(f"{name}/{self._rank}", [value])
         if self._rank == 0:
             return self._collect(name, wait + self.grace, abandoned)
+        abandoned.wait(head_start(self._infos[self._rank].round_trip))
         if found := self._gather([name], wait + 2 * self.grace, abandoned):
             return dict(json.loads(zlib.decompress(b64decode(found[name]))))
         return {"missing": [0]}
