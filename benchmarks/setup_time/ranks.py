@@ -1,5 +1,6 @@
 """One start of a job, by fresh processes on their hosts."""
 
+import gc
 import logging
 import os
 import time
@@ -42,6 +43,7 @@ def seconds(work: Work, arm: str, placement: Sequence[Host], port: int) -> float
         driver.send(work(arm, rank, len(placement), wait_for_start))
         driver.recv()  # rank 0 keeps its store until all are done
 
+    gc.collect()  # or a full collection, which the imports have made due, falls on either arm
     with forked(len(placement), on_host) as connections:
         for connection in connections:
             connection.recv()

@@ -37,7 +37,8 @@ from lightning_ringstrategy.options import Settings, host_name
 
 _LOCALHOST = "127.0.0.1"
 _DIAL_SECONDS = 3  # at first; it doubles while nothing answers
-_REDIAL_SECONDS = 0.05
+_REDIAL_SECONDS = 0.025
+_FILLING_SECONDS = _REDIAL_SECONDS + 0.05
 _SPARE_DESCRIPTORS = 16  # for the server's event loop, and to dial it
 _CONNECT_TIME = timedelta(seconds=60)
 
@@ -97,7 +98,7 @@ def is_served_here(store: Store) -> bool:
 
 def is_filling() -> bool:
     """Whether processes that were waiting for this one's store may have yet to dial it again."""
-    return time.monotonic() - _Opening.served_at < 2 * _REDIAL_SECONDS
+    return time.monotonic() - _Opening.served_at < _FILLING_SECONDS
 
 
 def endpoint(store: Store) -> tuple[str, str]:

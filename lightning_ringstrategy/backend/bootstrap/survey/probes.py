@@ -155,14 +155,13 @@ class Prober:
         try:
             with _socket(attempt) as connection:
                 attempt.record(Outcome.SILENT, "no answer")
+                start = time.perf_counter()
                 await self._loop.sock_connect(connection, _endpoint(attempt))
                 attempt.record(Outcome.STRANGER, f"connects, but rank {rank} does not answer")
-                start = time.perf_counter()
-                await self._greet(connection, rank)
                 if echo:
-                    hole = "small packets pass and large ones vanish (an MTU black hole)"
-                    attempt.record(Outcome.BLACK_HOLE, hole)
-                    attempt.round_trip = await self._echo(connection, time.perf_counter() - start)
+                    await self._echo(connection, attempt, time.perf_counter() - start)
+                else:
+                    await self._greet(connection, rank)
         except ConnectionRefusedError:
             attempt.record(Outcome.REFUSED, "connection refused")
         except (EOFError, ConnectionError):
@@ -174,25 +173,34 @@ class Prober:
             attempt.record(Outcome.OK)
         return attempt.outcome == Outcome.OK
 
-    async def _greet(self, connection: socket.socket, rank: int) -> None:
+    async def _greet(self, connection: socket.socket, rank: int, request: bytes = b"") -> None:
+        """`request` follows in a packet of its own, without waiting for the answer."""
         nonce = secrets.token_bytes(_NONCE)
         await self._loop.sock_sendall(connection, nonce + self._proof(b"ask", nonce, rank))
+        await self._loop.sock_sendall(connection, request)
         answer = await self._read(connection, _PROOF)
         if not hmac.compare_digest(answer, self._proof(b"answer", nonce, rank)):
             raise ConnectionError
 
-    async def _echo(self, connection: socket.socket, shortest: float) -> float:
-        """Returns the shortest round trip, as a busy host can only make one longer."""
+    async def _echo(self, connection: socket.socket, attempt: Attempt, to_connect: float) -> None:
+        """Records the shortest round trip, as a busy host can only make one longer."""
         # One full packet goes alone first: a virtual link lets a batch of them past its MTU.
         packet = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
-        for size in (min(packet, _LARGE) - _REQUEST.size, 1, _LARGE):
+        start, size = time.perf_counter(), min(packet, _LARGE) - _REQUEST.size
+        await self._greet(connection, attempt.target, _REQUEST.pack(_ECHO, size) + bytes(size))
+        trips = [time.perf_counter() - start]
+        hole = "small packets pass and large ones vanish (an MTU black hole)"
+        attempt.record(Outcome.BLACK_HOLE, hole)
+        await self._read(connection, size)
+        # On a far link one is enough, if it took about as long as the kernels' own handshake.
+        for size in () if FAR_SECONDS < trips[0] < 1.25 * to_connect else (1, _LARGE):
             start = time.perf_counter()
             await self._loop.sock_sendall(connection, _REQUEST.pack(_ECHO, size) + bytes(size))
             await self._read(connection, size)
-            shortest = min(shortest, time.perf_counter() - start)
-            if shortest > FAR_SECONDS:  # where the others would take four round trips
+            trips.append(time.perf_counter() - start)
+            if min(trips) > FAR_SECONDS:  # TCP starts slowly, so the large one would take three
                 break
-        return round(shortest, 5)
+        attempt.round_trip = round(min(trips), 5)
 
     async def _measure(self, attempt: Attempt) -> None:
         async def stream(connection: socket.socket) -> None:
