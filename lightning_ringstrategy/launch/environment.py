@@ -28,6 +28,7 @@ def choose_environment(num_nodes: int) -> ClusterEnvironment:
             if kind.detect():
                 return kind()
     if launch is None and SLURMEnvironment.detect():
+        _expect_srun()
         launch = LaunchInfo(
             rank=number("SLURM_PROCID"),
             world_size=number("SLURM_NTASKS"),
@@ -37,6 +38,17 @@ def choose_environment(num_nodes: int) -> ClusterEnvironment:
     if launch is None:
         return _SeveralHosts() if num_nodes > 1 else LightningEnvironment()
     return _Slurm(launch) if launch.launcher == "srun" else Launched(launch)
+
+
+def _expect_srun() -> None:
+    """An sbatch script's shell has the variables of task 0, which would wait for the others."""
+    in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    if in_script and (tasks := number("SLURM_NTASKS")) > 1:
+        raise ValueError(
+            f"the batch script has started this program without srun, so {tasks - 1} of the job's "
+            f"{tasks} tasks will never start.\nPut `srun` before the command. To have Lightning "
+            "start `devices` ranks itself, set --job-name=bash."
+        )
 
 
 def _numbers_hosts(launch: LaunchInfo, num_nodes: int) -> bool:

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from lightning_ringstrategy.backend.bootstrap.launch_info import LaunchInfo, launched
+from lightning_ringstrategy.launch.environment import choose_environment
 
 HAND = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"
 TORCHRUN = "TORCHELASTIC_RUN_ID=none RANK=2 WORLD_SIZE=3 LOCAL_RANK=0"
@@ -81,3 +82,17 @@ def test_a_shell_and_lightnings_own_launcher_give_no_rank(variables):
 def test_a_bad_value_is_named(variables, words):
     with pytest.raises(ValueError, match=words):
         launched_with(variables)
+
+
+def test_a_batch_script_without_srun_is_refused_unless_no_task_would_be_missing():
+    def chosen(variables):
+        pairs = (pair.split("=") for pair in f"ENVIRONMENT=BATCH {variables}".split())
+        with mock.patch.dict(os.environ, pairs, clear=True):
+            environment = choose_environment(1)
+            return environment.world_size(), environment.creates_processes_externally
+
+    with pytest.raises(ValueError, match="without srun, so 6 of the job's 7 tasks"):
+        chosen(SBATCH)
+    assert chosen(SRUN) == (4, True)
+    assert chosen(f"{SBATCH} SLURM_NTASKS=1") == (1, True)
+    assert chosen(f"{SBATCH} SLURM_JOB_NAME=bash") == (1, False)
