@@ -56,11 +56,12 @@ def two_ranks(args: argparse.Namespace) -> list[str]:
             turns = {
                 (arm, size): timed_turn(team, arm, size, args.turn_ms)
                 for size in sorted(args.sizes)
-                for arm, team in (teams | {"copy": ours}).items()
+                for arm, team in (teams | {"copy": ours, "no backend": ours}).items()
             }
             samples = alternate("2 ranks", turns, args.rounds)
             plot.draw(samples, args.output / "all_reduce.png")
             sections.append(report.by_size(samples))
+            sections.append('"no backend" is `dist.all_reduce` on a group that does nothing.')
         if "waiting" in args.parts:
             waits = {
                 arm: partial(team.slowest, "wait_for_late_peer", arm, 2**20, args.late_ms / 1000)

@@ -11,6 +11,7 @@ from benchmarks.common.report import Samples, axes
 
 def draw(samples: Samples, path: Path) -> None:
     arms, sizes = axes(samples)
+    arms.remove("no backend")  # it moves no bytes
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     chart = figure.subplots()
     for arm in arms:

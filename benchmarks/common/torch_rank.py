@@ -3,19 +3,28 @@
 import sys
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from benchmarks.common.rank import Arm, Rank, copy_arm, pin
+from benchmarks.common.rank import Arm, Call, Rank, copy_arm, pin
 from lightning_ringstrategy import RingOptions
+
+
+class EmptyGroup(dist.ProcessGroup):
+    """The limit for small calls: what `dist.all_reduce` costs before any backend has started."""
+
+    def allreduce(self, tensors: object, opts: object) -> None:
+        pass
+
+
+def bind(group: dist.ProcessGroup, array: np.ndarray) -> Call:
+    return partial(dist.all_reduce, torch.from_numpy(array), group=group)
 
 
 def arm(backend: str, options: RingOptions | None = None) -> Arm:
     group = dist.new_group(backend=backend, pg_options=options)
-    return Arm(
-        bind=lambda array: partial(dist.all_reduce, torch.from_numpy(array), group=group),
-        barrier=partial(dist.barrier, group=group),
-    )
+    return Arm(bind=partial(bind, group), barrier=partial(dist.barrier, group=group))
 
 
 def serve(rank: int, ranks: int, address: str, binding: str) -> None:
@@ -28,6 +37,9 @@ def serve(rank: int, ranks: int, address: str, binding: str) -> None:
         "ring tcp": arm("ring", RingOptions(transport="tcp", topology="ring")),
         "Gloo": arm("gloo"),
         "copy": copy_arm(dist.barrier),
+        "no backend": Arm(
+            bind=partial(bind, EmptyGroup(rank, ranks)), barrier=dist.barrier, reduces=False
+        ),
     }
     Rank(rank=rank, ranks=ranks, arms=arms, version=f"torch {torch.__version__}").serve(address)
     dist.destroy_process_group()

@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "collectives/pair_call.h"
+
 namespace ring {
 namespace {
 
@@ -240,6 +242,9 @@ std::unique_ptr<Task> Engine::after_comparing_hops(Request& request, const Call&
 // Half the hops: gather every rank's data, then reduce it in rank order, as every rank does.
 std::unique_ptr<Task> Engine::small_all_reduce(Request& request, const Call& header) {
   const std::size_t bytes = header.count * size_of(header.dtype);
+  if (ranks_ == 2 && bytes > 0 && bytes <= geometry_.piece_bytes) {
+    return std::make_unique<PairCall>(caller_, rank_, lanes_.front(), request, header);
+  }
   if (scratch_.size() < bytes * ranks_) scratch_.resize(bytes * ranks_);
   RingCall call{header,
                 plan(Operation::AllGather, header, even_bounds(header.count * ranks_, ranks_))};

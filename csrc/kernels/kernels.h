@@ -56,6 +56,7 @@ struct KernelSet {
   void (*copy)(std::byte* to, const std::byte* from, std::size_t bytes);
   // A copy from memory that this core will write to next, and so claims as it reads.
   void (*take)(std::byte* to, const std::byte* from, std::size_t bytes);
+  void (*claim)(const std::byte* data, std::size_t bytes);  // the same, with no copy
   std::uint32_t (*checksum)(const std::byte* data, std::size_t bytes, std::uint32_t seed);
   Codecs codecs;
 };

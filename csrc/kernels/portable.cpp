@@ -130,8 +130,12 @@ struct Crc {
 
 }  // namespace
 
-const KernelSet kPortableKernels{"portable",     &Table<Loops>::find,
-                                 &copy,          &copy,
-                                 &checksum<Crc>, CodecLoops<ScalarHalves>::kCodecs};
+const KernelSet kPortableKernels{"portable",
+                                 &Table<Loops>::find,
+                                 &copy,
+                                 &copy,
+                                 [](const std::byte*, std::size_t) {},
+                                 &checksum<Crc>,
+                                 CodecLoops<ScalarHalves>::kCodecs};
 
 }  // namespace ring

@@ -160,6 +160,10 @@ struct VectorLoops {
       __builtin_memcpy(to + at, &value, bytes);
     });
   }
+
+  static void claim(const std::byte* data, std::size_t bytes) {
+    for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(data + at, 1);
+  }
 };
 
 template <class Isa>
@@ -168,6 +172,7 @@ constexpr KernelSet vector_kernels(const char* name) {
           &Table<VectorLoops<Isa>>::find,
           &VectorLoops<Isa>::template copy<false>,
           &VectorLoops<Isa>::template copy<true>,
+          &VectorLoops<Isa>::claim,
           &checksum<Isa>,
           CodecLoops<VectorLoops<Isa>>::kCodecs};
 }

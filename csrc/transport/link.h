@@ -75,6 +75,9 @@ class Sender : public LinkEnd {
   // As commit, for a call so short that it must not wait a round trip to settle.
   virtual void commit_brief(const Call& call, std::size_t bytes) { commit(call, bytes); }
 
+  // A hint that the next piece may be of this size.
+  virtual void expect(std::size_t /*bytes*/) {}
+
   // Whether a piece of this size is better sent from where it lies. If so, commit_borrowed may
   // stand for commit, and the bytes must stay as they are until the peer has them.
   virtual bool borrows(std::size_t /*bytes*/) const { return false; }

@@ -16,6 +16,7 @@ def test_all_reduce_reports_every_part(tmp_path):
     more_ranks = ["--ranks", "3", "--ranks-size", "64KiB"]
     text = benchmark("all_reduce", tmp_path, *TINY, *more_ranks, "--no-mpi")
     tables = {"ring shm": 5, "ring tcp": 3, "Gloo": 4, "copy": 2, "bidirectional shm": 2}
+    tables["no backend"] = 2
     assert {arm: len(rows(text, arm)) for arm in tables} == tables
     assert "target 12" in rows(text, "Gloo, ours on shm")[0][1]
     assert "MPI" not in text

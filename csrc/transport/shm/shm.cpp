@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "kernels/kernels.h"
+
 namespace ring {
 namespace {
 
@@ -104,6 +106,12 @@ class ShmSender final : public ShmEnd<Sender> {
     next.bytes = bytes;
     next.number.store(++committed_);
     wake_peer();
+  }
+
+  // The slot's lines are in the peer's cache. They come over while this rank does other things.
+  void expect(std::size_t bytes) override {
+    if (full()) released_ = control().released.load();
+    if (!full()) best_kernels().claim(slot(committed_).data(), bytes);
   }
 
  private:

@@ -18,7 +18,7 @@ const KernelSet& best_kernels() {
       return mixed ^ (mixed >> 32);
     }
   };
-  static const KernelSet set{"fuzz", nullptr, nullptr, nullptr, &checksum<Mixer>, {}};
+  static const KernelSet set{"fuzz", nullptr, nullptr, nullptr, nullptr, &checksum<Mixer>, {}};
   return set;
 }
 
