@@ -11,14 +11,15 @@ constexpr std::array kOperations{
 constexpr std::array kReductions{"none", "sum",  "avg", "product", "min",
                                  "max",  "band", "bor", "bxor"};
 constexpr std::array kCompressions{"none", "bf16", "fp16", "int8", "int4"};
-constexpr std::array kPurposes{"none",   "message",     "roll_call",
-                               "set_up", "device_call", "device_message"};
+constexpr std::array kPurposes{"none",        "message",        "roll_call", "set_up",
+                               "device_call", "device_message", "sparse"};
 constexpr std::array kPurposesInWords{"",
                                       "the strategy's own message to the other ranks",
                                       "the strategy's roll call after an exception",
                                       "the group's set-up",
                                       "the start of a collective on device tensors",
-                                      "a device tensor"};
+                                      "a device tensor",
+                                      "all_reduce(a sparse tensor)"};
 constexpr std::array kDTypes{"float32", "float64", "bfloat16", "float16", "int8",
                              "int16",   "int32",   "int64",    "uint8",   "uint16",
                              "uint32",  "uint64",  "bool",     "bytes"};

@@ -52,7 +52,15 @@ constexpr bool carries_error(Compression format) {
 }
 
 // Why this package, and not its user, makes a call. Calls of different purposes never match.
-enum class Purpose : std::uint8_t { None, Message, RollCall, SetUp, DeviceCall, DeviceMessage };
+enum class Purpose : std::uint8_t {
+  None,
+  Message,
+  RollCall,
+  SetUp,
+  DeviceCall,
+  DeviceMessage,
+  Sparse
+};
 
 inline constexpr int kNoRank = -1;
 

@@ -184,7 +184,7 @@ class Communicator:
         /,
     ) -> None:
         """Raises the ValueError that `submit` would. It does not touch the spans' memory."""
-    def gather_bytes(self, data: bytes, purpose: int) -> bytes:
+    def gather_bytes(self, data: bytes, purpose: int, timeout: float | None = None) -> bytes:
         """A blocking all-gather of equally long byte strings, joined in rank order."""
     def bind_all_reduce(self) -> Callable[..., None]:
         """A function of (address, bytes, dtype, reduction) that submits and waits in one step.
@@ -203,6 +203,8 @@ class Communicator:
         """False if `seconds` pass first. An exception from a signal handler fails the world."""
     def limit(self, work: Work, timeout: float) -> None:
         """Gives a queued call a timeout of its own from now on, unless it has a shorter one."""
+    def set_timeout(self, seconds: float) -> None:
+        """For every call with no timeout of its own, those in flight too."""
     def close(self, *, aborted: bool = False) -> None:
         """If `aborted`, the calls that other ranks have made in vain fail only this group."""
     @property

@@ -71,7 +71,7 @@ Call check_request(const Request& request, int rank, int ranks) {
     throw std::invalid_argument("rank " + std::to_string(request.root) +
                                 " is not in this group of " + std::to_string(ranks));
   }
-  require(request.purpose <= Purpose::DeviceMessage, "there is no such purpose");
+  require(request.purpose <= Purpose::Sparse, "there is no such purpose");
   require(request.output.size() < 2 || !overlap(request.output),
           "the output tensors of one call must not share memory");
   if (operation == AllReduce || operation == Reduce || operation == ReduceScatter) {

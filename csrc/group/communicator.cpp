@@ -397,14 +397,14 @@ Clock::time_point Communicator::note_waits(Clock::time_point now) {
 // `running` is the call itself, or the collective behind which it is queued.
 Clock::time_point Communicator::deadline_of(Work& work, const Work& running,
                                             Clock::time_point now) const {
-  const double seconds = work.request_.timeout.value_or(timeout_);
+  const double seconds = work.request_.timeout.value_or(timeout_.load());
   const auto deadline = std::max({running.last_progress_, work.timed_from_, work.awaited_at_}) +
                         from_seconds(seconds);
   if (now < deadline) return deadline;
   work.overdue_ = seconds;
-  throw Fault(
-      Fault::Kind::Timeout, running.awaited_,
-      caller_.self.label() + " waited " + in_seconds(seconds) + " in " + describe(work.header_));
+  throw Fault(Fault::Kind::Timeout, running.awaited_,
+              caller_.self.label() + " timed out: it waited " + in_seconds(seconds) + " in " +
+                  describe(work.header_));
 }
 
 // Until a link or the wakeup stirs. False if a signal arrived.

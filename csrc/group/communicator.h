@@ -43,6 +43,9 @@ class Communicator {
   // Gives a queued call a timeout of its own from now on, unless it has a shorter one.
   void limit(Work& work, double timeout);
 
+  // For every call with no timeout of its own, those in flight too.
+  void set_timeout(double seconds) { timeout_.store(seconds); }
+
   // Tells the recorder of a wait that ends now.
   void record_wait(const Work& work, Clock::time_point begin);
 
@@ -97,7 +100,7 @@ class Communicator {
   const int rank_;
   const int ranks_;
   const int first_member_;
-  const double timeout_;
+  std::atomic<double> timeout_;
   bool aborted_by_peer_ = false;  // under the world's lock
 
   std::mutex mutex_;

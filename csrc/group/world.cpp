@@ -178,8 +178,8 @@ void World::watch_own_rank(Seconds elapsed) {
   for (const Communicator* group : groups_) {
     if (group->ranks_ == 1) continue;
     idle = std::min<Seconds>(idle, Clock::now() - group->moved_at_.load());
-    shortest = std::min(shortest, Seconds(group->timeout_));
-    longest = std::max(longest, Seconds(group->timeout_));
+    shortest = std::min(shortest, Seconds(group->timeout_.load()));
+    longest = std::max(longest, Seconds(group->timeout_.load()));
   }
   const bool timed_out = fault_ && fault_->kind == Fault::Kind::Timeout;
   if (longest == Seconds() || idle < (timed_out ? shortest : longest)) return;

@@ -302,7 +302,8 @@ class Diagnosis {
         return deadlock_of(graph_, waits);
       const Ranks late = graph_.stragglers(open);
       return blame(Kind::Timeout, late,
-                   member_of(graph_, open.rank->rank).label() + " waited " +
+                   member_of(graph_, open.rank->rank).label() +
+                       " timed out: it waited its timeout of " +
                        wait_of(graph_, open, late, open.call->overdue) +
                        "\nCheck that every rank makes this call, or raise `timeout`.");
     }

@@ -143,7 +143,8 @@ py::object bind_all_reduce(const py::object& group) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, capsule.ptr()));
 }
 
-py::bytes gather_bytes(Communicator& group, const py::bytes& data, std::uint8_t purpose) {
+py::bytes gather_bytes(Communicator& group, const py::bytes& data, std::uint8_t purpose,
+                       std::optional<double> timeout) {
   const auto span_of = [](const py::bytes& bytes) {
     return Span(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(bytes.ptr())),
                 static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr())));
@@ -155,6 +156,7 @@ py::bytes gather_bytes(Communicator& group, const py::bytes& data, std::uint8_t 
                                   .input = {own},
                                   .output = {span_of(joined)},
                                   .blocks = std::vector(ranks, own.size()),
+                                  .timeout = timeout,
                                   .purpose = Purpose{purpose}},
                                  false, python::source_line());
   wait(group, *work, std::nullopt);
@@ -199,7 +201,7 @@ void bind_enums(py::module_& module) {
   module.attr("DTYPES") = codes_up_to(DType::Bytes);
   module.attr("REDUCTIONS") = codes_up_to(Reduction::Xor);
   module.attr("COMPRESSIONS") = codes_up_to(Compression::Int4);
-  module.attr("PURPOSES") = codes_up_to(Purpose::DeviceMessage);
+  module.attr("PURPOSES") = codes_up_to(Purpose::Sparse);
 }
 
 void bind_recorder(py::module_& module) {
@@ -323,7 +325,7 @@ void bind_communicator(py::module_& module) {
                             to_spans(output), std::move(blocks)},
                            self.rank(), self.ranks());
            })
-      .def("gather_bytes", &gather_bytes, "data"_a, "purpose"_a)
+      .def("gather_bytes", &gather_bytes, "data"_a, "purpose"_a, "timeout"_a = py::none())
       .def("bind_all_reduce", &bind_all_reduce)
       .def(
           "average",
@@ -345,6 +347,7 @@ void bind_communicator(py::module_& module) {
           },
           "work"_a, "seconds"_a = py::none())
       .def("limit", &Communicator::limit, "work"_a, "timeout"_a)
+      .def("set_timeout", &Communicator::set_timeout, "seconds"_a)
       .def("close", &close_group, py::kw_only(), "aborted"_a = false)
       .def_property_readonly("inherited", &Communicator::inherited);
 }

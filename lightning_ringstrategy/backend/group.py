@@ -4,33 +4,37 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
 from lightning_ringstrategy import _core
 from lightning_ringstrategy._core import Operation
-from lightning_ringstrategy.backend import calls
+from lightning_ringstrategy.backend import calls, profiler_events, sparse
 from lightning_ringstrategy.backend.bootstrap.connection import Connection
 from lightning_ringstrategy.backend.calls import Tensors, by_rank
 from lightning_ringstrategy.backend.device.staged_call import Gradient, StagedCall, StagingContext
 from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.staging import DIRECT_CODES, NO_RANK, Staging
 from lightning_ringstrategy.backend.stuck_rank import arm_watchdog
-from lightning_ringstrategy.backend.work import FINISHED, RingWork, WorkTracker
+from lightning_ringstrategy.backend.work import FINISHED, Completed, RingWork, WorkTracker
 from lightning_ringstrategy.errors import RingError
 
 NAME = "ring"
+DEVICES = ("cpu", "cuda", "mps")
 
 _BEYOND_ANY_OFFSET = 2**44
 _STRIDED = torch.strided
 _SUM = ReduceOp(ReduceOp.SUM)
 _AVG = ReduceOp(ReduceOp.AVG)
+_SPARSE = _core.PURPOSES["sparse"]
 
 # Dynamo would otherwise trace these methods when compiled code calls them.
 _untraced = torch.compiler.disable
@@ -41,6 +45,18 @@ class Purpose(IntEnum):
 
     MESSAGE = _core.PURPOSES["message"]
     ROLL_CALL = _core.PURPOSES["roll_call"]
+
+
+class Capabilities:
+    """What torch asks of the part of a group that serves one device. The ring has no such parts."""
+
+    supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
+
+    def name(self) -> str:
+        return NAME
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
 
 
 class RingGroup(dist.ProcessGroup):
@@ -86,8 +102,18 @@ class RingGroup(dist.ProcessGroup):
         self._description = description
 
     def set_timeout(self, timeout: timedelta) -> None:
-        # The inherited method would silently do nothing.
-        raise NotImplementedError("a ring group has no set_timeout; pass `timeout` when making it")
+        """For this rank's calls in this group, those in flight too."""
+        seconds = _positive_seconds(timeout)
+        self.communicator.set_timeout(seconds)
+        self._staging_thread.context.timeout = seconds
+
+    # torch's own two know only of backends in C++. `device_id=` and `async_save` need them.
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(map(torch.device, DEVICES))
+
+    def _get_backend(self, device: torch.device) -> Capabilities:  # type: ignore[override]
+        return Capabilities()
 
     def shutdown(self) -> None:
         self._works.close(drain=True)
@@ -107,6 +133,7 @@ class RingGroup(dist.ProcessGroup):
             not is_dynamo_compiling()
             and opts is not None
             and not (opts.asyncOp or self._works.collectives or self.observer)
+            and not profiler._is_profiler_enabled
         ):
             tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
             codes = DIRECT_CODES.get((tensor.dtype, hash(opts.reduceOp)))
@@ -126,7 +153,26 @@ class RingGroup(dist.ProcessGroup):
                 self.collectives += 1
                 self._all_reduce(address, tensor.nbytes, dtype, reduction, opts)
                 return FINISHED
-        return self.allreduce_coalesced([_only(tensors)], opts)  # type: ignore[no-any-return]
+        if (tensor := _only(tensors)).is_sparse:
+            return self._allreduce_sparse(tensor, opts)  # type: ignore[no-any-return]
+        return self.allreduce_coalesced([tensor], opts)  # type: ignore[no-any-return]
+
+    @_untraced
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> dist.Work:
+        """It always blocks, as the sizes must be known before a later call can be queued."""
+        if RingGroup.observer:
+            RingGroup.observer(self, "all_reduce of a sparse tensor", (), opts)
+        blocking = torch._C._distributed_c10d.AllgatherOptions()
+        blocking.asyncOp, blocking.timeout = False, timedelta(seconds=_timeout(opts) or 0)
+        with profiler_events.call("all_reduce", [tensor]):
+            sparse.all_reduce(
+                tensor,
+                _op(opts),
+                dist.get_process_group_ranks(self),
+                partial(self._gather_bytes, purpose=_SPARSE, timeout=_timeout(opts)),
+                partial(self.allgather_coalesced, opts=blocking),
+            )
+        return Completed([tensor])
 
     @_untraced
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -148,19 +194,8 @@ class RingGroup(dist.ProcessGroup):
             _core.COMPRESSIONS[compression or "none"], calls.residual_span(gradients, residual)
         )
         staging.held.append(residual)
-        if staging.device is not None or self._staging_thread.collectives:
-            work = self._run_staged(staging, gradient=gradient)
-        else:
-            self._works.make_way_for(staging)
-            staging.load()
-            try:
-                submitted = self.communicator.average(staging.output, staging.dtype, *gradient)
-                work = self._works.add(submitted, staging)
-            except (TypeError, ValueError, RingError):
-                raise
-            except BaseException:
-                self.disconnect()  # as in `_run`
-                raise
+        with profiler_events.call("all_reduce", gradients):
+            work = self._start_average(staging, gradient)
         native, spans = work.native, staging.output
 
         def wait() -> list[tuple[int, int]]:
@@ -170,14 +205,32 @@ class RingGroup(dist.ProcessGroup):
 
         return wait
 
+    def _start_average(self, staging: Staging, gradient: Gradient) -> RingWork:
+        if staging.device is not None or self._staging_thread.collectives:
+            return self._run_staged(staging, gradient=gradient)
+        self._works.make_way_for(staging)
+        staging.load()
+        try:
+            submitted = self.communicator.average(staging.output, staging.dtype, *gradient)
+            return self._works.add(submitted, staging)
+        except (TypeError, ValueError, RingError):
+            raise
+        except BaseException:
+            self.disconnect()  # as in `_submit`
+            raise
+
     def gather_bytes(self, data: bytes, purpose: Purpose) -> bytes:
         """A blocking all-gather of equally long byte strings, joined in rank order."""
+        with profiler_events.call("all_gather"):
+            return self._gather_bytes(data, purpose)
+
+    def _gather_bytes(self, data: bytes, purpose: int, timeout: float | None = None) -> bytes:
         if not self._works.collectives:
-            return self.communicator.gather_bytes(data, purpose)
+            return self.communicator.gather_bytes(data, purpose, timeout)
         # The core keeps its own calls in order, but has yet to see those on a device.
         if staged := self._staging_thread.collectives.copy():
             self._staging_thread.wait(staged[-1])
-        joined = self.communicator.gather_bytes(data, purpose)
+        joined = self.communicator.gather_bytes(data, purpose, timeout)
         self._works.sweep()
         return joined
 
@@ -279,13 +332,25 @@ class RingGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> dist.Work:
         return self._run(Staging(Operation.BARRIER), opts)
 
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any call that times out names all the ranks that are late, so this is a barrier."""
+        blocking = dist.BarrierOptions()
+        blocking.asyncOp = False
+        if timeout is not None:
+            blocking.timeout = timedelta(seconds=_positive_seconds(timeout))
+        self.barrier(blocking)
+
     @_untraced
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
         return self._run(Staging(Operation.SEND, inputs=[_only(tensors)]), None, dst, _tag(tag))
 
     @_untraced
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
-        return self._run(Staging(Operation.RECEIVE, outputs=[_only(tensors)]), None, src, _tag(tag))
+        staging = Staging(Operation.RECEIVE, outputs=[_only(tensors)])
+        staging.name = "recvAnySource" if src == NO_RANK else "recv"
+        return self._run(staging, None, src, _tag(tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self.recv(tensors, NO_RANK, tag)  # type: ignore[no-any-return]
@@ -308,11 +373,14 @@ class RingGroup(dist.ProcessGroup):
         if not staging.is_message:
             self.collectives += 1
             if RingGroup.observer:
-                RingGroup.observer(self, staging.operation.name.lower(), tensors, opts)
+                # To the other ranks, a sum with a factor is a plain one.
+                RingGroup.observer(self, staging.name, tensors, None if staging.scaled else opts)
+        with profiler_events.call(staging.name, staging.arguments):
+            return self._submit(staging, opts, root, tag)
+
+    def _submit(self, staging: Staging, opts: Any, root: int, tag: int) -> dist.Work:
         background = opts is None or opts.asyncOp
-        # torch marks an unset timeout with a negative one.
-        seconds = 0 if opts is None else opts.timeout.total_seconds()
-        timeout = seconds if seconds > 0 else None
+        timeout = _timeout(opts)
         if staging.device is not None or (
             self._staging_thread.collectives and not staging.is_message
         ):
@@ -321,6 +389,8 @@ class RingGroup(dist.ProcessGroup):
                 return work
             work.wait()
             return FINISHED
+        if staging.scaled:  # a refused call must leave its tensors as they are
+            self._check(staging, root)
         self._works.make_way_for(staging, timeout)
         staging.load()
         try:
@@ -352,8 +422,7 @@ class RingGroup(dist.ProcessGroup):
     def _run_staged(self, staging: Staging, root: int = NO_RANK, **details: Any) -> RingWork:
         """For a call on a device, or a collective that must not overtake one."""
         # The core sees this call later and in pieces, but the caller must hear of a refusal now.
-        header = staging.operation, staging.dtype, staging.reduction, root
-        self.communicator.check(*header, staging.input, staging.output, staging.blocks)
+        self._check(staging, root)
         if (timeout := details.get("timeout")) is not None:
             for earlier in self._staging_thread.collectives.copy():
                 earlier.limit(timeout)
@@ -366,8 +435,12 @@ class RingGroup(dist.ProcessGroup):
         except (TypeError, ValueError, RingError):
             raise
         except BaseException:
-            self.disconnect()  # as in `_run`
+            self.disconnect()  # as in `_submit`
             raise
+
+    def _check(self, staging: Staging, root: int) -> None:
+        header = staging.operation, staging.dtype, staging.reduction, root
+        self.communicator.check(*header, staging.input, staging.output, staging.blocks)
 
 
 def current_fault() -> RingError | None:
@@ -394,6 +467,20 @@ def _op(opts: Any) -> ReduceOp:
 
 def _root(opts: Any) -> int:
     return 0 if opts is None else opts.rootRank
+
+
+def _timeout(opts: Any) -> float | None:
+    # torch marks an unset timeout with a negative one.
+    seconds = 0 if opts is None else opts.timeout.total_seconds()
+    return seconds if seconds > 0 else None
+
+
+def _positive_seconds(timeout: timedelta) -> float:
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a timedelta; got {timeout!r}")
+    if timeout < timedelta(milliseconds=1):  # torch's options count in those
+        raise ValueError(f"timeout must be 1 ms or more; got {timeout.total_seconds():g} s")
+    return timeout.total_seconds()
 
 
 def _tag(tag: int) -> int:

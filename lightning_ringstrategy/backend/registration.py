@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet
@@ -17,7 +18,7 @@ from lightning_ringstrategy import _core
 from lightning_ringstrategy.backend.bootstrap.connection import connect, verdict_first
 from lightning_ringstrategy.backend.bootstrap.descriptors import enough_descriptors
 from lightning_ringstrategy.backend.bootstrap.store import served_by_rank_0
-from lightning_ringstrategy.backend.group import NAME, RingGroup
+from lightning_ringstrategy.backend.group import DEVICES, NAME, RingGroup
 from lightning_ringstrategy.backend.other_threads import is_alone
 from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.options import RingOptions, resolve
@@ -35,8 +36,10 @@ _groups: WeakSet[RingGroup] = WeakSet()
 _last_store: dict[int, dist.Store | None] = {}
 
 
+@cache
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda", "mps"])
+    """Also the entry point in `torch.distributed.backends`, which torch reads from 2.14."""
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=list(DEVICES))
     _core.look_past(_libraries())
     _core.ask_if_alone(is_alone)
     atexit.register(_abort_all)

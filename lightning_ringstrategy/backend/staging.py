@@ -19,6 +19,7 @@ Span = tuple[int, int]
 NO_RANK = -1
 
 _MESSAGES = (_core.Operation.SEND, _core.Operation.RECEIVE)
+_NAMES = {operation: name.lower() for name, operation in _core.Operation.__members__.items()}
 
 # The core's codes. A ReduceOp hashes to its kind, which is the quickest way to ask for it.
 _DTYPES = {getattr(torch, name): code for name, code in _core.DTYPES.items() if name != "bytes"}
@@ -28,6 +29,7 @@ _REDUCTIONS = {
     if name != "none"
 }
 _NONE, _SUM, _AVG = (_core.REDUCTIONS[name] for name in ("none", "sum", "avg"))
+_PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 
 # Their averages go through int64, where the sum fits.
 _NARROW_INTEGERS = frozenset(
@@ -70,6 +72,8 @@ class Staging:
         dtype = dtypes.pop() if len(dtypes) == 1 else None
 
         self.operation = operation
+        self.name = _NAMES[operation]
+        self.arguments = inputs or outputs
         self.is_message = operation in _MESSAGES
         self.reduction = _NONE if op is None else _reduction(op)
         self._widen = self.reduction == _AVG and dtype in _NARROW_INTEGERS
@@ -78,6 +82,11 @@ class Staging:
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.loads: list[tuple[Tensor, Tensor]] = []
         self.results = list(outputs or inputs)
+        # PREMUL_SUM's factor, and each (product, tensor) that `load` makes with it.
+        self._factor: float | Tensor = 1
+        self.scaled: list[tuple[Tensor, Tensor]] = []
+        if op is not None and hash(op) == _PREMUL_SUM:
+            inputs = self._scale(op, dtype, inputs, outputs if in_place else ())
         if device is not None:
             inputs, outputs = list(map(device.view, inputs)), list(map(device.view, outputs))
         self.output = [self._output(tensor, in_place) for tensor in outputs]
@@ -103,14 +112,19 @@ class Staging:
 
     def must_follow(self, earlier: "Staging") -> bool:
         """The core keeps calls in order, but copies are made before it and delivered after it."""
+        if self.scaled:  # its products are made at once, perhaps in memory that `earlier` reads
+            return _share_storage(self._tensors, earlier._tensors)
         if not (self.loads or earlier.copies):
             return False
         if self.device is not None and not self.is_message:
             return False  # it starts when the earlier ones have ended
-        storages = {tensor.untyped_storage().data_ptr() for tensor in earlier.results}
-        return any(tensor.untyped_storage().data_ptr() in storages for tensor in self._tensors)
+        return _share_storage(self._tensors, earlier.results)
 
     def load(self) -> None:
+        if self.scaled:
+            with torch.inference_mode():
+                for product, tensor in self.scaled:
+                    torch.mul(tensor, self._factor, out=product)
         if self.loads and self.device is None:
             for copy, source in self.loads:
                 copy.copy_(source)
@@ -122,6 +136,27 @@ class Staging:
             with torch.inference_mode():
                 for target, copy in self.copies:
                     target.copy_(copy)
+
+    def _scale(
+        self,
+        op: ReduceOp,
+        dtype: torch.dtype | None,
+        inputs: Sequence[Tensor],
+        in_place: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """Gives the tensors that stand for the inputs."""
+        if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
+            raise ValueError(f"the ring backend does not support {_name(op)} on {dtype}")
+        factor = op.__getstate__()[1]  # type: ignore[index]
+        if isinstance(factor, Tensor):  # a copy, as it may be part of a tensor that is scaled
+            factor = factor.detach().reshape(()).to(self._tensors[0].device, copy=True)
+        self._factor = factor
+        products = [
+            torch.empty(tensor.shape, dtype=dtype, device=tensor.device) for tensor in inputs
+        ]
+        self.scaled += zip(products, inputs, strict=True)
+        self.scaled += [(tensor.data, tensor.data) for tensor in in_place]
+        return products
 
     def _input(self, tensor: Tensor, written: list[Span]) -> Span:
         direct = self._direct(tensor) and not _overlaps(tensor, written)
@@ -170,6 +205,11 @@ def _plain_spans(tensors: Sequence[Tensor]) -> list[Span] | None:
     return list(zip(starts, map(attrgetter("nbytes"), tensors), strict=True))
 
 
+def _share_storage(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    storages = {tensor.untyped_storage().data_ptr() for tensor in those}
+    return any(tensor.untyped_storage().data_ptr() in storages for tensor in these)
+
+
 def _overlaps(tensor: Tensor, spans: list[Span]) -> bool:
     """By address, as two storages can share memory. `spans` are sorted and disjoint."""
     start = tensor.data_ptr()
@@ -189,6 +229,8 @@ def _check(tensor: Tensor) -> None:
 
 
 def _reduction(op: ReduceOp) -> int:
+    if hash(op) == _PREMUL_SUM:
+        return _SUM
     if hash(op) not in _REDUCTIONS:
         raise ValueError(f"the ring backend does not support {_name(op)}")
     return _REDUCTIONS[hash(op)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from lightning_ringstrategy import _core
+from lightning_ringstrategy.backend import profiler_events
 from lightning_ringstrategy.backend.device.staged_call import StagedCall
 from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.staging import Staging
@@ -37,6 +38,22 @@ class Finished(dist.Work):
 FINISHED = Finished()
 
 
+class Completed(Finished):
+    """For a call that has blocked though its caller may want a future."""
+
+    def __init__(self, results: list[Tensor]) -> None:
+        super().__init__()
+        self._results = results
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def get_future(self) -> Future[Any]:
+        future: Future[Any] = Future(devices=_gpus(self._results))
+        future.set_result(self._results)
+        return future
+
+
 class RingWork(dist.Work):
     def __init__(
         self, owner: "WorkTracker", native: _core.Work | StagedCall, staging: Staging
@@ -44,6 +61,7 @@ class RingWork(dist.Work):
         super().__init__()
         self.native = native
         self.is_message = staging.is_message
+        self._name = staging.name
         self._owner = owner
         self._runner: Any = (
             owner.staging_thread if type(native) is StagedCall else owner.communicator
@@ -55,8 +73,10 @@ class RingWork(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         # torch says "no timeout" with zero, and "unset" with less.
         seconds = 0 if timeout is None else timeout.total_seconds()
-        if not self._runner.wait(self.native, seconds if seconds > 0 else None):
-            raise RingTimeoutError(f"the call is still running after wait({seconds:g} s)")
+        with profiler_events.wait(self._name):
+            done = self._runner.wait(self.native, seconds if seconds > 0 else None)
+        if not done:
+            raise RingTimeoutError(f"wait({seconds:g} s) timed out: the call is still running")
         self._owner.retire(self)
         return True
 
@@ -104,9 +124,7 @@ class RingWork(dist.Work):
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # `set_exception` crashes DDP, but an error raised by a callback reaches it properly.
-            # A future that knows its GPU gives callbacks a stream, and orders waiters after it.
-            gpus: list[Any] = [tensor.device for tensor in self._results[:1] if tensor.is_cuda]
-            trigger: Future[None] = Future(devices=gpus)
+            trigger: Future[None] = Future(devices=_gpus(self._results))
             self._future = trigger.then(lambda _: self.result())
             self._owner.run_when_done(self, lambda: trigger.set_result(None))
         return self._future
@@ -214,3 +232,8 @@ class WorkTracker:
         while callback := self._callbacks.get():
             callback()
             del callback  # it holds the call's tensors
+
+
+def _gpus(results: list[Tensor]) -> list[Any]:
+    """A future that knows its GPU gives callbacks a stream, and orders waiters after it."""
+    return [tensor.device for tensor in results[:1] if tensor.is_cuda]

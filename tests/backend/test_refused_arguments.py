@@ -29,14 +29,18 @@ def wrapper():
 # The words that the error must hold, and the call.
 REFUSALS = {
     "on meta": lambda: dist.all_reduce(ones(2, device="meta")),
-    "sparse_coo": lambda: dist.all_reduce(ones(2).to_sparse()),
+    "sparse_coo": lambda: dist.broadcast(ones(2).to_sparse(), 0),
+    "MAX on a sparse": lambda: dist.all_reduce(ones(2).to_sparse(), ReduceOp.MAX),
+    "AVG on a sparse torch.int32": lambda: dist.all_reduce(ones(2).int().to_sparse(), ReduceOp.AVG),
     "sparse_csr": lambda: dist.all_reduce(ones(2, 2).to_sparse_csr()),
     "nested": lambda: dist.all_reduce(torch.nested.nested_tensor([ones(1), ones(2)])),
     "quantized": lambda: dist.broadcast(torch.quantize_per_tensor(ones(2), 1, 0, torch.qint8), 0),
     "Tensor has no memory": lambda: dist.all_reduce(view_of_freed_memory()),
     "AsyncCollectiveTensor has no memory": lambda: dist.all_reduce(wrapper()),
     "expanded": lambda: dist.all_reduce(ones(1).expand(3)),
-    "PREMUL_SUM": lambda: dist.all_reduce(ones(2), dist._make_nccl_premul_sum(2.0)),
+    "PREMUL_SUM on torch.int32": lambda: dist.all_reduce(
+        ones(2).int(), dist._make_nccl_premul_sum(2.0)
+    ),
     "band of float32": lambda: dist.all_reduce(ones(2), ReduceOp.BAND),
     "avg of bool": lambda: dist.all_reduce(ones(2).bool(), ReduceOp.AVG),
     "avg of uint64": lambda: dist.all_reduce(ones(2).to(torch.uint64), ReduceOp.AVG),
@@ -56,7 +60,8 @@ REFUSALS = {
     "rank 2 is not in this group": lambda: dist.broadcast(ones(2), group_src=2),
     "itself": lambda: dist.isend(ones(2), 0),
     "tag": lambda: dist.isend(ones(2), 1, tag=2**31),
-    "set_timeout": lambda: world().set_timeout(timedelta(seconds=1)),
+    "1 ms or more": lambda: world().set_timeout(timedelta(0)),
+    "must be a timedelta": lambda: world().monitored_barrier(5),
     "RingOptions": lambda: dist.new_group(pg_options={"transport": "tcp"}),
 }
 

@@ -214,7 +214,7 @@ def interrupted_in(*functions):
 def press_ctrl_c(rank, transport):
     calls = [
         ("allreduce", lambda: dist.all_reduce(torch.ones(3))),
-        ("_run", dist.barrier),
+        ("_submit", dist.barrier),
         ("wait", lambda: dist.barrier(async_op=True).wait()),
         ("wait", lambda: dist.recv(blank(1), 1)),
     ]

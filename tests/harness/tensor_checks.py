@@ -100,6 +100,54 @@ def complex_sums(rank, size):
 
 
 @check
+def premultiplied_sums(rank, size):
+    """Each rank has a factor of its own, as a number and as a tensor."""
+    count = 50 * size
+    expected = sum((each + 0.5) * data(each, count) for each in range(size))
+    for factor in rank + 0.5, torch.tensor([rank + 0.5]):
+        op = dist._make_nccl_premul_sum(factor)
+        dist.all_reduce(tensor := data(rank, count), op)
+        same(tensor, expected)
+        strided = data(rank, count).repeat_interleave(2)[::2]
+        dist.reduce(strided, 0, op)
+        same(strided, expected if rank == 0 else data(rank, count))
+        dist.reduce_scatter_single(part := blank(50), whole := data(rank, count), op)
+        same(part, expected.chunk(size)[rank])
+        same(whole, data(rank, count))
+
+
+@check
+def a_premultiplied_sum_waits_for_a_call_that_reads_its_tensor(rank, size):
+    tensor, gathered = data(rank, 999), blank(999 * size)
+    first = dist.all_gather_single(gathered, tensor, async_op=True)
+    dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0))
+    first.wait()
+    same(gathered, torch.cat([data(each, 999) for each in range(size)]))
+    same(tensor, 2 * total(size, 999))
+
+
+def sparse_rows(rank):
+    """Rank 1 has no entries. The others have some twice, and some in common."""
+    rows = torch.tensor([] if rank == 1 else [3, rank, 3, *range(9, 9 + rank)], dtype=torch.int64)
+    values = data(rank, 4 * len(rows)).view(-1, 4)
+    return torch.sparse_coo_tensor(rows[None], values, (20, 4), check_invariants=True)
+
+
+@check
+def sparse_sums(rank, size):
+    expected = sum(sparse_rows(each).to_dense() for each in range(size))
+    dist.all_reduce(tensor := sparse_rows(rank))
+    assert tensor.is_coalesced()
+    same(tensor.to_dense(), expected)
+    work = dist.all_reduce(sparse_rows(rank), ReduceOp.AVG, async_op=True)
+    same(work.get_future().wait()[0].to_dense(), expected / size)
+    dist.all_reduce(tensor := sparse_rows(rank).to_dense().long().to_sparse())
+    same(tensor.to_dense(), expected.long())
+    dist.all_reduce(tensor := torch.zeros(2, 3).to_sparse())
+    same(tensor.to_dense(), torch.zeros(2, 3))
+
+
+@check
 def float8_is_moved(rank, size):
     rows = draws(size, 0, 256).to(torch.uint8)
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
