@@ -15,7 +15,7 @@ from lightning_ringstrategy.errors import (
     RingTimeoutError,
 )
 from lightning_ringstrategy.options import RingOptions
-from lightning_ringstrategy.parallel.aggregation import LossAggregation, LossOnly
+from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossAggregation, LossOnly
 from lightning_ringstrategy.parallel.functional import all_gather, all_sum
 from lightning_ringstrategy.strategy.loops.launchers import follow_hydra as _follow_hydra
 from lightning_ringstrategy.strategy.loops.selection import adapt_trainer as _adapt_trainer
@@ -24,6 +24,7 @@ from lightning_ringstrategy.strategy.ring import RingStrategy
 __all__ = [
     "CorruptionError",
     "EmergencyCheckpoint",
+    "LocalSGD",
     "LossAggregation",
     "LossOnly",
     "MismatchError",

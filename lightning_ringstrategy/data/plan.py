@@ -130,12 +130,14 @@ class Plan:
         return len(own) / (track.batching.batch_size or 1)
 
     @cached_property
+    def full_steps(self) -> int:
+        """So many at the start give every rank its full share of each loader."""
+        return min((len(x.passes[0]) - x.start) // x.batching.size for x in self.tracks)
+
+    @cached_property
     def _full(self) -> int:
         """So many steps at the start have full batches of samples, and need no working out."""
-        return min(
-            (len(x.passes[0]) - x.start) // x.batching.size if x.batching.batch_size else 0
-            for x in self.tracks
-        )
+        return self.full_steps if all(x.batching.batch_size for x in self.tracks) else 0
 
     def _global(self, step: int) -> list[Order]:
         return [track.at(step) for track in self.tracks]

@@ -1,10 +1,11 @@
 """How the ranks' losses combine into the one whose gradient the optimizer sees."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from lightning_ringstrategy.options import choice
+from lightning_ringstrategy.options import choice, non_negative
 
 
 class LossAggregation:
@@ -73,23 +74,66 @@ class Weighted(LossAggregation):
         return float(output["weight"])
 
 
-class LossOnly(Mean):
-    """Local SGD: each rank follows its own gradient, and only the loss is aggregated each step.
+class LocalSGD(Mean):
+    """Each rank follows its own gradient, and their changes are averaged in the background.
 
-    The parameters are averaged every `average_every` optimizer steps, and before validation,
-    checkpoints and the end of training.
+    The ranks have one model for validation, checkpoints and the end of training.
+
+    Args:
+        average_every: Optimizer steps between two averages of a parameter.
+        overlap: Steps that training goes on before an average is applied. Unless it is 0,
+            fragments of the model take turns.
+        warm_up: Synchronous steps at the start.
+        outer_lr: The share of the ranks' mean change that is applied.
+        outer_momentum: Nesterov's momentum on those changes.
     """
 
+    average_every: int
+    overlap, warm_up, outer_lr, outer_momentum = 0, 0, 1.0, 0.0
+
+    def __init__(
+        self,
+        average_every: int = 16,
+        overlap: int | None = None,
+        warm_up: int = 50,
+        outer_lr: float = 1.0,
+        outer_momentum: float = 0.0,
+    ) -> None:
+        self.average_every = _steps("average_every", average_every, least=1)
+        self.overlap = min(2, average_every) if overlap is None else _steps("overlap", overlap)
+        self.warm_up = _steps("warm_up", warm_up)
+        self.outer_lr = non_negative("outer_lr", outer_lr)
+        self.outer_momentum = non_negative("outer_momentum", outer_momentum)
+        if self.overlap > average_every:
+            raise ValueError(
+                f"overlap must be at most average_every, which is {average_every}; got {overlap}"
+            )
+        if not 0 < self.outer_lr < math.inf:
+            raise ValueError(f"outer_lr must be positive and finite; got {outer_lr!r}")
+        if self.outer_momentum >= 1:
+            raise ValueError(f"outer_momentum must be below 1; got {outer_momentum!r}")
+
+    @staticmethod
+    def diloco(average_every: int = 500) -> "LocalSGD":
+        """The settings of DiLoCo (Douillard et al., 2023), which are for long runs."""
+        return LocalSGD(average_every, overlap=0, warm_up=0, outer_lr=0.7, outer_momentum=0.9)
+
+
+class LossOnly(LocalSGD):
+    """Plain local SGD: from the first step, with a wait for each average."""
+
     def __init__(self, average_every: int = 8) -> None:
-        self.average_every = _check_period(average_every)
+        self.average_every = _steps("average_every", average_every, least=1)
 
 
-_BY_NAME = {
+_BY_NAME: dict[str, Callable[[], LossAggregation]] = {
     "mean": Mean,
     "sum": Sum,
     "samples": Samples,
     "weighted": Weighted,
     "loss_only": LossOnly,
+    "local_sgd": LocalSGD,
+    "diloco": LocalSGD.diloco,
 }
 
 
@@ -101,8 +145,15 @@ def resolve_aggregation(value: object) -> LossAggregation:
             raise ValueError(f"{error}. It may also be an instance of LossAggregation") from None
     assert isinstance(value, LossAggregation)
     if value.average_every is not None:
-        _check_period(value.average_every)
+        _steps("average_every", value.average_every, least=1)
     return value
+
+
+def local_sgd_of(aggregation: LossAggregation) -> LocalSGD | None:
+    """Any mode may set `average_every`, for the plain form."""
+    if isinstance(aggregation, LocalSGD):
+        return aggregation
+    return None if aggregation.average_every is None else LossOnly(aggregation.average_every)
 
 
 def _has_weight(output: Any) -> bool:
@@ -121,10 +172,10 @@ def _refuse_weight(aggregation: LossAggregation, output: Any) -> None:
         )
 
 
-def _check_period(steps: object) -> int:
-    if isinstance(steps, int) and not isinstance(steps, bool) and steps >= 1:
+def _steps(name: str, steps: object, least: int = 0) -> int:
+    if isinstance(steps, int) and not isinstance(steps, bool) and steps >= least:
         return steps
-    raise ValueError(f"average_every must be a whole number >= 1; got {steps!r}")
+    raise ValueError(f"{name} must be a whole number >= {least}; got {steps!r}")
 
 
 def first_dimensions(batch: Any) -> Iterator[int]:

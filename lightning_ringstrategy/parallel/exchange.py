@@ -1,10 +1,12 @@
 """The few ways in which this package moves data, on the ring or on a foreign backend."""
 
+import struct
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ringstrategy.backend.group import Purpose, RingGroup
+from lightning_ringstrategy.backend.posting import start_gather_bytes
 from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import expect_same
 
@@ -19,6 +22,7 @@ T = TypeVar("T")
 
 # Waits for a mean. Returns where this rank met Inf or NaN: (whose it was or -1, a tensor's index).
 Wait = Callable[[], list[tuple[int, int]]]
+Advice = str | Callable[[set[str]], str]  # for ranks that do different things
 
 KEEP_STEP = (
     "Every rank must run the same loops, with the same limits. Look for a condition on the rank "
@@ -30,9 +34,16 @@ ASKS_TO_STOP = "asks whether trainer.should_stop is set"
 
 # A gather is padded to one width, and takes a second call if a note is longer. So the width follows
 # the lengths of a group's latest regular notes, which all of its ranks know.
-_LENGTH_BYTES = 8
+_HEADER = struct.Struct("<Q?")  # a note's length, and whether it is urgent
 _LEAST_WIDTH, _MOST_WIDTH = 128, 1 << 16
 _widths: WeakKeyDictionary[dist.ProcessGroup, deque[int]] = WeakKeyDictionary()
+
+
+class Posted(NamedTuple):
+    """A gather that is under way. Both functions wait for it."""
+
+    notes: Callable[[], list[Any]]  # it may make a second call, so all call it at the same point
+    is_urgent_for_all: Callable[[], bool]  # any rank may ask
 
 
 class Exchange:
@@ -54,7 +65,7 @@ class Exchange:
         self,
         note: T,
         doing: str = "does other work",
-        advice: str | Callable[[set[str]], str] = KEEP_STEP,
+        advice: Advice = KEEP_STEP,
         *,
         unpickle: bool = False,
         regular: bool = False,
@@ -64,27 +75,27 @@ class Exchange:
         messages.py says what a note may hold, and what `unpickle` is for. A `regular` note is
         likely to be followed by others of its length.
         """
-        text = doing.encode() + b"\0" + pack(note)
-        framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-        width = max(self._widths)
-        rows = self._gather_bytes(framed[:width], width)
-        ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows]
-        if (longest := max(ends)) > width:
-            rows = self._gather_bytes(framed, longest)
-        parts = [
-            row[_LENGTH_BYTES:end].split(b"\0", 1) for row, end in zip(rows, ends, strict=True)
-        ]
-        if len(set(doings := [their.decode() for their, _ in parts])) > 1:
+        framed, width = _frame(note, doing, urgent=False), max(self._widths)
+        notes = self._read(self._gather_bytes(framed[:width], width), framed, regular=regular)
+        if len(set(doings := [their for their, _ in notes])) > 1:
             if doing == ASKS_TO_STOP:
                 return []
             if ASKS_TO_STOP in doings:
                 return self.gather(note, doing, advice, unpickle=unpickle, regular=regular)
-            expect_same(
-                doings, "what comes next", advice(set(doings)) if callable(advice) else advice
-            )
-        if regular:
-            self._widths.append(min(max(_LEAST_WIDTH, longest + longest // 4), _MOST_WIDTH))
-        return [unpack(data, unpickle=unpickle) for _, data in parts]
+            _expect_same_doings(doings, advice)
+        return [unpack(data, unpickle=unpickle) for _, data in notes]
+
+    def post(self, note: object, doing: str, advice: Advice, *, urgent: bool = False) -> Posted:
+        """Starts a `gather` of regular notes, and does not wait for it."""
+        framed, width = _frame(note, doing, urgent=urgent), max(self._widths)
+        rows = cache(self._start_gather_bytes(framed[:width], width))
+
+        def notes() -> list[Any]:
+            found = self._read(rows(), framed, regular=True)
+            _expect_same_doings([their for their, _ in found], advice)
+            return [unpack(data) for _, data in found]
+
+        return Posted(notes, lambda: all(_HEADER.unpack_from(row)[1] for row in rows()))
 
     def compare(self, entries: list[str], what: str, advice: str) -> None:
         """Raises on every rank, with the first entry that differs, unless all have the same."""
@@ -151,15 +162,49 @@ class Exchange:
         )
         return mean.coalesce().to(like.device)
 
+    def _read(self, rows: list[bytes], framed: bytes, *, regular: bool) -> list[tuple[str, bytes]]:
+        """What each rank is doing, and its packed note."""
+        ends = [_HEADER.size + _HEADER.unpack_from(row)[0] for row in rows]
+        if (longest := max(ends)) > len(rows[0]):
+            rows = self._gather_bytes(framed, longest)
+        parts = [x[_HEADER.size : end].split(b"\0", 1) for x, end in zip(rows, ends, strict=True)]
+        if regular and len({doing for doing, _ in parts}) == 1:
+            width = -(-(longest + longest // 4) // _LEAST_WIDTH) * _LEAST_WIDTH
+            self._widths.append(min(width, _MOST_WIDTH))
+        return [(doing.decode(), data) for doing, data in parts]
+
     def _gather_bytes(self, text: bytes, width: int) -> list[bytes]:
         if isinstance(self.group, RingGroup):
-            rows = bytes(self.group.gather_bytes(text.ljust(width), Purpose.MESSAGE))
-        else:
-            own = torch.frombuffer(bytearray(text.ljust(width)), dtype=torch.uint8).to(self.device)
-            gathered = own.new_empty(width * self.size)
-            dist.all_gather_single(gathered, own, self.group)
-            rows = gathered.cpu().numpy().tobytes()
-        return [rows[start : start + width] for start in range(0, len(rows), width)]
+            return _rows(self.group.gather_bytes(text.ljust(width), Purpose.MESSAGE), width)
+        return self._start_gather_bytes(text, width)()
+
+    def _start_gather_bytes(self, text: bytes, width: int) -> Callable[[], list[bytes]]:
+        if isinstance(self.group, RingGroup):
+            joined = start_gather_bytes(self.group, text.ljust(width), Purpose.MESSAGE)
+            return lambda: _rows(joined(), width)
+        own = torch.frombuffer(bytearray(text.ljust(width)), dtype=torch.uint8).to(self.device)
+        gathered = own.new_empty(width * self.size)
+        work = dist.all_gather_single(gathered, own, self.group, async_op=True)
+
+        def wait() -> list[bytes]:
+            work.wait()
+            return _rows(gathered.cpu().numpy().tobytes(), width)
+
+        return wait
+
+
+def _frame(note: object, doing: str, *, urgent: bool) -> bytes:
+    text = doing.encode() + b"\0" + pack(note)
+    return _HEADER.pack(len(text), urgent) + text
+
+
+def _rows(joined: bytes, width: int) -> list[bytes]:
+    return [joined[start : start + width] for start in range(0, len(joined), width)]
+
+
+def _expect_same_doings(doings: list[str], advice: Advice) -> None:
+    if len(kinds := set(doings)) > 1:
+        expect_same(doings, "what comes next", advice(kinds) if callable(advice) else advice)
 
 
 def float64_device(device: torch.device) -> torch.device:

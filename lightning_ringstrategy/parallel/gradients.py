@@ -24,8 +24,8 @@ from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.gradient_hooks import HeldHooks
 from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.overflow import OverflowWatch
-from lightning_ringstrategy.parallel.plan import Plan, plan_buckets
-from lightning_ringstrategy.parallel.record import Agreement, Occasion, Overflow, Record
+from lightning_ringstrategy.parallel.plan import Plan
+from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record
 from lightning_ringstrategy.parallel.reducer import Reducer, Reduction, exclusive
 from lightning_ringstrategy.parallel.replicas import SAME_MODEL, Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
@@ -86,11 +86,11 @@ class GradientSync:
         self._cap = settings.bucket_cap_mb * 2**20
         self.compressor = Compressor(replicas, settings.compression)
         self.reducer = Reducer(replicas.module, exchange, self._cap, self.compressor)
-        self._overflows = OverflowWatch(agreement)
+        self.overflows = OverflowWatch(agreement)
         self.fraction = 1.0  # this rank's rows, over those of a full batch
         self.weight = 0.0  # this rank's, in the latest backward pass
         self.weighed = False  # this batch has had one
-        self.are_shared = exchange.size > 1 and settings.aggregation.average_every is None
+        self.are_shared = exchange.size > 1  # not under local SGD
         self.manual = False  # the user's code calls backward and steps the optimizers
         self.divisor: float | None = None  # of the last committed step
         self._latest_divisor: float | None = None
@@ -99,6 +99,8 @@ class GradientSync:
         self._diverged: set[int] = set()
         self._trained = _Trained({}, [], {}, set())
         self._reduced: dict[int, Callable[[], Tensor | None]] = {}
+        self._own_plan: Plan | None = None  # of the latest `backward_alone`
+        agreement.parties.append(self)
 
     def check_plan(self) -> None:
         """At set-up. Each backward pass checks it again, as freezing changes it."""
@@ -110,7 +112,7 @@ class GradientSync:
     ) -> Backward:
         """`last` closes the window. Without `reduce`, gradients stay local until a later call."""
         self.compressor.follow_scale(own.loss_scale)
-        self._overflows.scale = own.loss_scale
+        self.overflows.scale = own.loss_scale
         named = self._replicas.parameters()
         self._replicas.adopt_used(named)
         plan = self.reducer.plan(self._diverge(named))
@@ -149,6 +151,27 @@ class GradientSync:
         if reduce:
             self._diverged.clear()
         return current
+
+    def backward_alone(self, own: Contribution, rows: Any) -> None:
+        """Under local SGD, where the ranks' weights are known to add up to their number."""
+        self.overflows.scale = own.loss_scale
+        named = self._replicas.parameters()
+        self._replicas.adopt_used(named)
+        self._own_plan = self.reducer.plan(self._diverge(named))
+        if isinstance(weight := self._weigh(own, rows), str):
+            raise RingError(f"rank {self.rank} has no valid loss weight: {weight}", [self.rank])
+        self.weight, self.weighed = weight, True
+        if weight:
+            own.backward(weight)
+
+    def tell(self, record: Record, occasion: Occasion) -> None:
+        if occasion is Occasion.BATCH_END and self._own_plan:
+            record.plan = self._own_plan.digest
+
+    def hear(self, records: list[Record], occasion: Occasion) -> None:
+        if occasion is Occasion.BATCH_END and len({record.plan for record in records}) > 1:
+            assert self._own_plan is not None
+            self._compare_plans(self._own_plan)
 
     def agree(self, current: Backward) -> list[Record]:
         """Leaves the global gradients in place, if they were to be reduced.
@@ -231,20 +254,17 @@ class GradientSync:
         self._diverged.clear()
         return parameters
 
-    def average_parameters(self) -> None:
-        # Frozen parameters are left alone: the mean of equal values can round to another.
-        named = self._diverge(self._replicas.parameters())
-        names, tensors = list(named), [tensor.data for tensor in named.values()]
-        culprits: dict[int, int] = {}
-        for bucket in plan_buckets(tensors, range(len(tensors)), self._cap):
-            for rank, position in self._exchange.start_mean([tensors[i] for i in bucket])():
-                culprits.setdefault(rank, bucket[position])
-        self._overflows.note(Overflow(i, r, f"parameter {names[i]}") for r, i in culprits.items())
+    def trained(self) -> dict[str, Tensor]:
+        """The parameters that an optimizer may be about to change."""
+        named = self._replicas.parameters().items()
+        return {name: p for name, p in named if p.requires_grad or id(p) in self._diverged}
+
+    def forget_divergence(self) -> None:
         self._diverged.clear()
 
     def close(self) -> None:
         self.reducer.close()
-        self._overflows.close()
+        self.overflows.close()
 
     def _expected_divisor(self, own: Contribution, plan: Plan) -> float | None:
         """For a window of one batch. It is the same on every rank."""
@@ -302,7 +322,7 @@ class GradientSync:
         return self._agreement.agree(Occasion.GRADIENTS, own)
 
     def _finish(self, reduction: Reduction, records: list[Record]) -> None:
-        self._overflows.note(self.reducer.finish(reduction, [r.held or 0 for r in records]))
+        self.overflows.note(self.reducer.finish(reduction, [r.held or 0 for r in records]))
 
     def _note_means(self, parameters: list[Tensor]) -> None:
         self.compressor.note_means(parameters)

@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_ringstrategy.parallel.aggregation import LocalSGD
+from lightning_ringstrategy.parallel.averager import Averager
 from lightning_ringstrategy.parallel.buffers import BufferSync
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.gradients import GradientSync
-from lightning_ringstrategy.parallel.record import Occasion
+from lightning_ringstrategy.parallel.record import Agreement, Occasion
 from lightning_ringstrategy.parallel.redraws import Pruning, Redraws
-from lightning_ringstrategy.parallel.settings import TrainingSettings
 
 
 class SyncPolicy:
@@ -98,9 +99,11 @@ class AverageParameters(SyncPolicy):
 
     reduces_gradients = False
 
-    def __init__(self, *parts: Any, every: int) -> None:
+    def __init__(self, *parts: Any, options: LocalSGD, averager: Averager, agreement: Agreement) -> None:
         super().__init__(*parts)
-        self._every = every
+        self._agreement = agreement
+        self.options = options
+        self.averager = averager
         self._apart = False
 
     def start(self, optimizers: Sequence[Optimizer]) -> None:
@@ -109,14 +112,17 @@ class AverageParameters(SyncPolicy):
         if self._gradients.rank == 0:
             warnings.warn(
                 "This is not synchronous training: each rank follows its own gradient, and the "
-                f"parameters are averaged every {self._every} steps (local SGD). Use "
-                "loss_aggregation='mean' to compute what one process would.",
+                f"parameters are averaged every {self.options.average_every} steps (local SGD). "
+                "Use loss_aggregation='mean' to compute what one process would.",
                 stacklevel=1,
             )
 
     def before_forward(self, *, opens_epoch: bool) -> None:
-        """Buffers stay on their rank until the next average."""
+        """Buffers stay on their rank until the ranks next have one model."""
         self._pruning.share()
+        if self.averager.has_anchors and not self.averager.is_tracking:
+            self._drift.follow_rank_0()  # a mean of changes would never even out what a hook drew
+        self.averager.track(self._gradients.trained())
 
     def before_hooks(self) -> None:
         """What they draw is evened out by the next average."""
@@ -124,27 +130,34 @@ class AverageParameters(SyncPolicy):
 
     def before_manual_update(self, set_by_hand: list[Tensor]) -> list[Tensor]:
         self._gradients.count_as_diverged(set_by_hand)
+        self.averager.track(self._gradients.trained())
         return []
 
     def skips(self, parameters: Callable[[], list[Tensor]]) -> bool:
+        self.averager.track(self._gradients.trained())
         # It may have skipped its batch, and GradScaler asserts that there is a gradient.
         return all(parameter.grad is None for parameter in parameters())
 
     def after_update(self, steps: int) -> None:
         self._drift.stepped()
         self._apart = True
-        if steps % self._every == 0:
+        if self.options.overlap:
+            self.averager.step(steps)
+        elif steps % self.options.average_every == 0:
             self.align()
-            self._drift.check_if_due(next_chance=self._every)
+            self._drift.check_if_due(next_chance=self.options.average_every)
 
     def align(self) -> None:
         if self._apart:
             self._apart = False
-            self._gradients.average_parameters()
+            self._agreement.catch_up()  # which names a difference in what the ranks train
+            self.averager.settle()
+            self._gradients.forget_divergence()
         super().align()
 
     def realign(self, *, swapped: bool) -> None:
-        self._apart = swapped
+        if swapped:
+            self.averager.average_plainly(self._gradients.trained())
         super().realign(swapped=swapped)
 
     def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
@@ -153,21 +166,3 @@ class AverageParameters(SyncPolicy):
 
     def before_save(self) -> None:
         self._pruning.share()
-
-
-def choose_policy(
-    settings: TrainingSettings,
-    gradients: GradientSync,
-    buffers: BufferSync,
-    drift: DriftCheck,
-    pruning: Pruning,
-    redraws: Redraws,
-) -> SyncPolicy:
-    if (every := settings.aggregation.average_every) is None:
-        return SyncPolicy(gradients, buffers, drift, pruning, redraws)
-    if settings.shard_optimizer:
-        raise ValueError(
-            "shard_optimizer needs the same gradient on every rank, but with loss_only or "
-            "average_every each rank follows its own. Drop one of the two."
-        )
-    return AverageParameters(gradients, buffers, drift, pruning, redraws, every=every)

@@ -4,13 +4,15 @@ A feature that needs to tell the others something adds a field here, and joins t
 Party. What it learns after an exchange rides with the next.
 """
 
+import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import Enum
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from lightning_ringstrategy.parallel.exchange import KEEP_STEP, Exchange
+from lightning_ringstrategy.parallel.exchange import KEEP_STEP, Exchange, Posted
 
 
 class Occasion(Enum):
@@ -24,6 +26,7 @@ class Occasion(Enum):
     EPOCH_CUT = "ends its epoch, as on_train_batch_start has returned -1"
     BATCH = "fetches a training batch"
     EVALUATION = "fetches a batch to evaluate"
+    BATCH_END = "ends a batch"  # under local SGD
     LOGS = "shares what it has logged"
     SCHEDULER = "steps a scheduler"
     COMPARISON = "compares the replicas"
@@ -61,6 +64,7 @@ class Supply(NamedTuple):
     done: bool  # nothing comes after this batch
     certain: int  # at least so many batches come after it
     broken: bool  # by a signal
+    regular: int  # so many, from this one on, are certain to be full and not the last
 
 
 class NextBatch(NamedTuple):
@@ -69,6 +73,7 @@ class NextBatch(NamedTuple):
     loader: int
     number: int
     last: bool
+    regular: int  # it is certain to have all of that loader's below this number, and one more
 
 
 class Logged(NamedTuple):
@@ -104,6 +109,7 @@ class Record:
     next_batch: NextBatch | None = None
     idle: bool = False  # it has no rows of this batch
     broken_loader: bool = False
+    seconds: float = 0.0  # since its last record, if this one is posted
 
     # Loss and gradients.
     weight: float | str = 0.0  # or what is wrong with it
@@ -137,6 +143,9 @@ class Record:
     hooks_change_resume_state: bool = False
 
 
+# A post is heard so many posts later, or sooner if steps are slow, as a signal may be in it.
+_MOST_LAG, _MOST_LAG_SECONDS = 8, 2.0
+
 _NAMES = [field.name for field in fields(Record)]
 _VALUES = attrgetter(*_NAMES)
 _DEFAULTS = _VALUES(Record())
@@ -147,28 +156,68 @@ class Party(Protocol):
         """Fills in its fields of this rank's record."""
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
-        """Takes every rank's record, this one's too."""
+        """Takes every rank's record, this one's too. It may have told several more by then."""
 
 
 class Agreement:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.parties: list[Party] = []
+        self._posted: deque[tuple[Posted, Occasion]] = deque()
+        self._lag = 1  # how many posts may be unheard
+        self._told_at = time.monotonic()
 
     def agree(self, occasion: Occasion, record: Record | None = None) -> list[Record]:
         """Blocks until every rank has come for the same occasion, and returns their records."""
-        record = record or Record()
-        for party in self.parties:
-            party.tell(record, occasion)
-        records = [record]
+        self.catch_up()
+        records = [self._told(occasion, record or Record())]
         if self.exchange.size > 1:
             messages = self.exchange.gather(
-                _encode(record), occasion.value, advice_for, regular=True
+                _encode(records[0]), occasion.value, advice_for, regular=True
             )
             records = list(map(_decode, messages))
+        self._hear(records, occasion)
+        return records
+
+    def post(self, occasion: Occasion, record: Record | None = None) -> None:
+        """Does not wait. All ranks hear the records at the same later post, or the next `agree`."""
+        if self.exchange.size == 1:
+            self.agree(occasion, record)
+            return
+        record = record or Record()
+        record.seconds = time.monotonic() - self._told_at
+        note = _encode(self._told(occasion, record))
+        posted = self.exchange.post(note, occasion.value, advice_for, urgent=record.should_stop)
+        self._posted.append((posted, occasion))
+        while len(self._posted) > self._lag:
+            self._hear_oldest()
+
+    def catch_up(self) -> None:
+        """Hears all that was posted. Every rank calls it at the same point."""
+        while self._posted:
+            self._hear_oldest()
+
+    def all_want_to_stop(self) -> bool:
+        """As of the last post. Any rank may ask, and waits for the others to have made theirs."""
+        return bool(self._posted) and self._posted[-1][0].is_urgent_for_all()
+
+    def _told(self, occasion: Occasion, record: Record) -> Record:
+        self._told_at = time.monotonic()
+        for party in self.parties:
+            party.tell(record, occasion)
+        return record
+
+    def _hear(self, records: list[Record], occasion: Occasion) -> None:
         for party in self.parties:
             party.hear(records, occasion)
-        return records
+
+    def _hear_oldest(self) -> None:
+        posted, occasion = self._posted.popleft()
+        records = list(map(_decode, posted.notes()))
+        seconds = max(_MOST_LAG_SECONDS / _MOST_LAG, *(record.seconds for record in records))
+        # By degrees, as each post that was made before their length was known takes a second call.
+        self._lag = max(1, min(2 * self._lag, int(_MOST_LAG_SECONDS / seconds)))
+        self._hear(records, occasion)
 
 
 def advice_for(doings: set[str]) -> str:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from lightning_ringstrategy.options import choice, flag, non_negative
-from lightning_ringstrategy.parallel.aggregation import LossAggregation
+from lightning_ringstrategy.parallel.aggregation import LossAggregation, local_sgd_of
 
 COMPRESSIONS = ("bf16", "fp16", "int8", "int4")
+_OF_LOCAL_SGD = ("average_every", "overlap", "warm_up", "outer_lr", "outer_momentum")
 
 
 @dataclass(kw_only=True)
@@ -23,16 +24,22 @@ class TrainingSettings:
         if self.compression is not None:
             self.compression = choice("compression", self.compression, COMPRESSIONS)
         self.shard_optimizer = flag("shard_optimizer", self.shard_optimizer)
+        if self.shard_optimizer and self.aggregation.average_every is not None:
+            raise ValueError(
+                "shard_optimizer needs the same gradient on every rank, but with loss_only, "
+                "local_sgd or average_every each rank follows its own. Drop one of the two."
+            )
         self.verify_every = _steps("verify_every", self.verify_every)
         self.broadcast_buffers = flag("broadcast_buffers", self.broadcast_buffers)
 
     def shared(self) -> dict[str, object]:
         """For comparing ranks, by the names that users know."""
+        local = local_sgd_of(self.aggregation)
         return {
             "bucket_cap_mb": self.bucket_cap_mb,
             "compression": self.compression,
             "loss_aggregation": type(self.aggregation).__name__,
-            "loss_aggregation's average_every": self.aggregation.average_every,
+            **{f"loss_aggregation's {name}": getattr(local, name, None) for name in _OF_LOCAL_SGD},
             "shard_optimizer": self.shard_optimizer,
             "verify_every": self.verify_every,
             "broadcast_buffers": self.broadcast_buffers,

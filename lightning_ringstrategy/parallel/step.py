@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossOnly, local_sgd_of
+from lightning_ringstrategy.parallel.averager import Averager
 from lightning_ringstrategy.parallel.buffers import BufferSync
 from lightning_ringstrategy.parallel.catch_up import CatchUp
 from lightning_ringstrategy.parallel.clipping import Clipping
@@ -15,7 +17,7 @@ from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.gradients import Backward, Contribution, GradientSync
 from lightning_ringstrategy.parallel.idle import IdleRanks
-from lightning_ringstrategy.parallel.policies import choose_policy
+from lightning_ringstrategy.parallel.policies import AverageParameters, SyncPolicy
 from lightning_ringstrategy.parallel.record import Agreement, Occasion
 from lightning_ringstrategy.parallel.redraws import Pruning, Redraws
 from lightning_ringstrategy.parallel.replicas import Replicas
@@ -33,6 +35,7 @@ class Batch:
     number: int  # within its epoch
     window: int  # how many batches an optimizer step accumulates
     closes_window: bool
+    is_regular: bool = False  # every rank is known to have its full share of it
 
 
 class Program(Protocol):
@@ -75,6 +78,7 @@ class StepState(TypedDict):
     """What earlier steps have taught. It decides how the next one rounds."""
 
     divisor: float | None
+    outer_momenta: NotRequired[dict[str, Tensor]]
 
 
 class Step:
@@ -105,13 +109,20 @@ class Step:
         self._drift = drift = DriftCheck(replicas, agreement, settings)
         pruning = Pruning(replicas)
         redraws = Redraws(agreement.exchange, self.buffers, drift, random_state)
-        self.policy = choose_policy(settings, self.gradients, self.buffers, drift, pruning, redraws)
+        parts = self.gradients, self.buffers, drift, pruning, redraws
+        self.policy = self._synchronous = SyncPolicy(*parts)
+        self.local: AverageParameters | None = None  # which takes over after its warm-up
+        if options := local_sgd_of(settings.aggregation):
+            codec, cap = settings.compression, settings.bucket_cap_mb * 2**20
+            averager = Averager(replicas.exchange, options, codec, cap, self.gradients.overflows)
+            self.local = AverageParameters(*parts, options=options, averager=averager, agreement=agreement)
+        self.must_wait = True  # some code needs each step's records before the next
         self._pruning_hook = pruning.watching()
         self.clipping = Clipping(replicas, agreement, idle, self.gradients)
         self.updates = Updates(
             self.gradients,
             self.clipping,
-            self.policy,
+            lambda: self.policy,
             idle,
             optimizers,
             self._catch_up_to_update,
@@ -121,15 +132,27 @@ class Step:
         self._window: Window | None = None
         self.is_accumulating = False
         self._committed = 0  # optimizer steps
+        self._collectives = 0  # the user's, as this batch began
         self._cleanup = ExitStack()
         # Goes around calls that communicate once a step has been applied.
         self.late_calls: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._choose_policy()
+
+    @property
+    def posts(self) -> bool:
+        """Whether a batch's record leaves at its end, and is heard some batches later."""
+        local = self.local if self.policy is self.local else None
+        if local is None or self.must_wait or self.gradients.manual:
+            return False
+        is_rare = local.options.average_every > 1 or local.options.overlap > 0
+        return is_rare and type(self._aggregation) in (LocalSGD, LossOnly)
 
     def start(self, steps_done: int, *, manual: bool) -> None:
         """Once the optimizers exist and a checkpoint has been restored."""
         self.gradients.check_plan()
-        self.policy.start(self._optimizers())
+        (self.local or self.policy).start(self._optimizers())
         self._committed, self.gradients.manual = steps_done, manual
+        self._choose_policy()
         self._cleanup.close()
         self._cleanup.enter_context(self.updates.watching(self._optimizers()))
 
@@ -139,6 +162,12 @@ class Step:
         if batch.number % batch.window == 0:
             self._window = None
         self._replicas.adopt()
+        if self.local and self.policy is not self.local and self._is_warm():
+            self.policy.finish()
+            self.policy.after_hooks()
+            self.gradients.compressor.drop()
+            self._choose_policy()
+        self._collectives = step_state.collectives
         self.policy.before_forward(opens_epoch=batch.number == 0)
         if self._idle.any and self.policy.reduces_gradients:
             self._drift.check()  # or catching up would hide it
@@ -156,8 +185,14 @@ class Step:
         if self.policy.reduces_gradients:
             self._catch_up.tensors(all_buffers=self.buffers.enabled)
 
-    def backward(self, own: Contribution) -> Backward:
+    def backward(self, own: Contribution) -> Backward | None:
+        """None if there is nothing to agree on."""
         manual, reduces = self.gradients.manual, not self.is_accumulating
+        is_quiet = self._collectives == step_state.collectives and not self._idle.any
+        if self.posts and self._batch.is_regular and is_quiet:
+            self.gradients.backward_alone(own, self._batch.rows)
+            self.buffers.differ = True
+            return None
         if manual and self._idle.any:
             self._catch_up.settings()
             self._catch_up_gradients(self._replicas.parameters().values())
@@ -172,7 +207,9 @@ class Step:
             self.buffers.send()
         return sent
 
-    def agree(self, sent: Backward) -> None:
+    def agree(self, sent: Backward | None) -> None:
+        if sent is None:
+            return
         records = self.gradients.agree(sent)
         self.buffers.receive(usable=not any(record.idle for record in records))
         if sent.last:
@@ -199,6 +236,11 @@ class Step:
             self._catch_up_to_update(list(self._replicas.parameters().values()))
         self._agreement.agree(Occasion.STEP_END)
 
+    def end_batch(self) -> None:
+        """After the user's hooks, so that the record has what they logged and decided."""
+        if self.posts:
+            self._agreement.post(Occasion.BATCH_END)
+
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Gradients stay on their rank until a backward pass outside it."""
@@ -209,16 +251,31 @@ class Step:
             self.is_accumulating = before
 
     def state_dict(self) -> StepState:
-        return {"divisor": self.gradients.divisor}
+        state = StepState(divisor=self.gradients.divisor)
+        if self.local and (momenta := self.local.averager.momenta):
+            state["outer_momenta"] = {name: x.to("cpu", copy=True) for name, x in momenta.items()}
+        return state
 
     def load_state_dict(self, state: StepState) -> None:
         self.gradients.divisor = state["divisor"]
+        if self.local:
+            momenta = state.get("outer_momenta", {})
+            self.local.averager.momenta = {name: x.clone() for name, x in momenta.items()}
 
     def close(self) -> None:
         self._cleanup.close()
         self._pruning_hook.remove()
         self.gradients.close()
         step_state.results = None
+
+    def _is_warm(self) -> bool:
+        return self.local is not None and self._committed >= self.local.options.warm_up
+
+    def _choose_policy(self) -> None:
+        self.policy = self.local if self.local and self._is_warm() else self._synchronous
+        self.gradients.are_shared = (
+            self.policy.reduces_gradients and self._replicas.exchange.size > 1
+        )
 
     def _catch_up_to_update(self, parameters: list[Tensor]) -> None:
         if self._idle.any:

@@ -31,7 +31,7 @@ class Updates:
         self,
         gradients: GradientSync,
         clipping: Clipping,
-        policy: SyncPolicy,
+        policy: Callable[[], SyncPolicy],
         idle: IdleRanks,
         optimizers: Callable[[], Sequence[Optimizer]],
         catch_up: Callable[[list[Tensor]], None],
@@ -106,14 +106,14 @@ class Updates:
         if self._gradients.manual:
             parameters = _parameters(optimizer)
             by_hand = self._gradients.find_set_by_hand(parameters, Occasion.OPTIMIZER)
-            others = self._policy.before_manual_update(by_hand)
+            others = self._policy().before_manual_update(by_hand)
             self._catch_up(parameters)
             self._clipping.note_reduced([*others, *parameters])
 
     def _is_empty(self, optimizer: Optimizer) -> bool:
         if self.windows and not any(window.weight for window in self.windows):
             return True
-        return self._policy.skips(lambda: _parameters(optimizer))
+        return self._policy().skips(lambda: _parameters(optimizer))
 
     def _before_direct_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -53,7 +53,7 @@ from lightning_ringstrategy.strategy.run import Fit, Run
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
 _NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
-_NO_HOOKS = "the ring has no DDP hooks. To send fewer bytes, use compression or loss_only"
+_NO_HOOKS = "the ring has no DDP hooks. To send fewer bytes, use compression or local_sgd"
 _REFUSED = {
     "ddp_comm_state": _NO_HOOKS,
     "ddp_comm_hook": _NO_HOOKS,
@@ -73,8 +73,9 @@ class RingStrategy(BaseStrategy):
         port_range: The ports to listen on, as in "29600-29700".
         advertise: The name or address that peers dial, for a host behind NAT.
         trust_network: Whether hosts meet with no secret, so that anyone who reaches them can join.
-        compression: None, "bf16", "fp16", "int8" or "int4", for gradients on TCP links.
-        loss_aggregation: "mean", "sum", "samples", "weighted", "loss_only" or a LossAggregation.
+        compression: None, "bf16", "fp16", "int8" or "int4", for what training sends on TCP links.
+        loss_aggregation: "mean", "sum", "samples", "weighted", "local_sgd", "loss_only",
+            "diloco" or a LossAggregation.
         shard_optimizer: Whether the ranks of a host split the optimizer's work and state.
         keep_freed_memory: Whether glibc keeps a CPU step's freed memory for the next.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.

@@ -35,7 +35,11 @@ from lightning_ringstrategy.strategy.loops.batches import TrainingBatches
 from lightning_ringstrategy.strategy.loops.dealer import Dealer
 from lightning_ringstrategy.strategy.loops.decisions import Decisions
 from lightning_ringstrategy.strategy.loops.evaluation import UnevenShares
-from lightning_ringstrategy.strategy.loops.hooks import CallbackHooks, has_hooks_between_steps
+from lightning_ringstrategy.strategy.loops.hooks import (
+    CallbackHooks,
+    has_hooks_between_steps,
+    has_loss_hook,
+)
 from lightning_ringstrategy.strategy.loops.lending import lend_states
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
 from lightning_ringstrategy.strategy.loops.metrics import SharedMetrics
@@ -80,7 +84,7 @@ class Run:
             timeout=resolve(options).timeout,
             can_go_back=self._can_go_back,
             trainer=trainer,
-            act=partial(install.act_on_signals, trainer),
+            act=self._act_on_signals,
         )
         patches.callback(self.signals.close)
         self.metrics = SharedMetrics(patches, trainer, self.agreement, self.idle)
@@ -147,6 +151,10 @@ class Run:
         self.patches.close()
         self.is_open = self.is_training = False
 
+    def _act_on_signals(self, stop_signal: int, requeue_signal: int) -> None:
+        self.agreement.catch_up()
+        install.act_on_signals(self.trainer, stop_signal, requeue_signal)
+
     def _can_go_back(self) -> bool:
         """Whether this rank could give up its step now, and save the last one exactly."""
         emergency = self.fit.emergency if self.is_training else None
@@ -201,8 +209,9 @@ class Fit:
     def start_training(self) -> None:
         trainer, folder = self._run.trainer, self.folder
         manual = not trainer.lightning_module.automatic_optimization
-        hooked = self._run.exchange.gather(has_hooks_between_steps(trainer), "starts training")
-        self.step.buffers.has_hooks = any(hooked)
+        own = has_hooks_between_steps(trainer), bool(self.emergency) or has_loss_hook(trainer)
+        everyones = self._run.exchange.gather(own, "starts training")
+        self.step.buffers.has_hooks, self.step.must_wait = map(any, zip(*everyones, strict=True))
         self.step.start(trainer.global_step, manual=manual)
         if folder and (step := max(folder.by_step(), default=0)) > trainer.global_step:
             rank_zero_warn(

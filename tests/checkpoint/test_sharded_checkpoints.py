@@ -15,7 +15,7 @@ from harness.sharded import Model, assert_identical, data_for, elements, outcome
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import optim
 
-from lightning_ringstrategy import LossOnly, MismatchError, PeerLostError, RingError
+from lightning_ringstrategy import MismatchError, PeerLostError, RingError
 
 ON, OFF = {"shard_optimizer": True}, {"shard_optimizer": False}
 
@@ -182,7 +182,6 @@ def every_refusal(rank, folder):
         "LBFGS": error_of(Model(optim.LBFGS)),
         "own step": error_of(Model(Coupled)),
         "differentiable": error_of(Model(partial(optim.SGD, differentiable=True))),
-        "loss_only": error_of(Model(), {"loss_aggregation": LossOnly(2)}),
         "rate": error_of(Model(), action=set_rate),
         "one write": error_of(Model(), action=write),
         "writes through data": error_of(Nudged()),
@@ -207,7 +206,6 @@ def refusals(tmp_path_factory):
         ("LBFGS", ValueError, "shard_optimizer cannot split LBFGS"),
         ("own step", ValueError, "shard_optimizer cannot split Coupled"),
         ("differentiable", ValueError, "SGD with differentiable=True"),
-        ("loss_only", ValueError, "with loss_only"),
         ("rate", MismatchError, "rank 1: lr of group 0 is 0.5"),
         ("one write", MismatchError, "rank 1: parameter hidden.bias"),
         ("writes through data", MismatchError, "rank 1: parameter hidden.weight"),

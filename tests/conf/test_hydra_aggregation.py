@@ -26,15 +26,15 @@ def chosen(folder, *overrides):
 @pytest.mark.parametrize("name", _BY_NAME)
 def test_both_forms_choose_each_mode(override, name):
     aggregation = chosen(APP, f"{override}={name}")
-    assert type(aggregation) is _BY_NAME[name]
-    assert aggregation.average_every == _BY_NAME[name]().average_every
+    expected = _BY_NAME[name]()
+    assert (type(aggregation), vars(aggregation)) == (type(expected), vars(expected))
 
 
 @pytest.mark.parametrize("name", _BY_NAME)
 def test_each_mode_survives_another_mount(tmp_path, name):
     write_app(tmp_path, "{strategy@trainer.strategy: ring}")
     override = f"strategy/aggregation@trainer.strategy.aggregation={name}"
-    assert type(chosen(tmp_path, override)) is _BY_NAME[name]
+    assert type(chosen(tmp_path, override)) is type(_BY_NAME[name]())
 
 
 def test_the_period_of_loss_only_is_a_key():

@@ -9,7 +9,6 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ringstrategy import LossOnly
 from lightning_ringstrategy.backend.group import RingGroup
 
 RANKS = 3
@@ -120,7 +119,6 @@ def every_case(rank):
         seen["spike", scaled] = module.gradients[2], [bool(taken.any()) for taken, _ in residuals]
     seen["thawed"] = values(fit(constant[:8], module=Thaws(), compression="int8")[0])
     seen["large"] = values(fit([varied[0] * 1e5], compression="fp16")[0])
-    seen["local"] = values(fit(varied, compression="int8", loss_aggregation=LossOnly(2))[0])
     module, seen["shm residuals"] = fit(varied, compression="int8", transport="shm")
     seen["shm"] = values(module)
     return seen
@@ -197,9 +195,8 @@ def test_a_changing_plan_puts_no_error_in_the_wrong_place(results):
     assert error(results[0]["thawed"], -steps * mean_gradient(0)) < 4 * bound("int8")
 
 
-@pytest.mark.parametrize("case", ["local", "shm"])
-def test_parameters_and_shared_memory_are_not_compressed(results, case):
-    assert error(results[0][case], -sum(map(mean_gradient, range(4)))) < 1e-5
+def test_shared_memory_is_not_compressed(results):
+    assert error(results[0]["shm"], -sum(map(mean_gradient, range(4)))) < 1e-5
 
 
 def test_shared_memory_needs_no_residual(results):

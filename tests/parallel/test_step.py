@@ -112,9 +112,11 @@ def count_blocking_calls(rank, folder):
 def test_a_step_blocks_once_whatever_it_carries(tmp_path):
     for counts in ranks.run(count_blocking_calls, 2, tmp_path):
         once = [1] * (STEPS - 5)
-        training, _ = counts["loss only"]
+        never = [0] * (STEPS - 6) + [1]  # but for the last batch
+        training, validation = counts.pop("loss only")
         training[3] -= 1  # the buffers, which follow the average after the eighth step
-        assert counts == {name: [once, once] for name in counts}
+        assert (training, validation) == (never, never)
+        assert counts == {name: [once, never] for name in counts}
 
 
 class LogsLate(Regression):

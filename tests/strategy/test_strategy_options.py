@@ -33,6 +33,7 @@ from lightning_ringstrategy import LossAggregation, LossOnly, RingStrategy
         ({"start_method": "thread"}, ValueError, "start_method"),
         ({"bucket_cap": 8}, TypeError, "no option 'bucket_cap'. Did you mean 'bucket_cap_mb'"),
         ({"ddp_comm_hook": print}, ValueError, "ddp_comm_hook.*compression"),
+        ({"shard_optimizer": True, "loss_aggregation": "local_sgd"}, ValueError, "Drop one"),
         ({"model_averaging_period": 4}, ValueError, "model_averaging_period.*loss_only"),
         ({"process_group_backend": "glo"}, ValueError, "process_group_backend must be one of"),
         ({"process_group_backend": "gloo", "transport": "tcp"}, ValueError, "transport applies"),
@@ -85,7 +86,14 @@ def test_names_are_registered(name, method):
 
 def test_public_names():
     assert sorted(lightning_ringstrategy.__all__) == [
-        *("CorruptionError", "EmergencyCheckpoint", "LossAggregation", "LossOnly", "MismatchError"),
+        *(
+            "CorruptionError",
+            "EmergencyCheckpoint",
+            "LocalSGD",
+            "LossAggregation",
+            "LossOnly",
+            "MismatchError",
+        ),
         *("PeerLostError", "RingError", "RingOptions", "RingStrategy", "RingTimeoutError"),
         *("all_gather", "all_sum"),
     ]

@@ -65,6 +65,7 @@ class TrainingBatches:
         self._for_batch = Patches()
         self.awaits_transfer = False  # the batch has yet to be moved to its device
         self.fraction = 1.0  # this rank's rows, over those of a full batch
+        self._regular_below = 0  # the batches of lower numbers are full on every rank
         self.done = False
         agreement.parties.append(self)
 
@@ -75,9 +76,14 @@ class TrainingBatches:
         known = [rank for rank, supply in supplies if supply.has_batch]
         return known if self._supplies else list(range(self._exchange.size))
 
+    @property
+    def is_regular(self) -> bool:
+        return self._start + self._step < self._regular_below
+
     def start_epoch(self, fetcher: Any) -> None:
         self._fetcher, self._supplies, self._untold = fetcher, [], None
         self._plan = self._counter = None
+        self._regular_below = 0
 
     def follow(self, start: int) -> None:
         """Once the epoch's loaders are open. They begin with batch number `start`."""
@@ -119,8 +125,10 @@ class TrainingBatches:
         self._supplies, self._untold = [], own
         # A step with collectives needs to know beforehand if a rank has no rows.
         collectives, self._collectives = self._collectives, self._count_collectives()
-        is_quiet = len(before) > 1 and collectives == self._collectives
-        if is_quiet and all(supply.certain and supply.has_batch for supply in before):
+        is_quiet = collectives == self._collectives and self._exchange.size > 1
+        if is_quiet and not before and self.is_regular:  # the last step has not waited
+            self.done = False
+        elif is_quiet and before and all(supply.certain and supply.has_batch for supply in before):
             self.done = own.done and all(supply.certain == 1 for supply in before)
         else:
             self._meet()
@@ -161,11 +169,14 @@ class TrainingBatches:
             raise StoppedInFetch
 
     def tell(self, record: Record, occasion: Occasion) -> None:
-        record.supply, self._untold = self._untold, None
+        own, self._untold = self._untold, None
+        if occasion is not Occasion.BATCH_END:  # which is heard too late
+            record.supply = own
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
         if supplies := [record.supply for record in records if record.supply]:
             self._supplies, self.done = supplies, all(supply.done for supply in supplies)
+            self._regular_below = self._start + self._step + min(x.regular for x in supplies)
             if occasion is Occasion.BACKWARD:  # a stream knows only of its own end
                 self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = self.done
 
@@ -173,13 +184,15 @@ class TrainingBatches:
         fetcher, plan, step = self._fetcher, self._plan, self._step
         has_rows = not fetcher.done and (plan is None or plan.has_rows(step))
         item, broken = try_fetch(fetcher) if has_rows else (None, False)
-        done, certain = fetcher.done, self._certain()
+        done = fetcher.done
+        regular = certain = self._certain()
         if plan:
             left = min(plan.steps, self._trainer.num_training_batches - self._start) - step - 1
             done |= left <= 0
+            regular = int(min(regular, left, plan.full_steps - step))
             certain = int(min(certain, left)) if not done and plan.has_rows(step + 1) else 0
         has_batch = item is not None and item[0] is not None
-        return item, Supply(item is not None, has_batch, done, certain, broken)
+        return item, Supply(item is not None, has_batch, done, certain, broken, regular)
 
     def _meet(self) -> None:
         self._agreement.agree(Occasion.BATCH)

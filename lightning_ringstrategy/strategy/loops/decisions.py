@@ -22,6 +22,7 @@ class Decisions:
 
     def __init__(self, trainer: Any, agreement: Agreement) -> None:
         self._trainer = trainer
+        self._agreement = agreement
         self._exchange = agreement.exchange
         self._heard = False  # all ranks know that one wants to stop
         self._put_off = False
@@ -43,19 +44,23 @@ class Decisions:
         """Every rank calls it, or else the others' next blocking call must be a `gather`."""
         if self._exchange.size == 1:
             return
+        self._agreement.catch_up()
         if wishes := self._exchange.gather(self._wish(), ASKS_TO_STOP):
             self._put_off = False
             self._take(any(wishes))
         else:
             self.put_off()
 
-    def vote_if_wished(self) -> None:
-        if (self._heard or self._wish()) and self._trainer.fit_loop._can_stop_early:
-            try:
-                self.vote()
-            except MismatchError as error:
-                error.add_note(_CURE)
-                raise
+    def vote_if_wished(self, *, has_posted: bool) -> None:
+        if not ((self._heard or self._wish()) and self._trainer.fit_loop._can_stop_early):
+            return
+        if has_posted and not (self._heard or self._agreement.all_want_to_stop()):
+            return self.put_off()  # the others will hear the post
+        try:
+            self.vote()
+        except MismatchError as error:
+            error.add_note(_CURE)
+            raise
 
     def put_off(self) -> None:
         """Hides from Lightning's loop a wish that the other ranks have not heard."""

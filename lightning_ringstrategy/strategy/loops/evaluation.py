@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch.loops import evaluation_loop
 
+from lightning_ringstrategy.data.samplers import source_of
 from lightning_ringstrategy.errors import MismatchError, RingError
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch, try_fetch
 from lightning_ringstrategy.parallel.record import NextBatch, Occasion, Record
@@ -16,6 +17,7 @@ from lightning_ringstrategy.profiling.recording import Phase
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.dealer import is_indivisible, plan_of
 from lightning_ringstrategy.strategy.loops.lengths import counting_by_longest
+from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
@@ -119,7 +121,8 @@ def _in_step(fetcher: Any, run: "Run") -> Any:
 class _InStep:
     """A fetcher that stays on a loader until every rank is through it.
 
-    Its exchange is the only one of an evaluation step, and carries what the step before has logged.
+    Its record is the only one of an evaluation step, and carries what the step before has logged.
+    It waits for the others' only where a rank may have no batch.
     """
 
     def __init__(self, fetcher: Any, run: "Run") -> None:
@@ -129,6 +132,8 @@ class _InStep:
         self._exhausted = False
         self._plan = plan_of(fetcher.combined_loader)
         self._step = 0
+        self._broken = False  # by a signal
+        self._loader, self._regular = 0, range(0)  # its next batches that every rank will have
         self.done = False
 
     def __getattr__(self, name: str) -> Any:
@@ -138,17 +143,25 @@ class _InStep:
         return vars(self) | {"_run": None}  # the loop may keep it after the run
 
     def __next__(self) -> tuple[Any, int, int]:
-        run, own = self._run, Record()
+        run = self._run
         assert run is not None
         plan, step = self._plan, self._step
         self._step += 1
         if self._ahead is None and not self._exhausted and (not plan or plan.has_rows(step)):
-            self._ahead, own.broken_loader = try_fetch(self._fetcher)
+            self._ahead, self._broken = try_fetch(self._fetcher)
             self._exhausted = self._ahead is None
-        if self._ahead is not None:
-            if plan:  # the loader does not count the steps that this rank has sat out
-                self._ahead = self._ahead[0], step, self._ahead[2]
-            own.next_batch = NextBatch(self._ahead[2], self._ahead[1], self._is_last(self._ahead))
+        if self._ahead is not None and plan:  # the loader does not count steps that were sat out
+            self._ahead = self._ahead[0], step, self._ahead[2]
+        if self._regular:
+            number, self._regular = self._regular[0], self._regular[1:]
+            run.agreement.post(Occasion.EVALUATION)
+            run.signals.stop_if_agreed()
+            return self._take(self._loader) or (_NO_BATCH, number, self._loader)
+
+        own = Record(broken_loader=self._broken)
+        if (ahead := self._ahead) is not None:
+            regular = self._certain(ahead[2]) - 1
+            own.next_batch = NextBatch(ahead[2], ahead[1], self._is_last(ahead), regular)
         records = run.agreement.agree(Occasion.EVALUATION, own)
         run.idle.begin([])
         if any(record.broken_loader for record in records):
@@ -156,18 +169,35 @@ class _InStep:
         if not (offered := [record.next_batch for record in records if record.next_batch]):
             raise StopIteration
         run.signals.stop_if_agreed()
-        loader, number, _ = min(offered)
+        loader, number, *_ = min(offered)
         places = enumerate(record.next_batch for record in records)
         run.idle.begin([rank for rank, each in places if each and each.loader == loader])
         run.uneven.sat_out |= run.idle.any
         self.done = all(each.loader == loader and each.last for each in offered)
-        item = self._ahead if self._ahead and self._ahead[2] == loader else None
+        if not run.idle.any:
+            self._loader, self._regular = loader, range(number + 1, min(x.regular for x in offered))
+        item = self._take(loader)
         if number == 0:
             run.dealer.check_first(self._fetcher, item, loader)
-        if item is None:
-            return _NO_BATCH, number, loader
-        self._ahead = None
+        return item or (_NO_BATCH, number, loader)
+
+    def _take(self, loader: int) -> tuple[Any, int, int] | None:
+        if self._ahead is None or self._ahead[2] != loader:
+            return None
+        item, self._ahead = self._ahead, None
         return item
+
+    def _certain(self, number: int) -> int:
+        """How many batches of that loader this rank is certain to have, at least."""
+        combined = self._fetcher.combined_loader
+        pairs = list(zip(combined.flattened, combined.limits, strict=True))
+        counts = []
+        for loader, limit in [pairs[number]] if combined._mode == "sequential" else pairs:
+            plan = source.plan if (source := source_of(loader)) else None
+            if not has_true_length(loader, planned=plan is not None):
+                return 0
+            counts.append(min(limit, plan.full_steps if plan else len(loader)))
+        return int(min(counts))
 
     def _is_last(self, item: tuple[Any, int, int]) -> bool:
         """The fetcher expects as many batches as rank 0 has."""

@@ -107,6 +107,7 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         fit, trainer = self._ring.fit, self.trainer
+        fit.step.end_batch()
         wish, trainer.should_stop = trainer.should_stop, False
         validates, trainer.should_stop = self._should_check_val_fx(data_fetcher), wish
         # A rank may go to the vote alone only if the others' next blocking call is an exchange.
@@ -116,7 +117,7 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
         if validates or may_block or self._is_training_done:
             fit.decisions.vote()
         else:
-            fit.decisions.vote_if_wished()
+            fit.decisions.vote_if_wished(has_posted=fit.step.posts)
         validates |= trainer.should_stop and self._should_check_val_fx(data_fetcher)
         with fit.points.ending_batch(data_fetcher):
             super().on_advance_end(data_fetcher)

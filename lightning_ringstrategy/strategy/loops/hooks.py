@@ -148,6 +148,10 @@ def has_hooks_between_epochs(trainer: Any) -> bool:
     return _has_hooks(trainer, _BETWEEN_EPOCHS)
 
 
+def has_loss_hook(trainer: Any) -> bool:
+    return _has_hooks(trainer, ("on_loss_aggregated",))
+
+
 def has_hooks_on_predictions(trainer: Any) -> bool:
     return _has_hooks(trainer, _SEE_PREDICTIONS)
 

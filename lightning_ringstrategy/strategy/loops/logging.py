@@ -6,7 +6,7 @@ values as if they were its own. A batch's row for the loggers waits for those th
 exchange. Other values are summed by each rank, and combined at the epoch's end: see epoch_sums.py.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -109,12 +109,24 @@ class _Row(NamedTuple):
     batches_that_stepped: int
 
 
+# A logged Metric's value for one batch, by that batch and the Metric's id.
+_StepValues = dict[tuple[int, int], Any]
+
+
+class _Told(NamedTuple):
+    rows: list[_Row | None]
+    held: list[Logged]
+    step_values: _StepValues
+
+
 class SharedLogs:
     def __init__(self, trainer: pl.Trainer, agreement: Agreement, metrics: SharedMetrics) -> None:
         self._trainer = trainer
         self._agreement = agreement
         self._held: list[Logged] = []
         self._rows: list[_Row | None] = []  # for each batch that has ended since the last exchange
+        self._step_values: _StepValues = {}
+        self._told: deque[_Told] = deque()  # and yet to be heard
         self._shared_metrics = metrics
         self._metrics: dict[tuple[object, ...], tuple[Metric, str | None]] = {}  # with their paths
         self.sums = EpochSums(trainer)
@@ -132,6 +144,7 @@ class SharedLogs:
             if key not in self._metrics or self._metrics[key][0] is not value:
                 self._metrics[key] = value, self._shared_metrics.path_of(value)
             options["metric_attribute"] = self._metrics[key][1] or options["metric_attribute"]
+            self._step_values[len(self._rows), id(value)] = value._forward_cache
         elif size is None and options["on_epoch"] and reduction == "mean":
             size = None if results.batch is None else extract_batch_size(results.batch)
         entry = Logged(
@@ -200,7 +213,7 @@ class SharedLogs:
         """Says whether it has taken over the row of the batch that has just ended."""
         if not self._rows or self._agreement.exchange.size == 1:
             return False
-        waits = bool(self._held) or not self._trainer.training
+        waits = bool(self._held or self._told) or not self._trainer.training
         stepped = self._trainer.fit_loop.epoch_loop._batches_that_stepped
         self._rows[-1] = _Row(metrics if waits else {}, step, stepped)
         return waits
@@ -215,19 +228,20 @@ class SharedLogs:
         return found[0] if len(set(found)) == 1 else sum(found) / len(found)
 
     def tell(self, record: Record, occasion: Occasion) -> None:
-        if self._held:
-            record.logged, self._held = self._held, []
+        self._told.append(_Told(self._rows, self._held, self._step_values))
+        self._rows, self._step_values = [], {}
+        record.logged, self._held = self._held or (), []
         if occasion is Occasion.LOGS and self._trainer._logger_connector._first_loop_iter is None:
             record.logged = [*record.logged, *self.sums.entries()]
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
-        rows, self._rows = self._rows, []
+        rows, _, step_values = self._told.popleft()
         late: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
         for parts in _by_name(records):
             if not parts[0].sync_dist:
                 self.sums.set_result(parts[0], combine(parts))
                 continue
-            key = self._log_combined(parts)
+            key = self._log_combined(parts, step_values)
             if key and parts[0].batch < len(rows) and parts[0].options["on_step"]:
                 late[parts[0].batch] |= self._publish(parts[0], key)
         for batch, row in enumerate(rows):
@@ -235,16 +249,18 @@ class SharedLogs:
 
     def write_own_rows(self) -> None:
         """The run has failed, so values that are still held will never be combined."""
-        rows, self._rows = self._rows, []
-        held = {each.name + end for each in self._held for end in ("", "_step")}
-        for row in filter(None, rows):
-            own = {name: value for name, value in row.metrics.items() if name not in held}
-            with suppress(Exception):  # nothing may hide the failure
-                self._write(row._replace(metrics=own), {})
+        for rows, entries, _ in *self._told, (self._rows, self._held, None):
+            held = {each.name + end for each in entries for end in ("", "_step")}
+            for row in filter(None, rows):
+                own = {name: value for name, value in row.metrics.items() if name not in held}
+                with suppress(Exception):  # nothing may hide the failure
+                    self._write(row._replace(metrics=own), {})
+            rows.clear()
 
     def _write(self, row: _Row | None, late: dict[str, Tensor]) -> None:
         if row and (metrics := row.metrics | late):
             with Patches() as patches:
+                patches.set(self, "_rows", [])  # so that it is not put off again
                 loop = self._trainer.fit_loop.epoch_loop
                 patches.set(loop, "_batches_that_stepped", row.batches_that_stepped)
                 self._trainer._logger_connector.log_metrics(metrics, row.step)
@@ -279,7 +295,7 @@ class SharedLogs:
             trainer.fit_loop.epoch_loop if entry.training else trainer._evaluation_loop
         )._results
 
-    def _log_combined(self, parts: list[Logged]) -> str | None:
+    def _log_combined(self, parts: list[Logged], step_values: _StepValues) -> str | None:
         """Returns its key among the results, unless there was nothing to log."""
         first, size = parts[0], sum(part.batch_size for part in parts)
         value: Tensor | Any
@@ -297,9 +313,12 @@ class SharedLogs:
         current, results.dataloader_idx = results.dataloader_idx, first.loader
         # `sync_dist` has its default function, which does nothing.
         options = first.options | {"reduce_fx": first.reduction, "sync_dist": True}
-        internals.ResultCollection.log(
-            results, first.hook, first.name, value, batch_size=size, **options
-        )
+        with Patches() as patches:
+            if (first.batch, id(value)) in step_values:
+                patches.set(value, "_forward_cache", step_values[first.batch, id(value)])
+            internals.ResultCollection.log(
+                results, first.hook, first.name, value, batch_size=size, **options
+            )
         results.dataloader_idx = current
         return key_of(first)
 

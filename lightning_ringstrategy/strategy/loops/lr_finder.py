@@ -34,6 +34,8 @@ def undoing_trial(run: "Run") -> Iterator[None]:
     yield
     fit.folder, fit.points.latest = folder, None
     fit.step.load_state_dict(state)
+    if fit.step.local:
+        fit.step.local.averager.residuals = {}
     gradients.reducer.load_state_dict(plans)
     gradients.compressor.load_state_dict(residuals)
 

@@ -174,6 +174,7 @@ def _batch(run: "Run", kwargs: dict[str, Any], *, closes_window: bool) -> Batch:
         number=run.trainer.fit_loop.batch_idx,
         window=run.trainer.accumulate_grad_batches,
         closes_window=closes_window,
+        is_regular=run.batches.is_regular,
     )
 
 

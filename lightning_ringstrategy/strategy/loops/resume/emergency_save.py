@@ -29,7 +29,7 @@ class EmergencySave(Watcher):
     def __init__(self, run: "Run", fit: "Fit") -> None:
         self._run, self._fit, self._trainer = run, fit, run.trainer
         self._alone = run.exchange.size == 1
-        synchronous = fit.step.policy.reduces_gradients
+        synchronous = fit.step.local is None
         self._shares_buffers = run.settings.broadcast_buffers and synchronous
         # The other ranks' residuals, optimizers and buffers are not copied.
         self._knows_all = self._shares_buffers and run.settings.compression not in WITH_RESIDUAL
@@ -118,6 +118,7 @@ class EmergencySave(Watcher):
         # The failed step has changed the residuals, and the lost rank's are gone anyway.
         own = state.own.copy()
         del own["residuals"]
+        own.pop("local_residuals", None)
         return replace(state, own=own).entry(self._copies.of_all_ranks(own, at))
 
     def _share(self, own: RankState, at: object) -> None:

@@ -57,6 +57,8 @@ class FitResume:
             metrics=point.own["metrics"],
             logged=self._run.sums.state_dict(point.own["logged"]["running"]),
         )
+        if step.local and (residuals := step.local.averager.residuals):
+            extras["local_residuals"] = {key: x.clone() for key, x in residuals.items()}
         extras = move_data_to_device(extras, torch.device("cpu"))
         hooks = self._fit.epoch_hooks.state_dict(point.own["hooks"], point.position)
         return FitState(
@@ -65,7 +67,7 @@ class FitResume:
             step=step.state_dict(),
             orders=self._loaders.saved_orders(point.position),
             own=point.own | extras | {"hooks": hooks},
-            own_optimizers=not step.policy.reduces_gradients and self._exchange.rank > 0,
+            own_optimizers=step.local is not None and self._exchange.rank > 0,
         )
 
     def load(self, checkpoint: dict[str, Any], path: object) -> None:
@@ -161,7 +163,9 @@ class FitResume:
         if own and self._run.settings.broadcast_buffers:
             shared, first = self._fit.replicas.buffers(), resumed.reference.get("buffers", {})
             restore_buffers(trainer.lightning_module, {k: first[k] for k in first.keys() & shared})
-        if own and not step.policy.reduces_gradients:
+        if own and step.local:
+            saved = own.get("local_residuals", {})
+            step.local.averager.residuals = {key: x.clone() for key, x in saved.items()}
             states = own.get("optimizers", ())
             for optimizer, state in zip(trainer.optimizers, states, strict=False):
                 optimizer.load_state_dict(state)

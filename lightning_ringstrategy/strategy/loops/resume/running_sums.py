@@ -1,5 +1,6 @@
 """What a run has logged, which schedulers and early stopping will ask for after a resume."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ class RunningSums:
         self._stand_ins: list[str] = []
         self._options: dict[str, tuple[object, dict[str, Any]]] = {}  # with the `meta` they are of
         self._awaiting: dict[str, RunningSum] | None = None  # the next exchange
+        self._told: deque[dict[str, RunningSum] | None] = deque()  # awaiting those under way
         self.come_late = False  # a batch's hook has logged for the epoch after its exchange
         agreement.parties.append(self)
 
@@ -47,19 +49,24 @@ class RunningSums:
         """It copies no tensor, as Lightning replaces a sum and does not add to it in place."""
         running = dict(self._waiting)
         for key, result in self._results.items():
-            counts = result.meta.on_epoch or not result.is_tensor
-            if counts and result.update_called and not result.has_reset:
+            if _has_sum(result):
                 running[key] = self._sum(key, result)
         if for_point:
             self._awaiting = running
         return running
 
     def tell(self, record: Record, occasion: Occasion) -> None:
-        pass
+        self._told.append(self._awaiting)
+        self._awaiting = None
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
         """Gives the last resume point the values that were logged before it, but still held."""
-        running, self._awaiting = self._awaiting, None
+        running = self._told.popleft()
+        if occasion is Occasion.BATCH_END:  # nothing of a later batch is among them
+            for key, result in self._results.items():
+                if result.meta.sync.should and _has_sum(result) and running is not None:
+                    running[key] = self._sum(key, result)
+            return
         for entry in (entry for record in records for entry in record.logged):
             counts = entry.options["on_epoch"] or entry.value is None
             if not (entry.training and counts) or entry.hook in _BEFORE_EXCHANGE:
@@ -132,6 +139,11 @@ class RunningSums:
         if not result.is_tensor:
             each["metric"] = self.metrics.name_of(result.value) or ""
         return each
+
+
+def _has_sum(result: Any) -> bool:
+    counts = result.meta.on_epoch or not result.is_tensor
+    return bool(counts and result.update_called and not result.has_reset)
 
 
 def _share(parts: list[RunningSum | None], rank: int, size: int) -> RunningSum:
