@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune sweep test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-faults bench-recovery lint format install clean
+.PHONY: train heat finetune sweep test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -52,6 +52,12 @@ bench-train: .venv/finetune
 
 bench-network: install
 	python -m benchmarks.network $(ARGS)
+
+bench-setup: install
+	python -m benchmarks.setup_time $(ARGS)
+
+bench-loss: install
+	python -m benchmarks.loss $(ARGS)
 
 bench-faults: install
 	python -m benchmarks.faults $(ARGS)

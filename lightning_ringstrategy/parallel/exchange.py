@@ -36,6 +36,8 @@ ASKS_TO_STOP = "asks whether trainer.should_stop is set"
 # the lengths of a group's latest regular notes, which all of its ranks know.
 _HEADER = struct.Struct("<Q?")  # a note's length, and whether it is urgent
 _LEAST_WIDTH, _MOST_WIDTH = 128, 1 << 16
+# Over a network, a group starts wider, as a second call costs more than the padding.
+_FIRST_WIDTH, _FIRST_BYTES = 4096, 32 << 10  # from one rank, and from all
 _widths: WeakKeyDictionary[dist.ProcessGroup, deque[int]] = WeakKeyDictionary()
 
 
@@ -59,7 +61,8 @@ class Exchange:
         self.is_slow = self.size > 1 and (
             self.crosses_network or device.type != "cpu" or not isinstance(group, RingGroup)
         )
-        self._widths = _widths.setdefault(group, deque([_LEAST_WIDTH], maxlen=8))
+        first = min(_FIRST_WIDTH, _FIRST_BYTES // self.size) if self.crosses_network else 0
+        self._widths = _widths.setdefault(group, deque([max(first, _LEAST_WIDTH)], maxlen=8))
 
     def gather(
         self,

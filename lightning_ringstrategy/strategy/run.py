@@ -76,6 +76,8 @@ class Run:
         self.groups = groups
         self.failure = FailureReport(groups.world)
         patches.callback(lambda: groups.close(failed=self.failure.made))
+        if self.is_fit:
+            groups.gradients()  # now, so that its links connect during the calls that follow
         self.exchange = self.exchange_on(groups.world)
         self.agreement = Agreement(self.exchange)
         self.idle = IdleRanks(self.exchange, trainer.strategy.root_device)

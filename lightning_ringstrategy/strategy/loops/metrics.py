@@ -195,6 +195,7 @@ def _imports_metrics(owner: object) -> bool:
     for value in [value for home in homes if home for value in vars(home).values()]:
         if type(value) is type(sys) and value.__name__.startswith("torchmetrics"):
             return True
-        if issubclass(type(value), type) and issubclass(value, Metric):
+        # Not `issubclass`, which asks each of an abstract class's subclasses, and takes a second.
+        if issubclass(type(value), type) and Metric in value.__mro__:
             return True
     return False
