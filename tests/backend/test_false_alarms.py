@@ -104,3 +104,15 @@ def test_a_rank_may_end_while_its_last_bytes_are_on_a_slow_link():
         cluster.switch([a, b], mbit=100)
         a.shape("eth0", 1)
         assert hosts.run(end_right_after_a_broadcast, [a, a, b, b]) == [None] * 4
+
+
+def trickle(rank):
+    join_ring(transport="tcp", peer_timeout=1)
+    for _ in range(300):  # for longer than that, and in too few bytes to ask for an answer
+        time.sleep(0.01)
+        dist.all_reduce(tensor := data(rank, 9))
+    same(tensor, total(2, 9))
+
+
+def test_a_steady_trickle_of_small_calls_is_no_dead_link():
+    assert run(trickle, 2) == [None, None]

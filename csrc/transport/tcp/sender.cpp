@@ -148,7 +148,9 @@ class TcpSender final : public Sender {
 
     const bool stuck =
         verified_ < committed_ && endpoint_->status().state != Endpoint::State::Ended;
-    stuck_for_ = stuck ? stuck_for_ + elapsed : Seconds();
+    // A steady trickle of small pieces asks for no answer, so the lack of one means nothing.
+    const bool unasked = on_wire() && std::ranges::none_of(cables_, &Connection::owes_ack);
+    stuck_for_ = stuck ? stuck_for_ + (unasked ? Seconds() : elapsed) : Seconds();
     // However short peer_timeout is, the other cables get their turn.
     const Seconds to_fail_over = cables_.size() > 1 ? kIdleProbe + policy_.stall : Seconds();
     const Seconds patience = std::max(policy_.peer_timeout, to_fail_over) + kToRedial;
