@@ -6,13 +6,12 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.loss_only.main import compose, train
+from benchmarks.loss.recipes import compose, train_gpt
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.strategy.run import Fit
 
 # The recipe's own model, with no validation to dilute the share.
-SETTING = ["model.width=128", "model.layers=3", "trainer.max_steps=300"]
-SETTING += ["+trainer.limit_val_batches=0"]
+SETTING = ["trainer.max_steps=300", "+trainer.limit_val_batches=0"]
 
 
 def clocks() -> np.ndarray:
@@ -22,7 +21,7 @@ def clocks() -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drift", description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for the recipe, such as model.width=512")
-    config = compose([*SETTING, *parser.parse_args().overrides])
+    config = compose("gpt", [*SETTING, *parser.parse_args().overrides])
     check, start = DriftCheck.check, Fit.start_training
     checking, started = np.zeros(2), np.zeros(2)
 
@@ -39,7 +38,7 @@ def main() -> None:
         mock.patch.object(DriftCheck, "check", timed_check),
         mock.patch.object(Fit, "start_training", timed_start),
     ):
-        trainer, _ = train(config, seed=0)
+        trainer = train_gpt(config)
     wall, cpu = checking / (clocks() - started)
     if trainer.is_global_zero:
         parameters = sum(p.numel() for p in trainer.lightning_module.parameters())

@@ -35,7 +35,7 @@ ASKS_TO_STOP = "asks whether trainer.should_stop is set"
 # A gather is padded to one width, and takes a second call if a note is longer. So the width follows
 # the lengths of a group's latest regular notes, which all of its ranks know.
 _HEADER = struct.Struct("<Q?")  # a note's length, and whether it is urgent
-_LEAST_WIDTH, _MOST_WIDTH = 128, 1 << 16
+_LEAST_WIDTH, _MARGIN, _MOST_WIDTH = 128, 640, 1 << 16
 # Over a network, a group starts wider, as a second call costs more than the padding.
 _FIRST_WIDTH, _FIRST_BYTES = 4096, 32 << 10  # from one rank, and from all
 _widths: WeakKeyDictionary[dist.ProcessGroup, deque[int]] = WeakKeyDictionary()
@@ -172,7 +172,7 @@ class Exchange:
             rows = self._gather_bytes(framed, longest)
         parts = [x[_HEADER.size : end].split(b"\0", 1) for x, end in zip(rows, ends, strict=True)]
         if regular and len({doing for doing, _ in parts}) == 1:
-            width = -(-(longest + longest // 4) // _LEAST_WIDTH) * _LEAST_WIDTH
+            width = (longest + max(longest // 4, _MARGIN)) // _LEAST_WIDTH * _LEAST_WIDTH
             self._widths.append(min(width, _MOST_WIDTH))
         return [(doing.decode(), data) for doing, data in parts]
 

@@ -99,7 +99,9 @@ class AverageParameters(SyncPolicy):
 
     reduces_gradients = False
 
-    def __init__(self, *parts: Any, options: LocalSGD, averager: Averager, agreement: Agreement) -> None:
+    def __init__(
+        self, *parts: Any, options: LocalSGD, averager: Averager, agreement: Agreement
+    ) -> None:
         super().__init__(*parts)
         self._agreement = agreement
         self.options = options

@@ -115,7 +115,9 @@ class Step:
         if options := local_sgd_of(settings.aggregation):
             codec, cap = settings.compression, settings.bucket_cap_mb * 2**20
             averager = Averager(replicas.exchange, options, codec, cap, self.gradients.overflows)
-            self.local = AverageParameters(*parts, options=options, averager=averager, agreement=agreement)
+            self.local = AverageParameters(
+                *parts, options=options, averager=averager, agreement=agreement
+            )
         self.must_wait = True  # some code needs each step's records before the next
         self._pruning_hook = pruning.watching()
         self.clipping = Clipping(replicas, agreement, idle, self.gradients)
@@ -189,7 +191,8 @@ class Step:
         """None if there is nothing to agree on."""
         manual, reduces = self.gradients.manual, not self.is_accumulating
         is_quiet = self._collectives == step_state.collectives and not self._idle.any
-        if self.posts and self._batch.is_regular and is_quiet:
+        # An epoch's first batch waits, so that a mistake on any rank shows before an update.
+        if self.posts and self._batch.is_regular and self._batch.number and is_quiet:
             self.gradients.backward_alone(own, self._batch.rows)
             self.buffers.differ = True
             return None

@@ -1,1 +1,0 @@
-"""Run it as `python -m benchmarks.loss_only`."""
