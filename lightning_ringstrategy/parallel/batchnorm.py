@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lightning_ringstrategy.parallel.exchange import float64_device
 from lightning_ringstrategy.parallel.functional import all_sum
 
 
@@ -19,17 +18,18 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         dims = [0, *range(2, input.dim())]
         channel = [1, -1] + [1] * (input.dim() - 2)
 
-        # The count travels with the sums, in float64 so that it stays exact.
-        sums = values.sum(dims).to(float64_device(input.device)).double()
-        own_count = sums.new_tensor([input.numel() // input.size(1)])
-        totals = all_sum(torch.cat([sums, own_count]), self.process_group)
-        count = int(totals[-1].detach())
-        if count == 1:
+        # The count travels with the sums, and stays on their device: a read would wait for that.
+        own_count, sums = input.numel() // input.size(1), values.sum(dims)
+        totals = all_sum(torch.cat([sums, sums.new_full([1], own_count)]), self.process_group)
+        count = totals[-1].detach()
+        at_least = own_count if own_count > 1 else int(count)
+        if at_least == 1:
             raise ValueError("batch norm needs more than 1 value per channel over all ranks")
-        mean = (totals[:-1] / max(count, 1)).to(values.dtype).to(values.device)
+        count = count.clamp(min=1)
+        mean = totals[:-1] / count
         centred = values - mean.view(channel)
-        variance = all_sum(centred.square().sum(dims), self.process_group) / max(count, 1)
-        if self.track_running_stats and count > 0:
+        variance = all_sum(centred.square().sum(dims), self.process_group) / count
+        if self.track_running_stats and at_least > 0:
             self._track(mean.detach(), variance.detach() * count / (count - 1))
 
         scale = torch.rsqrt(variance + self.eps)
@@ -43,10 +43,13 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
-        momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         for running, latest in (self.running_mean, mean), (self.running_var, variance):
             assert running is not None
-            running.lerp_(latest.to(running.dtype), momentum)
+            if (momentum := self.momentum) is None:
+                share = 1 / self.num_batches_tracked.to(latest.dtype)
+                running.lerp_(latest.to(running.dtype), share.to(running.dtype))
+            else:
+                running.lerp_(latest.to(running.dtype), momentum)
 
 
 @contextmanager

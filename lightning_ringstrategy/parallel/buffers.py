@@ -83,8 +83,8 @@ class BufferSync:
         if self._exchange.rank > 0:
             with torch.inference_mode():
                 for group, own, theirs in zip(sent.groups, sent.own, sent.rank_0s, strict=True):
-                    if _flatten_dense_tensors(group).equal(own):  # else a hook has reset them
-                        torch._foreach_copy_(group, _unflatten_dense_tensors(theirs, group))
+                    latest = _unless_reset(theirs, _flatten_dense_tensors(group), own)
+                    torch._foreach_copy_(group, _unflatten_dense_tensors(latest, group))
         return True
 
     def _may_go_early(self) -> bool:
@@ -105,3 +105,10 @@ class BufferSync:
             and len({buffer.device for buffer in buffers}) < 2
             and sum(buffer.nbytes for buffer in buffers) <= _MOST_BYTES
         )
+
+
+def _unless_reset(theirs: Tensor, now: Tensor, sent: Tensor) -> Tensor:
+    """A hook may have reset this rank's. A GPU decides for itself, or the host would wait."""
+    if now.is_cpu:
+        return theirs if now.equal(sent) else now
+    return torch.where((now == sent).all(), theirs, now)

@@ -1,6 +1,7 @@
 """Averages gradients in buckets, where autograd left them, while backward still runs."""
 
 import math
+import threading
 from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter, eq
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_ringstrategy.backend.device.streams import Producers
 from lightning_ringstrategy.parallel.compression import Compressor
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
 from lightning_ringstrategy.parallel.plan import Plan, PlanState, memory_order
@@ -42,6 +44,7 @@ class Reducer:
         self._hooks: dict[int, RemovableHandle] = {}
         self.hook_ids: set[int] = set()  # to tell them from the user's
         self._current: Reduction | None = None
+        self._lock = threading.Lock()  # autograd has a thread for each device
 
     def plan(self, named: dict[str, Tensor]) -> Plan:
         # One by one: thousands of new shapes at once would set the garbage collector off.
@@ -112,7 +115,8 @@ class Reducer:
     @torch.compiler.disable
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._current is not None:
-            self._current.arrived(parameter)
+            with self._lock:
+                self._current.arrived(parameter)
 
 
 class Reduction:
@@ -127,6 +131,7 @@ class Reduction:
         self._compressor = compressor
         self._exchange = exchange
         self._arrivals: dict[int, None] = {}  # an ordered set
+        self._producers = Producers()
         self._launched = 0
         self._ready = 0  # members of the next bucket that are known to have arrived
         self._taken: dict[int, Tensor] = {}
@@ -151,8 +156,11 @@ class Reduction:
             self._launch_next()
         if index is not None:
             self._arrivals[index] = None
+            if not parameter.is_cpu:
+                self._producers.note(parameter.device)
 
     def send_rest(self) -> None:
+        """Autograd has made the caller's stream follow those of all gradients."""
         plan = self.plan
         while self._launched < len(plan.buckets):
             if not self._launch_in_place():
@@ -214,8 +222,8 @@ class Reduction:
 
     def _launch_next(self) -> None:
         plan, views = self.plan, []
-        bucket = plan.buckets[self._launched]
-        for index in bucket:
+        self._producers.join()
+        for index in plan.buckets[self._launched]:
             parameter = plan.parameters[index]
             gradient = parameter.grad
             if gradient is None or gradient.is_sparse:
@@ -223,6 +231,7 @@ class Reduction:
                 self._holdings[index] = 0
             else:
                 parameter.grad = None
+                self._producers.protect(gradient)
                 gradient = exclusive(gradient)
             self._taken[index] = gradient
             permutation = plan.permutations[index]

@@ -42,19 +42,22 @@ class Device(ABC):
 
 
 class Cuda(Device):
+    """Or any device whose module is like `torch.cuda`."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self._cuda = torch.get_device_module(device)
         # torch hands out a few streams in turn. Computation rarely takes those of high priority.
-        self._side = torch.cuda.Stream(device, priority=-1)
+        self._side = self._cuda.Stream(device, priority=-1)
 
     def record_event(self) -> Event:
-        if torch.cuda.is_current_stream_capturing():
+        if self._cuda.is_current_stream_capturing():
             raise ValueError("a CUDA graph cannot capture the ring backend's calls")
-        return torch.cuda.current_stream(self.device).record_event()  # type: ignore[no-any-return]
+        return self._cuda.current_stream(self.device).record_event()  # type: ignore[no-any-return]
 
     def enter(self) -> None:
         # `torch.cuda.stream` would go back to the thread's first device, and make a context on it.
-        torch.cuda.set_stream(self._side)
+        self._cuda.set_stream(self._side)
 
     def host_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
