@@ -20,6 +20,8 @@ class Arm:
     lent_allocator: bool = False  # it gets the setting that the ring makes for itself
 
     def strategy(self) -> Strategy | str:
+        if self.kind is DDPStrategy:  # NCCL, its choice on a GPU, refuses ranks that share one
+            return DDPStrategy(**{"process_group_backend": "gloo", **self.options})
         return self.kind(**self.options) if self.kind else "auto"
 
 

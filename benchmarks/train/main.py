@@ -5,6 +5,7 @@ All of a work's arms stay alive and take turns, a step each, while the others sl
 
 import argparse
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def parse() -> argparse.Namespace:
     )
     add("--ranks", type=positive, help=f"default: 2; set-up {SET_UP_RANKS}")
     add("--bind", choices=["none", "core"], default="none", help="whether a rank keeps to a core")
+    add("--accelerator", help="what the gpu work runs on instead of cuda, to try it out")
     add("--tiny", action="store_true", help="shrink every model, to try the benchmark out")
     add("--output", type=Path, default="outputs/benchmarks", help="folder for the results")
     return parser.parse_args()
@@ -62,6 +64,8 @@ def parse() -> argparse.Namespace:
 def measure(work: Work, args: argparse.Namespace) -> list[Steps]:
     """The steps of each of the work's models."""
     models = work.tiny if args.tiny else work.models
+    if args.accelerator:
+        models = [replace(m, shared_device=m.shared_device and args.accelerator) for m in models]
     names, turns = dict.fromkeys(args.arms or work.arms), args.turns or work.turns
     start = partial(
         training, ranks=args.ranks or 2, steps=WARM_UP + turns, bind=args.bind == "core"
@@ -104,6 +108,8 @@ def main() -> None:
         "rank's, and a ratio is the median of those within each round. Memory is the largest "
         "rank's resident set, with the libraries and all shared memory that it has touched.",
     ]
+    if args.accelerator:
+        sections.append(f"{args.accelerator} stands in for the GPU, so its target does not apply.")
     others = {"import": import_section, "set-up": set_up_section}
     results = {}
     for name in dict.fromkeys(args.works):

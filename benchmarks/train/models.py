@@ -21,6 +21,7 @@ class Model:
     module: Callable[[], lightning.LightningModule]
     batch: Callable[[], Tensor]  # a new one at each call
     clip: float | None = None
+    shared_device: str | None = None  # an accelerator, whose first device every rank takes
 
 
 class Transformer(GPT):

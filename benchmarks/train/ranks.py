@@ -57,7 +57,9 @@ class Turnstile(lightning.Callback):
     def on_train_batch_end(self, _: object, __: object, outputs: Any, *___: object) -> None:
         self.loss = outputs["loss"]
 
-    def on_train_batch_start(self, _: object, module: torch.nn.Module, *__: object) -> None:
+    def on_train_batch_start(self, _: object, module: Any, *__: object) -> None:
+        if module.device.type != "cpu":
+            torch.get_device_module(module.device).synchronize()
         end, cpu = time.monotonic(), time.process_time()
         if self.report is None:
             sizes = [parameter.numel() for parameter in module.parameters()]
@@ -135,10 +137,15 @@ def prepare(
     batches = DataLoader([model.batch() for _ in range(steps)], batch_size=None)
     if arm.lent_allocator:
         keep_freed_memory()
+    devices, nodes = ranks if arm.kind else 1, 1
+    if model.shared_device:  # Lightning gives the ranks of one node a device each
+        os.environ.update(NODE_RANK=str(rank), LOCAL_RANK="0")
+        devices, nodes = 1, devices
     trainer = lightning.Trainer(
         strategy=arm.strategy(),
-        accelerator="cpu",
-        devices=ranks if arm.kind else 1,
+        accelerator=model.shared_device or "cpu",
+        devices=devices,
+        num_nodes=nodes,
         max_steps=steps,
         gradient_clip_val=model.clip,
         use_distributed_sampler=False,

@@ -1,7 +1,7 @@
 """The training benchmark's rows: what is trained, by which arms, and against which targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks.train import models
@@ -93,6 +93,12 @@ WORKS = {
         models.distilgpt2(n_layer=1, n_embd=12),
         most=1,
     ),
+    "gpu": _against_ddp(
+        "Transformer, 1 x 128 tokens a rank, all on one GPU",
+        replace(models.transformer(512), shared_device="cuda"),
+        replace(models.transformer(8, context=8), shared_device="cuda"),
+        most=0.8,
+    ),
     "profiling": _profiled(
         "the Transformer", models.transformer(512), models.transformer(8, context=8), turns=50
     ),
@@ -120,4 +126,4 @@ WORKS = {
         turns=1000,
     ),
 }
-ON_REQUEST = ("most-parameters",)
+ON_REQUEST = ("most-parameters", "gpu")

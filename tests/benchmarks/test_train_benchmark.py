@@ -47,7 +47,8 @@ def test_the_long_run_and_the_set_up_are_reported(tmp_path):
 
 @pytest.mark.long
 def test_every_work_is_reported(tmp_path):
-    text = benchmark("train", tmp_path, "--tiny", "--turns", 2, "--works", *WORKS, "import")
+    works = "--works", *WORKS, "import", "--accelerator", "cpu"
+    text = benchmark("train", tmp_path, "--tiny", "--turns", 2, *works)
     assert len(rows(text, "ring")) == len(WORKS) + 1  # the long run has two tables
     assert len(rows(text, "import lightning_ringstrategy")) == 1
 
