@@ -7,6 +7,7 @@ from lightning_ringstrategy.options import choice, flag, non_negative
 from lightning_ringstrategy.parallel.aggregation import LossAggregation, local_sgd_of
 
 COMPRESSIONS = ("bf16", "fp16", "int8", "int4")
+BUCKET_CAP_MB = 25
 _OF_LOCAL_SGD = ("average_every", "overlap", "warm_up", "outer_lr", "outer_momentum")
 
 
@@ -21,8 +22,9 @@ class TrainingSettings:
 
     def __post_init__(self) -> None:
         self.bucket_cap_mb = non_negative("bucket_cap_mb", self.bucket_cap_mb)
-        if self.compression is not None:
-            self.compression = choice("compression", self.compression, COMPRESSIONS)
+        if self.compression is not None:  # YAML reads `none` as text
+            codec = choice("compression", self.compression, (*COMPRESSIONS, "none"))
+            self.compression = None if codec == "none" else codec
         self.shard_optimizer = flag("shard_optimizer", self.shard_optimizer)
         if self.shard_optimizer and self.aggregation.average_every is not None:
             raise ValueError(
