@@ -84,8 +84,20 @@ CASES = {
     ),
 }
 
-TRAINING = Setting(hosts=2)
-TRAINING_TARGETS = {"ring": 1, "int8": 2, "int4": 2.5}
+GIGABIT = Setting(hosts=2)
+LINKS = {
+    "10000": Setting(hosts=2, mbits=(10_000,)),
+    "1000": GIGABIT,
+    "100": Setting(hosts=2, mbits=(100,), round_trip_ms=20),
+}
+# The most that an arm's step may take, over its rival's.
+TRAINING_TARGETS = {
+    (GIGABIT, "ring", "ddp"): 1,
+    (GIGABIT, "int8", "ddp"): 0.5,
+    (GIGABIT, "int4", "ddp"): 0.4,
+    (GIGABIT, "ring compiled", "ddp compiled"): 1,
+    (LINKS["100"], "local_sgd", "alone"): 1.15,
+}
 
 SMALL_STEPS = [Setting(hosts=hosts, round_trip_ms=20) for hosts in (2, 4)]
-SMALL_STEP_TARGET = 1.5  # round trips
+SMALL_STEP_TARGETS = {"ring": 1.5, "validation": 0.25, "loss_only": 0.5}  # round trips

@@ -4,16 +4,14 @@ It needs the right to make namespaces, as root has, and iproute2.
 """
 
 import argparse
-import json
 import math
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 import torch
 
@@ -22,15 +20,16 @@ from benchmarks.common.arguments import positive, size
 from benchmarks.common.cluster import Cluster
 from benchmarks.common.rounds import alternate
 from benchmarks.common.team import Team
+from benchmarks.network import plot, small_model, training
 from benchmarks.network import ranks as network_ranks
 from benchmarks.network import report as network_report
-from benchmarks.network import small_model
-from benchmarks.network.cases import BUCKET, CASES, LINE_RATE, SMALL_STEPS, TRAINING, Setting
+from benchmarks.network.cases import BUCKET, CASES, GIGABIT, LINE_RATE, LINKS, SMALL_STEPS, Setting
 from benchmarks.network.model import Costs
 from benchmarks.network.report import Result
+from benchmarks.network.training import time_steps
 
-ROWS = [*CASES, "training", "step", "model"]
-WARM_UP = 2  # steps; both strategies rearrange their buckets in the second
+ROWS = [*CASES, "training", "compiled", "step", "model"]
+LINK_SECONDS = 6  # of a run's timed steps, at most
 
 
 def parse() -> argparse.Namespace:
@@ -44,13 +43,14 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=positive, default=5, help="turns for each arm and size")
     add("--turn-ms", type=positive, default=250, help="rough length of a timed loop")
     add("--largest", type=size, default="25MiB", help="cuts messages to this size")
-    add("--runs", type=positive, default=3, help="runs of each strategy in 'training', 'step'")
-    add("--steps", type=positive, default=10, help="timed steps in a run; x 5 in 'step'")
-    add("--width", type=positive, default=network_ranks.WIDTH, help="of the trained model")
+    add("--runs", type=positive, default=3, help="runs of each arm that trains")
+    add("--steps", type=positive, default=16, help="timed steps in a run; x 3 in 'step'")
+    add("--links", nargs="+", choices=LINKS, default=list(LINKS), help="Mbit, for 'training'")
+    add("--width", type=positive, default=training.WIDTH, help="of the trained model")
     add("--output", type=Path, default="outputs/benchmarks", help="folder for the results")
     args = parser.parse_args()
-    if args.width % network_ranks.HEADS:
-        parser.error(f"--width must be a multiple of {network_ranks.HEADS}")
+    if args.width % training.HEADS:
+        parser.error(f"--width must be a multiple of {training.HEADS}")
     return args
 
 
@@ -100,43 +100,35 @@ def calibrate(args: argparse.Namespace) -> Costs:
     return Costs(call=call, hop=max(0, small - call), rate=large / bulk, cores=cores)
 
 
-def time_steps(
-    setting: Setting,
-    arms: Sequence[str],
-    job: network_ranks.Job,
-    steps: int,
-    runs: int,
-    typical: Callable[[list[float]], float] = median,
-) -> dict[str, list[float]]:
-    """The typical step of each run, in seconds."""
-    with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
-        placement, times = setting.build(cluster), Path(folder, "steps.json")
-
-        def step_seconds(arm: str) -> float:
-            network_ranks.train(placement, arm, job, steps=WARM_UP + steps + 1, times=times)
-            return typical(json.loads(times.read_text())[WARM_UP:])
-
-        turns = {arm: partial(step_seconds, arm) for arm in arms}
-        return alternate(f"Training on {setting}", turns, runs)
-
-
 def small_steps(args: argparse.Namespace) -> str:
-    # More steps, as TCP takes some to find the link's rate. And their mean, as ranks that
-    # are out of phase take long and short steps by turns.
-    time = partial(
-        time_steps, job=small_model.job, steps=5 * args.steps, runs=args.runs, typical=mean
+    # More steps, as TCP takes some to find the link's rate.
+    arms = dict.fromkeys(
+        ["ring", "ddp", "validation", "ddp validation", "loss_only"], 3 * args.steps
     )
-    samples = {setting: time(setting, ["ring", "ddp"]) for setting in SMALL_STEPS}
+    samples = {x: time_steps(x, arms, small_model.job, args.runs) for x in SMALL_STEPS}
     size = sum(tensor.nbytes for tensor in small_model.SmallModel().parameters())
     return network_report.small_steps(samples, size)
 
 
-def train(args: argparse.Namespace) -> str:
-    job = partial(network_ranks.transformer_job, args.width)
-    samples = time_steps(TRAINING, ["ring", "int8", "int4", "ddp"], job, args.steps, args.runs)
+def train(args: argparse.Namespace, *, compiled: bool) -> str:
     with torch.device("meta"):
-        parameters = sum(tensor.numel() for tensor in network_ranks.model(args.width).parameters())
-    return network_report.training(samples, parameters, targets=args.width == network_ranks.WIDTH)
+        parameters = sum(tensor.numel() for tensor in training.model(args.width).parameters())
+    title = f"Training {report.number(parameters / 1e6)}M parameters" + ", compiled" * compiled
+    job, samples = partial(training.transformer_job, args.width), {}
+    rivals = ["ddp compiled"] if compiled else ["ddp", "alone"]
+    arms = ["ring compiled", *rivals] if compiled else ["alone", *plot.LABELS]
+    for setting in [GIGABIT] if compiled else map(LINKS.get, args.links):
+        steps = {arm: _steps(arm, parameters * 32 / (setting.mbits[0] * 1e6), args) for arm in arms}
+        samples[setting] = time_steps(setting, steps, job, args.runs)
+    if not compiled:
+        plot.draw(samples, f"{title} on two hosts", args.output / "links.png")
+    return network_report.training(samples, rivals, title, targets=args.width == training.WIDTH)
+
+
+def _steps(arm: str, link_seconds: float, args: argparse.Namespace) -> int:
+    """Few will do where a step is mostly the link's time, which hardly varies."""
+    seconds = link_seconds * {"alone": 0, "local_sgd": 0, "int8": 1 / 4, "int4": 1 / 8}.get(arm, 1)
+    return min(args.steps, math.ceil(LINK_SECONDS / seconds)) if seconds else args.steps
 
 
 def main() -> None:
@@ -159,8 +151,8 @@ def main() -> None:
         results += latest
     if results:
         sections.append(network_report.speeds(results))
-    if "training" in args.rows:
-        sections.append(train(args))
+    for row in filter(args.rows.__contains__, ("training", "compiled")):
+        sections.append(train(args, compiled=row == "compiled"))
     if "step" in args.rows:
         sections.append(small_steps(args))
     if "model" in args.rows:

@@ -10,8 +10,7 @@ from benchmarks.common.report import number, spread, table
 from benchmarks.network.cases import (
     BUCKET,
     KIB,
-    SMALL_STEP_TARGET,
-    TRAINING,
+    SMALL_STEP_TARGETS,
     TRAINING_TARGETS,
     Comparison,
     Setting,
@@ -19,6 +18,8 @@ from benchmarks.network.cases import (
 from benchmarks.network.model import Costs
 
 SWITCH_SECONDS = 30e-6  # assumed for two network cards and a switch, which namespaces lack
+
+Steps = dict[Setting, dict[str, list[float]]]  # the seconds of each arm's step, in each run
 
 
 @dataclass(frozen=True)
@@ -49,30 +50,27 @@ def speeds(results: Sequence[Result]) -> str:
     return f"## All-reduce\n\n{table([*header, 'times as fast', 'target'], rows)}"
 
 
-def training(samples: dict[str, list[float]], parameters: int, *, targets: bool) -> str:
-    rows = [
-        [
-            arm if arm in ("ring", "ddp") else f"ring, {arm}",
-            spread(values, 1e3),
-            *_verdict(values, samples["ddp"], TRAINING_TARGETS.get(arm) if targets else None),
-        ]
-        for arm, values in samples.items()
-    ]
-    header = ["strategy", "ms a step (range)", "times as fast as ddp", "target"]
-    return (
-        f"## Training {number(parameters / 1e6)}M parameters on {TRAINING}\n\n{table(header, rows)}"
-    )
-
-
-def small_steps(samples: dict[Setting, dict[str, list[float]]], size: int) -> str:
+def training(samples: Steps, rivals: Sequence[str], title: str, *, targets: bool) -> str:
     rows = []
     for setting, arms in samples.items():
         for arm, values in arms.items():
-            trips = median(values) * 1e3 / setting.round_trip_ms
-            verdict = f"{SMALL_STEP_TARGET}, {'met' if trips <= SMALL_STEP_TARGET else 'MISSED'}"
-            cells = [spread(values, 1e3), number(trips), verdict if arm == "ring" else ""]
-            rows.append([str(setting), arm, *cells])
-    header = ["hosts and links", "strategy", "ms a step (range)", "round trips", "target"]
+            rows.append([str(setting), arm, spread(values, 1e3)])
+            for rival in rivals:
+                target = TRAINING_TARGETS.get((setting, arm, rival)) if targets else None
+                rows[-1].append(_at_most(median(values) / median(arms[rival]), target))
+    header = ["hosts and links", "arm", "ms a step (range)", *(f"over {x}" for x in rivals)]
+    return f"## {title}\n\n{table(header, rows)}"
+
+
+def small_steps(samples: Steps, size: int) -> str:
+    rows = []
+    for setting, arms in samples.items():
+        for arm, values in arms.items():
+            trips = _at_most(
+                median(values) * 1e3 / setting.round_trip_ms, SMALL_STEP_TARGETS.get(arm)
+            )
+            rows.append([str(setting), arm, spread(values, 1e3), trips])
+    header = ["hosts and links", "arm", "ms a step (range)", "round trips"]
     return f"## A step with {number(size / KIB)} KiB of gradients\n\n{table(header, rows)}"
 
 
@@ -117,6 +115,12 @@ def _verdict(ours: list[float], theirs: list[float], target: float | None) -> li
     if target is None:
         return [number(ratio), ""]
     return [number(ratio), f"{target}, {'met' if ratio >= target else 'MISSED'}"]
+
+
+def _at_most(value: float, target: float | None) -> str:
+    if target is None:
+        return number(value)
+    return f"{number(value)} (target {target}, {'met' if value <= target else 'MISSED'})"
 
 
 def _ms(seconds: float) -> str:

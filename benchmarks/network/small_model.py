@@ -19,6 +19,8 @@ class SmallModel(LightningModule):
         self.log("loss", loss, sync_dist=True)
         return loss
 
+    validation_step = training_step
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
 

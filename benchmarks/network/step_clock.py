@@ -5,7 +5,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback
 
 
 class StepClock(Callback):
@@ -18,7 +18,8 @@ class StepClock(Callback):
     def on_train_batch_start(self, *_: object) -> None:
         self.starts.append(time.perf_counter())
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero:
-            steps = [later - earlier for earlier, later in pairwise(self.starts)]
-            self.path.write_text(json.dumps(steps))
+    def on_train_end(self, *_: object) -> None:
+        steps = [later - earlier for earlier, later in pairwise(self.starts)]
+        self.path.write_text(json.dumps(steps))
+
+    on_validation_batch_start, on_validation_end = on_train_batch_start, on_train_end

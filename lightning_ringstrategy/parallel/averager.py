@@ -11,12 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossOnly
 from lightning_ringstrategy.parallel.compression import WITH_RESIDUAL
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
 from lightning_ringstrategy.parallel.overflow import OverflowWatch
 from lightning_ringstrategy.parallel.plan import plan_buckets
 from lightning_ringstrategy.parallel.record import Overflow
+from lightning_ringstrategy.parallel.replicas import SAME_MODEL
 
 # A smaller fragment would take a link less time than its latency.
 _LEAST_FRAGMENT_BYTES = 1 << 20
@@ -146,7 +148,12 @@ class Averager:
     def _apply_due(self, steps: int | None) -> None:
         while self._calls and (steps is None or self._calls[0].due <= steps):
             _, pieces, means, sent, wait = self._calls.popleft()
-            self._overflows.note(Overflow(i, r, f"parameter {pieces[i].name}") for r, i in wait())
+            try:
+                found = wait()
+            except MismatchError as error:
+                error.args = (f"{error}\nDo the trainable parameters differ? {SAME_MODEL}",)
+                raise
+            self._overflows.note(Overflow(i, r, f"parameter {pieces[i].name}") for r, i in found)
             for index, (piece, mean) in enumerate(zip(pieces, means, strict=True)):
                 own = piece.of(self._trained)
                 agreed = self._outer_step(piece, mean) if self.has_anchors else mean

@@ -12,7 +12,7 @@ from lightning_ringstrategy.parallel.averager import Averager
 from lightning_ringstrategy.parallel.buffers import BufferSync
 from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.gradients import GradientSync
-from lightning_ringstrategy.parallel.record import Agreement, Occasion
+from lightning_ringstrategy.parallel.record import Occasion
 from lightning_ringstrategy.parallel.redraws import Pruning, Redraws
 
 
@@ -99,11 +99,8 @@ class AverageParameters(SyncPolicy):
 
     reduces_gradients = False
 
-    def __init__(
-        self, *parts: Any, options: LocalSGD, averager: Averager, agreement: Agreement
-    ) -> None:
+    def __init__(self, *parts: Any, options: LocalSGD, averager: Averager) -> None:
         super().__init__(*parts)
-        self._agreement = agreement
         self.options = options
         self.averager = averager
         self._apart = False
@@ -152,7 +149,6 @@ class AverageParameters(SyncPolicy):
     def align(self) -> None:
         if self._apart:
             self._apart = False
-            self._agreement.catch_up()  # which names a difference in what the ranks train
             self.averager.settle()
             self._gradients.forget_divergence()
         super().align()

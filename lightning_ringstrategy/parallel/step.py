@@ -115,9 +115,7 @@ class Step:
         if options := local_sgd_of(settings.aggregation):
             codec, cap = settings.compression, settings.bucket_cap_mb * 2**20
             averager = Averager(replicas.exchange, options, codec, cap, self.gradients.overflows)
-            self.local = AverageParameters(
-                *parts, options=options, averager=averager, agreement=agreement
-            )
+            self.local = AverageParameters(*parts, options=options, averager=averager)
         self.must_wait = True  # some code needs each step's records before the next
         self._pruning_hook = pruning.watching()
         self.clipping = Clipping(replicas, agreement, idle, self.gradients)

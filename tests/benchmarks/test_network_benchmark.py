@@ -34,15 +34,20 @@ def cells(text, *labels):
 
 def test_chosen_rows_are_reported_and_a_target_only_at_its_own_size(tmp_path):
     hosts.require()
-    rows = ["--rows", "two", "compression", "training", "model"]
+    rows = ["--rows", "two", "compression", "training", "model", "--links", "1000"]
     (text,) = ranks.run(benchmark, 1, tmp_path, rows)
     speed, check = cells(text, "2 hosts, 1 Gbit", "4 KiB")
     assert speed[1] == "Gloo"
     assert speed[-1] in ("3, met", "3, MISSED")
     assert re.fullmatch(r"[+-]\d+%", check[-1])
     assert cells(text, "2 hosts, 1 Gbit", "64 KiB, int8")[0][-1] == ""
-    assert cells(text, "ddp")[0][1] == "1.00"
-    assert len(cells(text, "ring, int8")) == len(cells(text, "256 hosts, 10 Gbit")) == 1
+    assert cells(text, "2 hosts, 1 Gbit", "ddp")[0][1] == "1.00"
+    assert (tmp_path / "links.png").read_bytes().startswith(b"\x89PNG")
+    assert (
+        len(cells(text, "2 hosts, 1 Gbit", "local_sgd"))
+        == len(cells(text, "256 hosts, 10 Gbit"))
+        == 1
+    )
     assert not cells(text, "4 hosts, 1 Gbit")
 
 
@@ -53,14 +58,14 @@ def test_every_row_is_reported(tmp_path):
     assert all(len(cells(text, str(setting))) >= 2 for setting, _ in CASES.values())
     for setting in SMALL_STEPS:
         for arm in "ring", "ddp":
-            ((_, round_trips, _),) = cells(text, str(setting), arm)
-            assert float(round_trips) >= 0.5  # or the link had no delay
+            ((_, round_trips),) = cells(text, str(setting), arm)
+            assert float(round_trips.split()[0]) >= 0.5  # or the link had no delay
 
 
 def test_a_small_step_is_given_in_round_trips():
     samples = {SMALL_STEPS[0]: {"ring": [0.02, 0.028, 1], "ddp": [0.07]}}
     rows = cells(network_report.small_steps(samples, 1024), "2 hosts, 1 Gbit, 20 ms")
-    assert [row[-2:] for row in rows] == [["1.40", "1.5, met"], ["3.50", ""]]
+    assert [row[-1] for row in rows] == ["1.40 (target 1.5, met)", "3.50"]
 
 
 def test_a_ratio_is_of_medians_and_a_miss_is_shown():
