@@ -16,7 +16,7 @@ BEST_MPI = "the faster MPI"
 # How many times as fast an arm should be as its rival, by message size.
 TARGETS = {
     ("ring shm", "Gloo"): {4 * KIB: 25, MIB: 12, 25 * MIB: 5, 100 * MIB: 5.5},
-    ("ring shm", BEST_MPI): {MIB: 1.2, 25 * MIB: 1.4, 100 * MIB: 3},
+    ("ring shm", BEST_MPI): {4 * KIB: 0.6, MIB: 1.2, 25 * MIB: 1.4, 100 * MIB: 3},
     ("ring tcp", "Gloo"): {4 * KIB: 10, MIB: 3, 25 * MIB: 1.4, 100 * MIB: 1.3},
 }
 RANKS_TARGETS = {(4, 25 * MIB): 4, (8, 25 * MIB): 4}

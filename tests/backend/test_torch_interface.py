@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ from harness.ranks import join_ring, run
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ringstrategy import MismatchError, RingTimeoutError
+from lightning_ringstrategy.backend.registration import register
+
+
+def test_the_entry_point_is_what_registers_the_backend():
+    assert entry_points(group="torch.distributed.backends")["ring"].load() is register
 
 
 def profile_calls(rank):
