@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_ringstrategy.backend.bootstrap.agreement import labels
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
 from lightning_ringstrategy.backend.group import RingGroup
-from lightning_ringstrategy.cli import collectives, links, units
+from lightning_ringstrategy.cli import advice, collectives, links, units
 from lightning_ringstrategy.cli.collectives import sample, verify
 from lightning_ringstrategy.cli.links import Timing
 from lightning_ringstrategy.cli.report import Report
@@ -31,6 +31,8 @@ def examine(group: RingGroup, infos: Sequence[RankInfo], report: Report) -> None
         if slow:
             report.warn(*_advice(slow, infos))
         step.summary = _table(timings, slow, infos) if timings else "one rank has none"
+        step.summary = f"{step.summary}\n{advice.in_words(timings)}".rstrip()
+        report.facts["advice"] = advice.options_for(timings)
     with report.step("transfer") as step:
         step.summary = _transfer(timings)
     with report.step("collectives") as step:
@@ -69,7 +71,7 @@ def _advice(slow: Mapping[Timing, str], infos: Sequence[RankInfo]) -> tuple[str,
     hosts = ", ".join(dict.fromkeys(info.host for info in suspects))
     lines.append(
         f"Check the cable, the switch port and the negotiated speed (`ethtool`) on {hosts}.\n"
-        "If the speed is as it should be, `compression` sends fewer bytes."
+        "If the speed is as it should be, take the `compression` that is advised above."
     )
     return "\n".join(lines), [info.rank for info in suspects]
 

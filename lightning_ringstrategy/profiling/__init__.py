@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -102,6 +103,7 @@ class _Measuring(Profile):
         self._steps = self._taken_steps = 0
         self._untold: Timings | None = None
         self._log_as: int | None = None  # the loggers' step for those
+        self._told: deque[tuple[int | None, bool]] = deque()  # that, and if it is the first step
         self._unlogged = Tally(agreement.exchange.size)
         self._whole = Tally(agreement.exchange.size)
         self._only_first = False  # `_whole` has just the first step
@@ -149,6 +151,7 @@ class _Measuring(Profile):
     def tell(self, record: Record, occasion: Occasion) -> None:
         if self._untold is not None:
             record.timings, self._untold = vars(self._untold), None
+            self._told.append((self._log_as, self._taken_steps == 1))
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
         if not (everyones := [Timings(**record.timings) for record in records if record.timings]):
@@ -157,11 +160,11 @@ class _Measuring(Profile):
         if self._only_first and everyones[0].times:
             self._whole = Tally(len(records))  # the first step is mostly warm-up
         self._whole.add(everyones)
-        self._only_first = self._taken_steps == 1
-        if self._log_as is not None:
+        log_as, self._only_first = self._told.popleft()
+        if log_as is not None:
             figures, self._unlogged = self._unlogged.figures(), Tally(len(records))
             for logger in self._trainer.loggers:
-                logger.log_metrics(dict(figures), step=self._log_as)
+                logger.log_metrics(dict(figures), step=log_as)
 
     def _take(self, log_as: int | None = None) -> None:
         """For the next record."""

@@ -126,17 +126,13 @@ def _about_transfer(tally: Tally, setting: Setting) -> str:
     verdict = "the network limits this run"
     if tally.payload < _SMALL_BYTES * tally.steps and not setting.local_sgd:
         return f"{verdict}, by its latency: try {fewer}."
-    # Parameters and float64 are never compressed, and only integers shrink 16-bit gradients.
-    if (
-        setting.local_sgd
-        or setting.dtype == torch.float64
-        or setting.compression in ("int8", "int4")
-    ):
+    fewer = fewer if setting.local_sgd else f"{fewer}, loss_aggregation='local_sgd'"
+    # float64 is never compressed, and only integers shrink 16-bit gradients.
+    if setting.dtype == torch.float64 or setting.compression == "int4":
         return f"{verdict}: try {fewer}, or more cables in `interfaces`."
     if setting.compression is not None:
-        return f"{verdict}, even at {setting.compression}: try 'int8', {_FEWER_STEPS}."
-    codecs = "'bf16' or 'int8'" if setting.dtype == torch.float32 else "'int8'"
-    return f"{verdict}: try compression ({codecs}), {_FEWER_STEPS}."
+        return f"{verdict}, even at {setting.compression}: try 'int4', {fewer}."
+    return f"{verdict}: try compression='int4', {fewer}."
 
 
 def _ms(nanoseconds: float) -> str:

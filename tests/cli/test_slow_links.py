@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from lightning_ringstrategy.backend.bootstrap.rank_info import RankInfo
-from lightning_ringstrategy.cli import units
+from lightning_ringstrategy.cli import advice, units
 from lightning_ringstrategy.cli.doctor import _advice
 from lightning_ringstrategy.cli.links import Timing, batches, slow
 
@@ -52,6 +52,25 @@ def test_the_host_on_every_slow_link_is_the_suspect(mbits, suspects):
     text, ranks = _advice(slow(ring(*mbits)), infos)
     assert ranks == suspects
     assert f"on {', '.join(f'node{rank}' for rank in suspects)}." in text
+
+
+@pytest.mark.parametrize(
+    ("timings", "words"),
+    [
+        (ring(9400, 9400), "For 9.4 Gbit/s and 200 us a round trip, keep the defaults."),
+        (ring(9400, 940, 9400), 'RingStrategy(compression="int4")'),
+        (ring(94, 94), 'RingStrategy(loss_aggregation="local_sgd", compression="int4")'),
+        (ring(940, 940, latencies=[1e-4, 0.01]), "20 ms a round trip, take RingStrategy(loss_agg"),
+        (ring(100, 9400, 100, 9400, within=(0, 2)), "keep the defaults"),
+    ],
+)
+def test_the_advice_follows_the_worst_link_between_hosts(timings, words):
+    assert words in advice.in_words(timings)
+
+
+def test_one_host_gets_no_advice():
+    timings = ring(100, 100, within=(0, 1))
+    assert (advice.in_words(timings), advice.options_for(timings)) == ("", {})
 
 
 def test_every_link_is_timed_once_with_its_hosts_to_itself_in_few_batches():

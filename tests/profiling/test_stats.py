@@ -293,14 +293,13 @@ def test_only_a_steady_lag_is_blamed(works, expected):
 @pytest.mark.parametrize(
     ("setting", "traffic", "advice"),
     [
-        ({}, {}, "try compression ('bf16' or 'int8')"),
-        ({"dtype": torch.bfloat16}, {}, "try compression ('int8')"),
+        ({}, {}, "try compression='int4', a larger batch"),
         ({"tcp_within_host": True}, {}, "transport='auto'"),
         ({}, {"buckets": 1000}, "raise bucket_cap_mb"),
-        ({"compression": "bf16"}, {}, "even at bf16: try 'int8'"),
-        ({"compression": "int8"}, {}, "this run: try a larger batch"),
+        ({"compression": "bf16"}, {}, "even at bf16: try 'int4'"),
+        ({"compression": "int4"}, {}, "accumulate_grad_batches, loss_aggregation='local_sgd'"),
         ({"dtype": torch.float64}, {}, "this run: try a larger batch"),
-        ({"local_sgd": True}, {}, "this run: try a larger average_every"),
+        ({"local_sgd": True}, {}, "try compression='int4', a larger average_every"),
         ({}, {"payload": 100}, "by its latency"),
         ({"crosses_network": False}, {}, "averaging takes 50% of a step"),
         ({}, {"transfer": 5}, "does not limit"),
