@@ -3,10 +3,11 @@
 Importing this package registers the "ring" strategies and the "ring" torch.distributed backend.
 """
 
-from lightning.pytorch.strategies import StrategyRegistry as _registry
+import sys as _sys
+from importlib import import_module as _import_module
 
+from lightning_ringstrategy import packages as _packages
 from lightning_ringstrategy.backend.registration import register as _register_backend
-from lightning_ringstrategy.checkpoint.emergency import EmergencyCheckpoint
 from lightning_ringstrategy.errors import (
     CorruptionError,
     MismatchError,
@@ -17,9 +18,14 @@ from lightning_ringstrategy.errors import (
 from lightning_ringstrategy.options import RingOptions
 from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossAggregation, LossOnly
 from lightning_ringstrategy.parallel.functional import all_gather, all_sum
-from lightning_ringstrategy.strategy.loops.launchers import follow_hydra as _follow_hydra
-from lightning_ringstrategy.strategy.loops.selection import adapt_trainer as _adapt_trainer
-from lightning_ringstrategy.strategy.ring import RingStrategy
+
+_uses_lightning = bool(_sys.modules.get("lightning"))
+_sys.meta_path.insert(0, _packages.Finder)
+
+from lightning_ringstrategy.strategy.registration import (  # noqa: E402
+    EmergencyCheckpoint,
+    RingStrategy,
+)
 
 __all__ = [
     "CorruptionError",
@@ -38,6 +44,7 @@ __all__ = [
 ]
 
 _register_backend()
-RingStrategy.register_strategies(_registry)
-_adapt_trainer(RingStrategy)
-_follow_hydra()
+if _packages.is_standalone_imported():
+    _second = _import_module(_packages.SECOND)
+    if not _uses_lightning:
+        RingStrategy = _second.RingStrategy  # type: ignore[misc]

@@ -14,7 +14,7 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 
-from lightning_ringstrategy import _core
+from lightning_ringstrategy import _core, packages
 from lightning_ringstrategy.backend.bootstrap.connection import connect, verdict_first
 from lightning_ringstrategy.backend.bootstrap.descriptors import enough_descriptors
 from lightning_ringstrategy.backend.bootstrap.store import served_by_rank_0
@@ -23,7 +23,13 @@ from lightning_ringstrategy.backend.other_threads import is_alone
 from lightning_ringstrategy.errors import summary
 from lightning_ringstrategy.options import RingOptions, resolve
 
-_LIBRARIES = ("torch", "lightning", "lightning_utilities", "torchmetrics", "lightning_ringstrategy")
+_LIBRARIES = (
+    "torch",
+    *packages.NAMES,
+    "lightning_utilities",
+    "torchmetrics",
+    "lightning_ringstrategy",
+)
 
 _log = logging.getLogger("lightning_ringstrategy")
 _log.setLevel(_log.level or logging.INFO)
@@ -98,8 +104,8 @@ def _say(line: str) -> None:
 
 def _libraries() -> list[str]:
     """Where the code lies that makes calls on the user's behalf."""
-    packages = (find_spec(name) for name in _LIBRARIES)
-    folders = [os.path.dirname(spec.origin) + os.sep for spec in packages if spec and spec.origin]
+    specs = (find_spec(name) for name in _LIBRARIES)
+    folders = [os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin]
     return [*folders, contextlib.__file__, threading.__file__]
 
 

@@ -36,6 +36,7 @@ from lightning_ringstrategy.cli.location import RankLocation
 from lightning_ringstrategy.cli.report import Report
 from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError, RingTimeoutError
 from lightning_ringstrategy.options import PREFIX, VARIABLES, RingOptions, Settings, resolve
+from lightning_ringstrategy.packages import HAS_LIGHTNING
 
 T = TypeVar("T")
 
@@ -186,7 +187,7 @@ def _describe_this_rank() -> dict[str, Any]:
         "versions": {
             PACKAGE: own_version(),
             "torch": torch.__version__.partition("+")[0],  # builds for any device work together
-            "lightning": version("lightning"),
+            "lightning": version("lightning" if HAS_LIGHTNING else "pytorch-lightning"),
             "Python": ".".join(platform.python_version_tuple()[:2]),
         },
     }

@@ -34,11 +34,7 @@ from lightning_ringstrategy.launch.stop_request import put_off
 Command = tuple[Sequence[str], str | None]
 
 LAUNCH_VARIABLES = "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"
-_FROM_PARENT = "_LIGHTNING_RING_PARENT"  # its process id, the StateFile, and the Handover
 _TICK_SECONDS = 0.1
-
-# At import, or whatever the script starts before its first run would inherit the secret.
-_at_import = os.environ.pop(_FROM_PARENT, None)
 
 
 class ChildRanks:
@@ -57,7 +53,7 @@ class ChildRanks:
         self._watcher: threading.Thread | None = None
         self._run_ended = threading.Event()
         # A process that is forked to be a rank has imported this module before.
-        if told := os.environ.pop(_FROM_PARENT, _at_import):
+        if told := os.environ.pop(handover.VARIABLE, handover.at_import):
             parent, states, rest = told.split(maxsplit=2)
             self._parent, self._states = int(parent), StateFile(int(states))
             self._variables = {
@@ -99,7 +95,7 @@ class ChildRanks:
         told = f"{os.getpid()} {shared} {handover.current.encode()}"
         atexit.register(self._at_exit)
         for local_rank, (arguments, cwd) in enumerate(commands, 1):
-            env = os.environ | {"LOCAL_RANK": str(local_rank), _FROM_PARENT: told}
+            env = os.environ | {"LOCAL_RANK": str(local_rank), handover.VARIABLE: told}
             self.processes.append(subprocess.Popen(arguments, env=env, cwd=cwd, pass_fds=[shared]))
 
     @contextmanager

@@ -21,7 +21,13 @@ from lightning_ringstrategy.parallel.mismatch import name_ranks
 from lightning_ringstrategy.patches import Patches
 
 _Form = tuple[tuple[int, ...], torch.dtype, bool]  # a shape, a dtype, and whether it is on the CPU
-_USUAL_CALLS = "all_reduce", "broadcast", "barrier", "all_gather"
+# A ProcessGroup's methods, and what `RingGroup.observer` calls them.
+_USUAL_CALLS = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+}
 
 _CURE = (
     "lightning_ringstrategy.all_gather and all_sum, and self.all_gather, work with any shares. Or "
@@ -148,14 +154,14 @@ def _observing_other_backend(world: dist.ProcessGroup) -> Patches:
         def method(group: Any, *args: Any, **kwargs: Any) -> Any:
             if group is world and RingGroup.observer:
                 has_details = call in ("all_reduce", "broadcast") and len(args) == 2
-                RingGroup.observer(group, call, *(args if has_details else ((), None)))
+                tensors, options = args if has_details else ((), None)
+                RingGroup.observer(group, call, tensors, options)
             return stock(group, *args, **kwargs)
 
         return method
 
     patches = Patches()
-    for call in () if isinstance(world, RingGroup) else _USUAL_CALLS:
-        name = call.replace("_", "")
+    for name, call in () if isinstance(world, RingGroup) else _USUAL_CALLS.items():
         patches.set(dist.ProcessGroup, name, observed(getattr(dist.ProcessGroup, name), call))
     return patches
 

@@ -50,6 +50,7 @@ from lightning_ringstrategy.strategy.loops.launchers import (
 from lightning_ringstrategy.strategy.loops.optimization import backward_in_step
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import Checkpoints
 from lightning_ringstrategy.strategy.run import Fit, Run
+from lightning_ringstrategy.strategy.twins import Twinned
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
 _NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
@@ -62,7 +63,7 @@ _REFUSED = {
 }
 
 
-class RingStrategy(BaseStrategy):
+class RingStrategy(Twinned, BaseStrategy):
     """Data-parallel training, with gradients reduced in buckets over the native ring.
 
     Args:

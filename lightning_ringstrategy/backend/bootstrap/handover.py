@@ -1,9 +1,15 @@
 """The secret and command that a launcher hands to the ranks it starts, off the command line."""
 
 import json
+import os
 import secrets
 import sys
 from dataclasses import asdict, dataclass, field
+
+VARIABLE = "_LIGHTNING_RING_PARENT"  # the parent's process id, its StateFile, and the Handover
+
+# At import, or whatever the script starts before its first run would inherit the secret.
+at_import = os.environ.pop(VARIABLE, None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import torch
 from lightning.fabric.utilities.apply_func import convert_to_tensors
 from torch import Tensor
 
+from lightning_ringstrategy import packages
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.environment import SingleRank
 from lightning_ringstrategy.parallel.functional import step_state
@@ -54,7 +55,7 @@ def _step_uses_its_rank() -> bool:
     """As a contrastive loss does for its labels, with `rank * len(batch)`."""
     names: set[str] = set()
     for frame, _ in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "lightning")):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", *packages.NAMES)):
             names.update(frame.f_code.co_names)
             if frame.f_code.co_name == "training_step":
                 return not names.isdisjoint(("global_rank", "local_rank", "get_rank"))

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ringstrategy.errors import RingError, summary
+from lightning_ringstrategy.packages import is_lightnings
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals, lr_finder
@@ -159,8 +160,8 @@ def has_hooks_on_predictions(trainer: Any) -> bool:
 def _has_hooks(trainer: Any, names: tuple[str, ...]) -> bool:
     owners = trainer.lightning_module, trainer.datamodule, *trainer.callbacks
     hooks = (getattr(owner, name, None) for owner in owners for name in names)
-    homes = (getattr(hook, "__module__", None) or "" for hook in hooks if hook is not None)
-    return not all(home.startswith("lightning.") for home in homes)
+    homes = (getattr(hook, "__module__", None) for hook in hooks if hook is not None)
+    return not all(map(is_lightnings, homes))
 
 
 class _Excuse:

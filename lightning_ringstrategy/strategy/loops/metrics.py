@@ -21,6 +21,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_ringstrategy.packages import is_lightnings
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.functional import announced, is_alone, step_state
 from lightning_ringstrategy.parallel.idle import IdleRanks
@@ -190,7 +191,7 @@ def _imports_metrics(owner: object) -> bool:
     homes = (
         sys.modules.get(x.__module__)
         for x in type(owner).__mro__
-        if not x.__module__.startswith("lightning.")
+        if not is_lightnings(x.__module__)
     )
     for value in [value for home in homes if home for value in vars(home).values()]:
         if type(value) is type(sys) and value.__name__.startswith("torchmetrics"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import Strategy, StrategyRegistry
+from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_ringstrategy.checkpoint.locations import NUMBERED_ITSELF
 from lightning_ringstrategy.launch.environment import choose_environment
@@ -39,7 +39,7 @@ class _Version:
             vars(logger)[NUMBERED_ITSELF] = True
 
 
-def adapt_trainer(ours: type[Strategy]) -> None:
+def adapt_trainer(ours: Any) -> None:
     start = internals.AcceleratorConnector.__init__
 
     def is_ours(strategy: object) -> bool:
@@ -49,6 +49,7 @@ def adapt_trainer(ours: type[Strategy]) -> None:
         return isinstance(strategy, ours)
 
     def start_for_ring(connector: Any, *args: Any, **kwargs: Any) -> None:
+        ours.adopt(kwargs.get("strategy"))
         if is_ours(kwargs.get("strategy")):
             connector.__class__ = AcceleratorConnector
         start(connector, *args, **kwargs)

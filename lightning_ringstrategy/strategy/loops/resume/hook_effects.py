@@ -12,6 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_ringstrategy.checkpoint.format import HookState
+from lightning_ringstrategy.packages import is_lightnings
 from lightning_ringstrategy.strategy.loops.resume.owners import MODULE, hook_owners
 
 _PLAIN = (bool, int, float, str)
@@ -110,7 +111,7 @@ class Attributes:
             for name, owner in owners.items()
             if hasattr(owner, "__dict__")
             and not isinstance(owner, Metric | ProgressBar | StochasticWeightAveraging)
-            and not type(owner).__module__.startswith("lightning.")
+            and not is_lightnings(type(owner).__module__)
         }
 
 

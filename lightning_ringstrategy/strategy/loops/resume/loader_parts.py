@@ -9,11 +9,12 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from lightning_ringstrategy import packages
 from lightning_ringstrategy.checkpoint.format import LoaderShape
 from lightning_ringstrategy.data.samplers import source_of
 from lightning_ringstrategy.strategy.loops import internals
 
-_TRUSTED = {"torch", "torchdata", "lightning", "lightning_ringstrategy"}
+_TRUSTED = {"torch", "torchdata", *packages.NAMES, "lightning_ringstrategy"}
 
 
 def is_stateful(loader: object) -> bool:
