@@ -1,6 +1,7 @@
 """The native core. It sees addresses, sizes and dtypes, and never a tensor."""
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import ClassVar, NoReturn, final
 
 PROTOCOL_VERSION: int
@@ -44,6 +45,13 @@ def descriptor_advice(*, ranks: int, groups: int, cables: int) -> str:
 
 def end_process(why: str) -> NoReturn:
     """Says why, kills the workers that this process has forked, and exits with status 1."""
+
+class Source:
+    """The innermost line outside the libraries, from a frame outwards. As text it may be empty."""
+
+    def __init__(self, frame: FrameType, /) -> None: ...
+    def adopt(self) -> None:
+        """Makes it the line of this thread's calls, where they have none of their own."""
 
 def look_past(prefixes: Sequence[str]) -> None:
     """A call's source line is the innermost whose file's path starts with none of these."""

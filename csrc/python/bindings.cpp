@@ -365,6 +365,7 @@ PYBIND11_MODULE(_core, module) {
              "cables"_a);
   module.def(
       "shortcut_rounds", [](std::size_t ranks) { return shortcut_rounds(ranks); }, "ranks"_a);
+  python::bind_source(module);
   bind_enums(module);
   bind_recorder(module);
   bind_set_up(module);

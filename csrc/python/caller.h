@@ -71,9 +71,12 @@ inline int line_of(PyFrameObject* frame, PyCodeObject* code) {
   return known.line;
 }
 
+// For a thread that makes calls on another's behalf, and so has no line of its own.
+inline thread_local Source adopted_source;
+
 // The innermost line that is not in a library.
-inline Source source_line() {
-  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+inline Source source_line(PyFrameObject* innermost = PyEval_GetFrame()) {
+  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(innermost));
   while (auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
     PyCodeObject* const code = PyFrame_GetCode(frame);
     Py_DECREF(code);  // the frame holds it
@@ -82,7 +85,19 @@ inline Source source_line() {
     }
     held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
-  return {};
+  return adopted_source;
+}
+
+inline void bind_source(py::module_& module) {
+  py::class_<Source>(module, "Source")
+      .def(py::init([](py::handle frame) {
+        if (!PyFrame_Check(frame.ptr())) throw py::type_error("a Source takes a frame");
+        return source_line(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+      }))
+      .def("adopt", [](const Source& self) { adopted_source = self; })
+      .def("__str__", [](const Source& self) {
+        return text(self.file ? *self.file + ":" + std::to_string(self.line) : "");
+      });
 }
 
 inline py::handle& alone_question() {

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import struct
+import sys
 import threading
 import time
 from collections import deque
@@ -85,6 +86,7 @@ class StagedCall:
     ) -> None:
         self.is_message = staging.is_message
         self.source = root
+        self.line = _callers_line()
         self.findings: list[tuple[int, int]] = []
         self.error: RingError | None = None
         self.ended = threading.Event()
@@ -129,9 +131,15 @@ class StagedCall:
 
     def advance(self) -> bool:
         """Goes on until it would have to wait. True when nothing is left."""
-        if self._device is not None:
-            self._device.enter()
-        return next(self._steps, True) is True
+        self.line.adopt()
+        try:
+            if self._device is not None:
+                self._device.enter()
+            return next(self._steps, True) is True
+        except RingError:
+            raise
+        except Exception as error:
+            raise self._with_line(error) from None
 
     def settle(self) -> None:
         """After a fault, waits until nothing uses the memory, but not for a stuck device."""
@@ -152,6 +160,11 @@ class StagedCall:
         del self._staging
         self._scratch.clear()
         self.ended.set()
+
+    def _with_line(self, error: Exception) -> Exception:
+        call = self._staging.operation.name.lower() + (f" at {self.line}" if str(self.line) else "")
+        kind = TimeoutError if isinstance(error, TimeoutError) else RuntimeError
+        return kind(f"{call}: {error}")
 
     def _on_cpu(self) -> Steps[None]:
         staging = self._staging
@@ -352,3 +365,11 @@ class StagedCall:
             f"Rank {self._context.global_rank} was announcing its {name} of {self._bytes()} bytes "
             f"on {device}. The other side must make the same call, also on device tensors."
         )
+
+
+def _callers_line() -> _core.Source:
+    """Autograd's thread for a device has none, and works for the one that called backward."""
+    line = _core.Source(sys._getframe())
+    if str(line) or torch._C._current_graph_task_id() < 0:
+        return line
+    return _core.Source(sys._current_frames()[threading.main_thread().ident or 0])

@@ -315,7 +315,9 @@ def a_copy_that_fails(rank, gpu):
         works = calls_in_flight(rank)
         meet("posted to fail")
     if rank == 1:
-        with pytest.raises(RingError, match="illegal memory access") as caught:
+        with pytest.raises(
+            RingError, match=r"test_device_calls.py:\d+: an illegal memory access"
+        ) as caught:
             works[0].wait()
         assert caught.value.ranks == (1,)
     expect_a_clean_end(gpu, works)
