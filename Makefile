@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune sweep test test-setup bytecode sanitized pytest test-long bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery lint format install clean
+.PHONY: train heat finetune sweep test test-setup bytecode sanitized stand-in pytest test-long test-gpu bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery lint format install clean
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -28,7 +28,7 @@ test:
 	$(MAKE) --no-print-directory --jobs --keep-going lint pytest
 
 # With lint, so that mypy fills its cache on the core that `bytecode` leaves idle.
-test-setup: bytecode sanitized lint
+test-setup: bytecode sanitized stand-in lint
 
 # Or each of pytest's workers would compile the same modules, at the same time.
 bytecode: .venv/dev
@@ -37,12 +37,22 @@ bytecode: .venv/dev
 sanitized: .venv/tools
 	python tests/csrc/core_builds.py
 
+stand-in: .venv/dev
+	python tests/harness/stand_in/build.py
+
 # More workers than the two cores of CI, as many tests wait for a deadline.
 pytest: .venv/dev sanitized
 	python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --durations 20
 
 test-long: .venv/dev
 	python -m pytest -m long
+
+# For a machine with no network, so it installs nothing. Asking CUDA itself would break forked ranks.
+test-gpu: export PYTORCH_NVML_BASED_CUDA_CHECK = 1
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU")'
+	$(PYTHON) -m pytest -m '' -k cuda $(addprefix tests/backend/device/test_device_,hardware.py training.py)
+	$(PYTHON) -m benchmarks.train --works gpu $(ARGS)
 
 bench: install
 	python -m benchmarks.all_reduce $(ARGS)

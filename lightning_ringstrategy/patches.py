@@ -58,6 +58,7 @@ REPLACED = {
     "wait": "log_stats times the waits that the core cannot see: a device's, another backend's.",
     "start_mean": "As wait.",
     "_broadcast_coalesced": "As wait.",
+    "all_gather_single": "As wait.",
 }
 
 

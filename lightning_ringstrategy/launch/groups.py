@@ -20,7 +20,7 @@ from lightning_ringstrategy.backend.group import NAME, RingGroup
 from lightning_ringstrategy.launch import elastic
 from lightning_ringstrategy.launch.environment import SingleRank
 from lightning_ringstrategy.options import RingOptions, Settings, given, resolve
-from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.exchange import Exchange, carrier
 
 # Starts the description of a default group that a run has opened. Its settings follow.
 _OPENED_BY_A_RUN = "default_pg of RingStrategy"
@@ -151,7 +151,7 @@ def _on_any_rank(
     group: dist.ProcessGroup, own: bool, settings: Settings, device: torch.device
 ) -> bool:
     """An option such as `advertise` may change on one host only, but all must reconnect."""
-    flag = torch.tensor([own], device=device if dist.get_backend() == "nccl" else "cpu").int()
+    flag = torch.tensor([own], device=carrier(group, device)).int()
     call = dist.AllreduceOptions()
     call.asyncOp, call.timeout = False, settings.timeout  # the group's is an earlier run's
     if work := group.allreduce([flag], call):

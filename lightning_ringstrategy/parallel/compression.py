@@ -1,6 +1,7 @@
 """Compression of buckets, and the error that int8 and int4 carry into the next step."""
 
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -54,8 +55,9 @@ class Compressor:
         residual = self._residual(parameters, gradients) if self.carries_errors else None
         return self._exchange.start_mean(gradients, self._codec, residual)
 
-    def follow_scale(self, scale: float | None) -> None:
+    def follow_scale(self, read: Callable[[], float] | None) -> None:
         """Takes GradScaler's factor before each backward pass. It falls after a skipped step."""
+        scale = read() if read and self.carries_errors else None
         previous, self._scale = self._scale, scale
         if scale is None or previous is None or scale == previous:
             return

@@ -48,12 +48,17 @@ class Posted(NamedTuple):
     is_urgent_for_all: Callable[[], bool]  # any rank may ask
 
 
+class _Framed(NamedTuple):
+    text: bytes
+    ending: Tensor | None  # the values of its last bytes, which are on a device
+
+
 class Exchange:
     """Calls on one group of all ranks. `device` is where a foreign backend wants tensors."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group = group
-        self.device = torch.device("cpu") if isinstance(group, RingGroup) else device
+        self.device = carrier(group, device)
         self.rank = group.rank()
         self.size = group.size()
         self.crosses_network = isinstance(group, RingGroup) and group.crosses_network
@@ -72,26 +77,38 @@ class Exchange:
         *,
         unpickle: bool = False,
         regular: bool = False,
+        ending: Tensor | None = None,
     ) -> list[T]:
         """Every rank's note, once it is certain that all are `doing` the same.
 
         messages.py says what a note may hold, and what `unpickle` is for. A `regular` note is
-        likely to be followed by others of its length.
+        likely to be followed by others of its length. If it ends in blank bytes, `ending` may have
+        their values on `device`, which saves waiting for that to read them.
         """
-        framed, width = _frame(note, doing, urgent=False), max(self._widths)
-        notes = self._read(self._gather_bytes(framed[:width], width), framed, regular=regular)
+        framed, width = _frame(note, doing, ending, urgent=False), max(self._widths)
+        notes = self._read(self._gather_bytes(framed, width), framed, regular=regular)
         if len(set(doings := [their for their, _ in notes])) > 1:
             if doing == ASKS_TO_STOP:
                 return []
             if ASKS_TO_STOP in doings:
-                return self.gather(note, doing, advice, unpickle=unpickle, regular=regular)
+                return self.gather(
+                    note, doing, advice, unpickle=unpickle, regular=regular, ending=ending
+                )
             _expect_same_doings(doings, advice)
         return [unpack(data, unpickle=unpickle) for _, data in notes]
 
-    def post(self, note: object, doing: str, advice: Advice, *, urgent: bool = False) -> Posted:
+    def post(
+        self,
+        note: object,
+        doing: str,
+        advice: Advice,
+        *,
+        urgent: bool = False,
+        ending: Tensor | None = None,
+    ) -> Posted:
         """Starts a `gather` of regular notes, and does not wait for it."""
-        framed, width = _frame(note, doing, urgent=urgent), max(self._widths)
-        rows = cache(self._start_gather_bytes(framed[:width], width))
+        framed, width = _frame(note, doing, ending, urgent=urgent), max(self._widths)
+        rows = cache(self._start_gather_bytes(framed, width))
 
         def notes() -> list[Any]:
             found = self._read(rows(), framed, regular=True)
@@ -165,7 +182,9 @@ class Exchange:
         )
         return mean.coalesce().to(like.device)
 
-    def _read(self, rows: list[bytes], framed: bytes, *, regular: bool) -> list[tuple[str, bytes]]:
+    def _read(
+        self, rows: list[bytes], framed: _Framed, *, regular: bool
+    ) -> list[tuple[str, bytes]]:
         """What each rank is doing, and its packed note."""
         ends = [_HEADER.size + _HEADER.unpack_from(row)[0] for row in rows]
         if (longest := max(ends)) > len(rows[0]):
@@ -176,16 +195,22 @@ class Exchange:
             self._widths.append(min(width, _MOST_WIDTH))
         return [(doing.decode(), data) for doing, data in parts]
 
-    def _gather_bytes(self, text: bytes, width: int) -> list[bytes]:
+    def _gather_bytes(self, framed: _Framed, width: int) -> list[bytes]:
         if isinstance(self.group, RingGroup):
-            return _rows(self.group.gather_bytes(text.ljust(width), Purpose.MESSAGE), width)
-        return self._start_gather_bytes(text, width)()
+            row = framed.text[:width].ljust(width)
+            return _rows(self.group.gather_bytes(row, Purpose.MESSAGE), width)
+        return self._start_gather_bytes(framed, width)()
 
-    def _start_gather_bytes(self, text: bytes, width: int) -> Callable[[], list[bytes]]:
+    def _start_gather_bytes(self, framed: _Framed, width: int) -> Callable[[], list[bytes]]:
+        row, end = framed.text[:width].ljust(width), len(framed.text)
         if isinstance(self.group, RingGroup):
-            joined = start_gather_bytes(self.group, text.ljust(width), Purpose.MESSAGE)
+            joined = start_gather_bytes(self.group, row, Purpose.MESSAGE)
             return lambda: _rows(joined(), width)
-        own = torch.frombuffer(bytearray(text.ljust(width)), dtype=torch.uint8).to(self.device)
+        own = torch.frombuffer(bytearray(row), dtype=torch.uint8)
+        if self.device.type != "cpu":
+            own = own.pin_memory().to(self.device, non_blocking=True)
+        if framed.ending is not None and end <= width:
+            own[end - len(framed.ending) : end] = framed.ending
         gathered = own.new_empty(width * self.size)
         work = dist.all_gather_single(gathered, own, self.group, async_op=True)
 
@@ -196,9 +221,10 @@ class Exchange:
         return wait
 
 
-def _frame(note: object, doing: str, *, urgent: bool) -> bytes:
+def _frame(note: object, doing: str, ending: Tensor | None, *, urgent: bool) -> _Framed:
     text = doing.encode() + b"\0" + pack(note)
-    return _HEADER.pack(len(text), urgent) + text
+    assert ending is None or text.endswith(bytes(len(ending)))
+    return _Framed(_HEADER.pack(len(text), urgent) + text, ending)
 
 
 def _rows(joined: bytes, width: int) -> list[bytes]:
@@ -210,9 +236,10 @@ def _expect_same_doings(doings: list[str], advice: Advice) -> None:
         expect_same(doings, "what comes next", advice(kinds) if callable(advice) else advice)
 
 
-def float64_device(device: torch.device) -> torch.device:
-    """MPS has no float64. Only the ring carries its tensors, and that takes the CPU's too."""
-    return torch.device("cpu") if device.type == "mps" else device
+def carrier(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """Where the bytes of a message go: on the CPU, unless the backend takes none from there."""
+    cpu = torch.device("cpu")
+    return cpu if isinstance(group, RingGroup) or cpu in group._device_types else device
 
 
 def writable(tensor: Tensor) -> Tensor:

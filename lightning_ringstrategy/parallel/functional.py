@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ringstrategy.errors import MismatchError
+from lightning_ringstrategy.parallel.device_numbers import float64_device
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import at_fault, sides
@@ -74,13 +75,13 @@ def gather_tensors(
         rows = padded.new_empty(exchange.size, len(padded))
         if longest:
             dist.all_gather_single(rows.view(-1), padded, exchange.group)
-    return [
-        form
-        and (row[: form[2]].view(form[1]) if form[2] else row.new_empty(0, dtype=form[1])).view(
-            form[0]
-        )
-        for form, row in zip(forms, rows, strict=True)
-    ]
+    return [form and _from_bytes(row, *form) for form, row in zip(forms, rows, strict=True)]
+
+
+def _from_bytes(row: Tensor, shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> Tensor:
+    if dtype == torch.float64:
+        row = row.to(float64_device(row.device))
+    return (row[:nbytes].view(dtype) if nbytes else row.new_empty(0, dtype=dtype)).view(shape)
 
 
 def gather_notes(note: object, group: dist.ProcessGroup | None, device: torch.device) -> list[Any]:

@@ -20,6 +20,7 @@ from torch import Tensor
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.aggregation import Mean
 from lightning_ringstrategy.parallel.compression import Compressor
+from lightning_ringstrategy.parallel.device_numbers import read_later
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.gradient_hooks import HeldHooks
 from lightning_ringstrategy.parallel.idle import IdleRanks
@@ -42,7 +43,7 @@ class Contribution:
     loss: Tensor | None  # None if the rank skipped its batch
     output: Any  # for `LossAggregation.weight`
     backward: Callable[[float], None]  # runs backward on the loss times a factor
-    loss_scale: float | None = None  # GradScaler's
+    loss_scale: Callable[[], float] | None = None  # GradScaler's; a call waits for the device
 
 
 @dataclass(kw_only=True)
@@ -118,7 +119,7 @@ class GradientSync:
         plan = self.reducer.plan(self._diverge(named))
         record = Record(
             weight=self._weigh(own, rows),
-            loss=0.0 if own.loss is None else float(own.loss.detach().sum()),
+            loss=0.0 if own.loss is None else read_later(own.loss.detach().sum()),
             plan=plan.digest,
             idle=step_state.idle,
         )

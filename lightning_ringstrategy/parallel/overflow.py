@@ -1,7 +1,7 @@
 """Says whose gradient was Inf or NaN. The reduction itself finds them, at no further cost."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from lightning_ringstrategy.parallel.mismatch import name_ranks
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Overflow, Record
@@ -14,20 +14,22 @@ class OverflowWatch:
         self._rank = agreement.exchange.rank
         self._found: list[Overflow] = []
         self._reported = False
-        self.scale: float | None = None  # GradScaler's, if there is one
+        self.scale: Callable[[], float] | None = None  # GradScaler's, if there is one
         agreement.parties.append(self)
 
     def note(self, found: Iterable[Overflow]) -> None:
         # GradScaler overflows on purpose, to find its scale. Below 1 it is not to blame.
-        if not (self._reported or self._found) and (self.scale is None or self.scale < 1):
-            self._found = list(found)
+        found = [] if self._reported or self._found else list(found)
+        if found and (self.scale is None or self.scale() < 1):
+            self._found = found
 
     def tell(self, record: Record, occasion: Occasion) -> None:
         if self._found:
             record.overflows, self._found = self._found, []
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
-        if found := [overflow for record in records for overflow in record.overflows]:
+        found = [overflow for record in records for overflow in record.overflows]
+        if found and not self._reported:
             self._reported = True
             if self._rank == 0:
                 _warn(found)

@@ -12,6 +12,9 @@ from enum import Enum
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
+from lightning_ringstrategy.parallel.device_numbers import Reading, collect
 from lightning_ringstrategy.parallel.exchange import KEEP_STEP, Exchange, Posted
 
 
@@ -142,6 +145,9 @@ class Record:
     resume_state: dict[str, bytes | None] | None = None  # None in it stands for "as before"
     hooks_change_resume_state: bool = False
 
+    # The loss and logged values that were on a device. It comes last, for `gather`'s `ending`.
+    reading: Reading | None = None
+
 
 # A post is heard so many posts later, or sooner if steps are slow, as a signal may be in it.
 _MOST_LAG, _MOST_LAG_SECONDS = 8, 2.0
@@ -171,9 +177,10 @@ class Agreement:
         """Blocks until every rank has come for the same occasion, and returns their records."""
         self.catch_up()
         records = [self._told(occasion, record or Record())]
+        ending = self._start_reading(records[0])
         if self.exchange.size > 1:
             messages = self.exchange.gather(
-                _encode(records[0]), occasion.value, advice_for, regular=True
+                _encode(records[0]), occasion.value, advice_for, regular=True, ending=ending
             )
             records = list(map(_decode, messages))
         self._hear(records, occasion)
@@ -186,8 +193,10 @@ class Agreement:
             return
         record = record or Record()
         record.seconds = time.monotonic() - self._told_at
-        note = _encode(self._told(occasion, record))
-        posted = self.exchange.post(note, occasion.value, advice_for, urgent=record.should_stop)
+        ending = self._start_reading(self._told(occasion, record))
+        posted = self.exchange.post(
+            _encode(record), occasion.value, advice_for, urgent=record.should_stop, ending=ending
+        )
         self._posted.append((posted, occasion))
         while len(self._posted) > self._lag:
             self._hear_oldest()
@@ -219,6 +228,27 @@ class Agreement:
         self._lag = max(1, min(2 * self._lag, int(_MOST_LAG_SECONDS / seconds)))
         self._hear(records, occasion)
 
+    def _start_reading(self, record: Record) -> Tensor | None:
+        """Reads its numbers from the device at once, unless they can travel from there."""
+        if (found := collect(_numbers(record))) is None:
+            return None
+        reading, data = found
+        if self.exchange.size > 1 and self.exchange.device.type != "cpu":
+            record.reading = reading
+            return data
+        _fill(record, reading._replace(data=data.cpu().numpy().tobytes()))
+        return None
+
+
+def _numbers(record: Record) -> list[Any]:
+    return [record.loss, *(entry.value for entry in record.logged)]
+
+
+def _fill(record: Record, reading: Reading) -> None:
+    reading.fill(numbers := _numbers(record))
+    record.loss, *values = numbers
+    record.logged = [x._replace(value=v) for x, v in zip(record.logged, values, strict=True)]
+
 
 def advice_for(doings: set[str]) -> str:
     return next((text for key, text in _ADVICE.items() if key.value in doings), KEEP_STEP)
@@ -237,4 +267,6 @@ def _decode(message: dict[int, Any]) -> Record:
     record.next_batch = record.next_batch and NextBatch._make(record.next_batch)
     record.overflows = list(map(Overflow._make, record.overflows))
     record.logged = list(map(Logged._make, record.logged))
+    if record.reading:
+        _fill(record, Reading._make(record.reading))
     return record

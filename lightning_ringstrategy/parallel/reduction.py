@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from lightning_ringstrategy.parallel.exchange import float64_device
+from lightning_ringstrategy.parallel.device_numbers import float64_device
 from lightning_ringstrategy.parallel.functional import announced, step_state
 
 

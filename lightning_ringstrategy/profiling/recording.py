@@ -27,6 +27,9 @@ UNKNOWN = -1  # the `what` of a call that the core did not see
 # Keeps two phases apart in a viewer that rounds their times.
 _GAP_NS = 10
 
+# NCCL queues a blocking call on the caller's stream, and gives nothing to wait for.
+_USUAL_CALLS = "allreduce", "broadcast", "barrier", "allgather", "all_gather_single"
+
 
 class Phase(IntEnum):
     BATCH = 0
@@ -164,12 +167,22 @@ class Recording:
                 self.recorder.add(BUCKET, UNKNOWN, number, now, now, size)
             return timed(start(tensors, *args), BUCKET_WAIT, number)
 
+        def timed_if_blocking(call: Callable[..., Any]) -> Any:
+            def method(*args: Any, **kw: Any) -> Any:
+                in_background = getattr(kw.get("opts", args[-1]), "asyncOp", True)
+                return (call if in_background else timed(call))(*args, **kw)
+
+            return method
+
         patches.wrap(self._exchange, "start_mean", start_mean)
         if on_ring:
             patches.set(StagingThread, "wait", timed(StagingThread.wait))
         else:
             patches.set(dist.Work, "wait", timed(vars(dist.Work)["wait"]))
             patches.set(dist, "_broadcast_coalesced", timed(dist._broadcast_coalesced))
+            kind = type(self._exchange.group)
+            for name in _USUAL_CALLS if self._exchange.device.type != "cpu" else ():
+                patches.set(kind, name, timed_if_blocking(getattr(kind, name)))
 
     @torch.compiler.disable
     def _wait(self, wait: Callable[[], Any], kind: int, number: int, device: torch.device) -> Any:
@@ -188,7 +201,7 @@ class Recording:
 
 
 def _catch_up(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    elif device.type == "mps":
+    if device.type == "mps":
         torch.mps.synchronize()
+    elif device.type != "cpu":
+        torch.accelerator.current_stream(device).synchronize()

@@ -12,6 +12,7 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_ringstrategy.parallel.aggregation import first_dimensions
+from lightning_ringstrategy.parallel.device_numbers import scalar
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.record import Logged
 from lightning_ringstrategy.strategy.loops import internals
@@ -72,10 +73,9 @@ class EpochSums:
 
     def set_result(self, entry: Logged, value: float | None) -> None:
         results: Any = self._trainer._results
-        key, dtype = key_of(entry), torch.float64 if entry.double else torch.float32
-        device = self._trainer.strategy.root_device
+        key, device = key_of(entry), self._trainer.strategy.root_device
         if key not in results:
-            neutral = torch.tensor(_NEUTRAL.get(entry.reduction, 0), dtype=dtype, device=device)
+            neutral = scalar(_NEUTRAL.get(entry.reduction, 0), device, double=entry.double)
             options = entry.options | {"reduce_fx": entry.reduction, "batch_size": 0}
             current, results.dataloader_idx = results.dataloader_idx, entry.loader
             internals.ResultCollection.log(results, entry.hook, entry.name, neutral, **options)
@@ -83,7 +83,7 @@ class EpochSums:
             results[key].reset()
         results[key].has_reset = False
         value = torch.nan if value is None else value
-        results[key]._computed = torch.tensor(value, dtype=dtype, device=device)
+        results[key]._computed = scalar(value, device, double=entry.double)
 
 
 def key_of(entry: Logged) -> str:

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_ringstrategy.parallel.device_numbers import read_later, scalar
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.logged import combine
 from lightning_ringstrategy.parallel.preceding import preceded_by
@@ -155,7 +156,7 @@ class SharedLogs:
             loader=results.dataloader_idx,
             options={key: options[key] for key in OPTIONS},
             reduction=reduction,
-            value=None if is_metric else float(value.detach()),
+            value=None if is_metric else read_later(value),
             double=not is_metric and value.dtype == torch.float64,
             batch_size=1 if size is None else int(size),
             sync_dist=True,
@@ -306,9 +307,7 @@ class SharedLogs:
         elif (number := combine(parts)) is None:
             return None
         else:
-            dtype = torch.float64 if first.double else torch.float32
-            device = self._trainer.strategy.root_device
-            value = torch.tensor(number, dtype=dtype, device=device)
+            value = scalar(number, self._trainer.strategy.root_device, double=first.double)
         results = self._results_of(first)
         current, results.dataloader_idx = results.dataloader_idx, first.loader
         # `sync_dist` has its default function, which does nothing.

@@ -59,7 +59,7 @@ class _Program:
             # A rank that skips its batch still runs the hooks, which may communicate.
             self.skipped = output is None
             self.result = ClosureResult.from_training_step_output(
-                torch.zeros(()) if self.skipped else output, trainer.accumulate_grad_batches
+                _no_loss(trainer) if self.skipped else output, trainer.accumulate_grad_batches
             )
             if zero_grad := loop._make_zero_grad_fn(self._number, self._optimizer):
                 zero_grad()
@@ -117,7 +117,7 @@ class ManualOptimization(internals.Extension, internals.ManualOptimization):
 
     def _follow(self) -> None:
         """With no rows, this rank makes the backward calls and optimizer steps of the others."""
-        run, strategy, zero = self._ring, self.trainer.strategy, torch.zeros(())
+        run, strategy, zero = self._ring, self.trainer.strategy, _no_loss(self.trainer)
 
         def backward(_: object, with_hooks: bool, accumulating: bool) -> None:
             with run.fit.step.accumulating() if accumulating else nullcontext():
@@ -209,6 +209,11 @@ def _in_backward(run: "Run") -> Iterator[None]:
         run.fit.in_backward = False
 
 
+def _no_loss(trainer: pl.Trainer) -> Tensor:
+    """On the device, as GradScaler settles on that of the first loss that it sees."""
+    return torch.zeros((), device=trainer.strategy.root_device)
+
+
 def _unused(_: object) -> None:
     """An idle rank runs no backward pass."""
 
@@ -217,12 +222,12 @@ def _call_strategy(trainer: pl.Trainer, hook: str, *args: Any) -> Any:
     return internals.call._call_strategy_hook(trainer, hook, *args)
 
 
-def _loss_scale(trainer: pl.Trainer) -> float | None:
+def _loss_scale(trainer: pl.Trainer) -> Callable[[], float] | None:
     """That of Lightning's GradScaler, or of one that the module keeps for manual optimisation."""
     lightnings = getattr(trainer.precision_plugin, "scaler", None)
     for scaler in lightnings, *vars(trainer.lightning_module).values():
         if isinstance(scaler, GradScaler) and scaler.is_enabled():
-            return scaler.get_scale()
+            return scaler.get_scale
     return None
 
 

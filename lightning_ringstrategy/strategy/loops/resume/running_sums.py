@@ -15,6 +15,7 @@ from lightning_ringstrategy.checkpoint.format import (
     RunningSum,
     parts_of,
 )
+from lightning_ringstrategy.parallel.device_numbers import moved
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.resume.metric_states import MetricStates
@@ -88,7 +89,7 @@ class RunningSums:
         self.metrics.load(ranks, rank, size)
         states = [each.get("logged") if each else None for each in ranks]
         for state in filter(None, [*reversed(states), *parts_of(states, rank, size)[:1]]):
-            latest = {name: value.to(device) for name, value in state["latest"].items()}
+            latest = {name: moved(value, device) for name, value in state["latest"].items()}
             trainer._logger_connector._callback_metrics.update(latest)
         self._waiting = {}
         if not position.epoch_ended:
@@ -103,7 +104,7 @@ class RunningSums:
         """As a value is about to be added under that key."""
         if (waiting := self._waiting.pop(key, None)) is not None:
             for name, value in waiting["sums"].items():
-                setattr(self._results[key], name, value.to(self._trainer.strategy.root_device))
+                setattr(self._results[key], name, value.to(self._results[key].value.device))
 
     def log_the_rest(self) -> None:
         """For names that the rest of the epoch has not logged."""
@@ -111,7 +112,7 @@ class RunningSums:
             each = self._waiting.pop(key)
             value: Any = self.metrics.named.get(each.get("metric", ""))
             if each["sums"]:
-                value = each["sums"]["value"].to(self._trainer.strategy.root_device)
+                value = moved(each["sums"]["value"], self._trainer.strategy.root_device)
             if value is not None and key not in self._results:
                 internals.ResultCollection.log(
                     self._results, value=value, batch_size=1, **each["options"]
