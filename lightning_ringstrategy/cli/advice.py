@@ -27,10 +27,10 @@ def in_words(timings: Sequence[Timing]) -> str:
     if not (options := options_for(timings)):
         return f"{link}, keep the defaults."
     arguments = ", ".join(f'{name}="{value}"' for name, value in options.items())
-    cost = (
-        "is not synchronous training, and may cost a few" if len(options) > 1 else "costs about 1"
-    )
-    return f"{link}, take RingStrategy({arguments}).\nThat {cost} percent in loss."
+    cost = "Gradients are then rounded"
+    if "loss_aggregation" in options:
+        cost = "Training is then not synchronous"
+    return f"{link}, take RingStrategy({arguments}).\n{cost}; the README has the cost in loss."
 
 
 def _worst(timings: Sequence[Timing]) -> tuple[float, float]:

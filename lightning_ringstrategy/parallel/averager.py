@@ -32,7 +32,8 @@ class Piece(NamedTuple):
     stop: int
 
     def of(self, tensors: dict[str, Tensor]) -> Tensor:
-        return torch.atleast_1d(tensors[self.name].data)[self.start : self.stop]
+        whole = tensors[self.name].data
+        return whole[self.start : self.stop] if whole.ndim else whole[None]
 
 
 class _Call(NamedTuple):

@@ -152,7 +152,7 @@ def _observing_other_backend(world: dist.ProcessGroup) -> Patches:
 
     def observed(stock: Callable[..., Any], call: str) -> Callable[..., Any]:
         def method(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if group is world and RingGroup.observer:
+            if RingGroup.observer and id(group) == id(world):
                 has_details = call in ("all_reduce", "broadcast") and len(args) == 2
                 tensors, options = args if has_details else ((), None)
                 RingGroup.observer(group, call, tensors, options)
