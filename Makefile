@@ -9,13 +9,18 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat finetune sweep test test-setup bytecode sanitized stand-in pytest test-long test-gpu bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery lint format install clean
+.PHONY: train heat pipeline finetune sweep install clean lint format
+.PHONY: test test-setup bytecode sanitized stand-in pytest test-long test-gpu
+.PHONY: bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery
 
 train: install
 	python examples/gpt/train.py $(ARGS)
 
 heat: install
 	python examples/heat/train.py $(ARGS)
+
+pipeline: install
+	python examples/pipeline/train.py $(ARGS)
 
 finetune: .venv/finetune
 	python examples/finetune/train.py $(ARGS)

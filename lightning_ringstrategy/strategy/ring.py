@@ -18,6 +18,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.launch import elastic
@@ -29,17 +30,21 @@ from lightning_ringstrategy.options import (
     flag,
     given,
     refuse_stray_variables,
-    unknown_option,
 )
 from lightning_ringstrategy.parallel.aggregation import LossAggregation, resolve_aggregation
 from lightning_ringstrategy.parallel.compiled import splitting_graphs
 from lightning_ringstrategy.parallel.functional import gather_stacked
 from lightning_ringstrategy.parallel.reduction import reduce
 from lightning_ringstrategy.parallel.replicas import Replicas
-from lightning_ringstrategy.parallel.settings import TrainingSettings
+from lightning_ringstrategy.parallel.settings import BUCKET_CAP_MB, TrainingSettings
 from lightning_ringstrategy.profiling import Profiling
 from lightning_ringstrategy.profiling.recording import Phase
 from lightning_ringstrategy.strategy import allocator
+from lightning_ringstrategy.strategy.ddp_arguments import (
+    DDPArguments,
+    check_ddp_arguments,
+    syncs_buffers,
+)
 from lightning_ringstrategy.strategy.loops.base_strategy import BaseStrategy
 from lightning_ringstrategy.strategy.loops.launchers import (
     Launcher,
@@ -53,14 +58,6 @@ from lightning_ringstrategy.strategy.run import Fit, Run
 from lightning_ringstrategy.strategy.twins import Twinned
 
 _NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
-_NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
-_NO_HOOKS = "the ring has no DDP hooks. To send fewer bytes, use compression or local_sgd"
-_REFUSED = {
-    "ddp_comm_state": _NO_HOOKS,
-    "ddp_comm_hook": _NO_HOOKS,
-    "ddp_comm_wrapper": _NO_HOOKS,
-    "model_averaging_period": "for loss_only, pass loss_aggregation=LossOnly(average_every=k)",
-}
 
 
 class RingStrategy(Twinned, BaseStrategy):
@@ -101,7 +98,7 @@ class RingStrategy(Twinned, BaseStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
         *,
-        bucket_cap_mb: float = 25,
+        bucket_cap_mb: float | None = BUCKET_CAP_MB,
         transport: str | None = None,
         topology: str | None = None,
         interfaces: Sequence[str] | None = None,
@@ -117,12 +114,12 @@ class RingStrategy(Twinned, BaseStrategy):
         verify_every: int = 100,
         log_stats: bool = False,
         trace_path: str | PathLike[str] | None = None,
-        broadcast_buffers: bool = True,
+        broadcast_buffers: bool | None = True,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-        **ddp_arguments: Any,
+        **ddp_arguments: Unpack[DDPArguments],
     ) -> None:
-        _check_ddp_arguments(ddp_arguments)
+        check_ddp_arguments(ddp_arguments, signature(RingStrategy).parameters)
         refuse_stray_variables(signature(RingStrategy).parameters)
         self._options = RingOptions(
             transport=transport,
@@ -136,15 +133,16 @@ class RingStrategy(Twinned, BaseStrategy):
         )
         self._aggregation = resolve_aggregation(loss_aggregation)
         self._settings = TrainingSettings(
-            bucket_cap_mb=bucket_cap_mb,
+            bucket_cap_mb=BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb,
             compression=compression,
             aggregation=self._aggregation,
             shard_optimizer=shard_optimizer,
             verify_every=verify_every,
-            broadcast_buffers=broadcast_buffers,
+            broadcast_buffers=syncs_buffers(broadcast_buffers, ddp_arguments),
         )
         self._keep_freed_memory = flag("keep_freed_memory", keep_freed_memory)
         self._profiling = Profiling(log_stats=log_stats, trace_path=trace_path)
+        compression = self._settings.compression
         backend = _check_backend(process_group_backend or NAME, self._options, compression)
         methods = ("popen", "spawn", "fork", "forkserver")
         super().__init__(
@@ -350,13 +348,3 @@ def _check_backend(name: str, options: RingOptions, compression: str | None) -> 
                 f"{option} applies to the ring, not to process_group_backend={backend!r}"
             )
     return backend
-
-
-def _check_ddp_arguments(arguments: dict[str, Any]) -> None:
-    for name, value in arguments.items():
-        if name in _REFUSED:
-            if value is not None:
-                raise ValueError(f"RingStrategy does not take {name}: {_REFUSED[name]}.")
-        elif name not in _NEEDLESS:
-            valid = signature(RingStrategy).parameters.keys() - {"ddp_arguments"}
-            raise unknown_option("RingStrategy", name, [*valid, *_NEEDLESS])

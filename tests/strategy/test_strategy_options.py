@@ -35,6 +35,12 @@ from lightning_ringstrategy import LossAggregation, LossOnly, RingStrategy
         ({"ddp_comm_hook": print}, ValueError, "ddp_comm_hook.*compression"),
         ({"shard_optimizer": True, "loss_aggregation": "local_sgd"}, ValueError, "Drop one"),
         ({"model_averaging_period": 4}, ValueError, "model_averaging_period.*loss_only"),
+        ({"init_sync": False}, ValueError, "init_sync=False: every rank starts from rank 0's"),
+        ({"process_group": object()}, ValueError, "process_group: .*all ranks"),
+        ({"device_mesh": object()}, ValueError, "device_mesh: .*all ranks"),
+        ({"mixed_precision": object()}, ValueError, "mixed_precision: .*Trainer's precision"),
+        ({"forward_sync_buffers": "no"}, ValueError, "forward_sync_buffers must be True or False"),
+        ({"static_grph": True}, TypeError, "Did you mean 'static_graph'"),
         ({"process_group_backend": "glo"}, ValueError, "process_group_backend must be one of"),
         ({"process_group_backend": "gloo", "transport": "tcp"}, ValueError, "transport applies"),
     ],
@@ -72,6 +78,20 @@ def test_letter_case_and_needless_ddp_arguments_are_accepted():
     copy = pickle.loads(pickle.dumps(strategy))
     assert (copy._options.transport, copy._options.topology) == ("tcp", "ring")
     assert isinstance(copy._aggregation, LossOnly)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [(None, None, True), (False, None, False), (True, False, False), (False, True, True)],
+)
+def test_either_of_ddps_names_turns_the_buffers_off(old, new, expected):
+    strategy = RingStrategy(broadcast_buffers=old, forward_sync_buffers=new)
+    assert strategy._settings.broadcast_buffers is expected
+
+
+def test_compression_none_is_no_compression():
+    strategy = RingStrategy(compression="none", process_group_backend="gloo")
+    assert strategy._settings.compression is None
 
 
 @pytest.mark.parametrize(

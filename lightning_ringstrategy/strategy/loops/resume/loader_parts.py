@@ -92,7 +92,7 @@ def has_true_length(loader: Any, *, planned: bool) -> bool:
     if source_of(loader) and not planned:
         return False
     parts = loader, loader._index_sampler, sampler_of(loader)
-    makers = {
-        type(part).__iter__.__module__.partition(".")[0] for part in parts if part is not None
-    }
+    # A sampler may be a list or a range, whose `__iter__` names no module.
+    methods = (getattr(type(part), "__iter__", None) for part in parts if part is not None)
+    makers = {getattr(method, "__module__", "").partition(".")[0] for method in methods}
     return makers <= _TRUSTED and not isinstance(loader.dataset, IterableDataset)
