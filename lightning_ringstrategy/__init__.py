@@ -22,6 +22,7 @@ from lightning_ringstrategy.parallel.functional import all_gather, all_sum
 _uses_lightning = bool(_sys.modules.get("lightning"))
 _sys.meta_path.insert(0, _packages.Finder)
 
+from lightning_ringstrategy.strategy.fabric.registration import FabricRingStrategy  # noqa: E402
 from lightning_ringstrategy.strategy.registration import (  # noqa: E402
     EmergencyCheckpoint,
     RingStrategy,
@@ -30,6 +31,7 @@ from lightning_ringstrategy.strategy.registration import (  # noqa: E402
 __all__ = [
     "CorruptionError",
     "EmergencyCheckpoint",
+    "FabricRingStrategy",
     "LocalSGD",
     "LossAggregation",
     "LossOnly",

@@ -49,7 +49,7 @@ class ChildRanks:
         self._deadlines: Deadlines | None = None  # they count from the first sign of a failure
         self._timeout = 0.0
         self._failure = ""  # what this rank's latest run raised
-        self._hooked = False
+        self._hooked = self._lasts_until_exit = False
         self._watcher: threading.Thread | None = None
         self._run_ended = threading.Event()
         # A process that is forked to be a rank has imported this module before.
@@ -106,10 +106,9 @@ class ChildRanks:
         """
         self.stop_watching()
         self._timeout, self._failure, self._deadlines = timeout.total_seconds(), "", None
-        if watch and self.processes:
-            self._run_ended.clear()
-            self._watcher = threading.Thread(target=self._watch, name="ring-children", daemon=True)
-            self._watcher.start()
+        self._lasts_until_exit = False
+        if watch:
+            self._start_watching()
         outer = background_call.wait_hook
         background_call.wait_hook = partial(self._expect_alive, outer)
         try:
@@ -125,6 +124,11 @@ class ChildRanks:
             if self._states is not None and not self._hooked:
                 self._hooked = True
                 sys.excepthook = partial(self._print_once, sys.excepthook)
+
+    def watch_until_exit(self) -> None:
+        """After `running`, for a run that lasts as long as its script."""
+        self._lasts_until_exit = True
+        self._start_watching()
 
     def stop_watching(self) -> None:
         self._run_ended.set()
@@ -227,6 +231,12 @@ class ChildRanks:
             child.kill()
             child.wait()
 
+    def _start_watching(self) -> None:
+        if self.processes:
+            self._run_ended.clear()
+            self._watcher = threading.Thread(target=self._watch, name="ring-children", daemon=True)
+            self._watcher.start()
+
     def _watch(self) -> None:
         """Lightning's own watcher kills every rank at once, perhaps before any has said why."""
         failure = None
@@ -239,6 +249,10 @@ class ChildRanks:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def _at_exit(self) -> None:
+        if self._lasts_until_exit:
+            self.stop_watching()
+            if uncaught := getattr(sys, "last_value", None):
+                self._failure = summary(uncaught)
         if not self._failure:
             if failure := self._first_failure():
                 _say(f"After the last run, {failure}")

@@ -95,6 +95,19 @@ class Groups:
         return dist.new_group(ranks, timeout=given(options).get("timeout"))  # type: ignore[no-any-return]
 
 
+_lasting: list[Groups] = []
+
+
+def lasting_groups(
+    environment: ClusterEnvironment, backend: str, options: RingOptions, device: torch.device
+) -> Groups:
+    """For Fabric, which never ends a run. Each launch on one default group gets the same ones."""
+    groups = Groups(environment, backend, options, device)
+    if not _lasting or _lasting[0].world is not groups.world:
+        _lasting[:] = [groups]
+    return _lasting[0]
+
+
 def _single_rank_group(settings: Settings) -> dist.ProcessGroup:
     """torch is not told of it, so it shares neither names nor faults with the job's groups."""
     store, name = dist.HashStore(), "the group of one rank"

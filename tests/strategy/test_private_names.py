@@ -1,4 +1,4 @@
-"""Lightning's private names: only strategy/loops/ uses them, and this release has each of them."""
+"""Lightning's private names: only two folders use them, and this release has each of them."""
 
 import ast
 import inspect
@@ -15,7 +15,7 @@ import lightning_ringstrategy
 from lightning_ringstrategy.strategy.loops import internals, selection
 
 PACKAGE = Path(lightning_ringstrategy.__file__).parent
-LOOPS = PACKAGE / "strategy" / "loops"
+ADAPTERS = {PACKAGE / "strategy" / "loops", PACKAGE / "strategy" / "fabric"}
 LIGHTNING = [Path(lightning.__file__).with_name(part) for part in ("pytorch", "fabric")]
 # torch's or Python's own, which Lightning also happens to have.
 NOT_LIGHTNINGS = {"_version", "_make", "_replace", "_start_method", "_check_input_dim"}
@@ -62,8 +62,8 @@ def private_names(path):
                 yield name, on_self, f"{path.relative_to(PACKAGE)}:{node.lineno}"
 
 
-def test_only_one_folder_uses_them():
-    outside = [path for path in sources(PACKAGE) if LOOPS not in path.parents]
+def test_only_two_folders_use_them():
+    outside = [path for path in sources(PACKAGE) if ADAPTERS.isdisjoint(path.parents)]
     theirs = defined_in(*sources(*LIGHTNING)) - defined_in(*outside) - NOT_LIGHTNINGS
     used = [(name, at) for path in outside for name, _, at in private_names(path) if name in theirs]
     assert used == []
@@ -71,14 +71,17 @@ def test_only_one_folder_uses_them():
 
 def test_this_release_has_every_name_that_we_rely_on():
     others = Path(torch.utils.data.dataloader.__file__), Path(torchmetrics.metric.__file__)
+    others += (Path(torch.amp.grad_scaler.__file__),)
     theirs = defined_in(*sources(*LIGHTNING), *others) | NOT_LIGHTNINGS | {"_NormBase"}
     theirs |= vars(lightning.Trainer(logger=False)).keys()  # some are set from outside
     ours = defined_in(*sources(PACKAGE))
     # We assign some of Lightning's attributes, which does not make them ours.
     own_on_others = {"_ring", "_options", "_is_untrained_copy", *OUR_OWN_METHODS}
+    own_on_others |= {"_ScriptLauncher", "_launch", "_port_for_new_ranks", "_reduced", "_patches"}
+    own_on_others |= {"_finish_gradients", "_join_sweep", "_needs_launcher"}
     missing = [
         f"{name}, used at {at}"
-        for path in sources(LOOPS)
+        for path in sources(*ADAPTERS)
         for name, on_self, at in private_names(path)
         if name not in theirs and not (name in ours and (on_self or "set(self" in line(at)))
         if name not in own_on_others
@@ -111,3 +114,9 @@ def test_this_release_has_every_method_that_we_override(kind, name):
         named = [key for key, x in own.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
         expected = list(theirs)[: len(named)] if len(named) < len(own) else list(theirs)
         assert named == expected, f"{where} takes other arguments than our override"
+
+
+@pytest.mark.parametrize("name", ["_configure_launcher", "process_dataloader", "optimizer_step"])
+def test_fabric_still_calls_what_its_strategy_overrides(name):
+    texts = (path.read_text(encoding="utf-8") for path in sources(LIGHTNING[1]))
+    assert any(f"strategy.{name}(" in text for text in texts)

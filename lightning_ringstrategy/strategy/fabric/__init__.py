@@ -1,0 +1,1 @@
+"""The ring under a loop that the user writes with Fabric."""
