@@ -7,7 +7,6 @@ from typing import TypedDict
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
 from lightning_ringstrategy.parallel.exchange import Wait
 from lightning_ringstrategy.parallel.replicas import Replicas
@@ -120,4 +119,7 @@ class Compressor:
 
 
 def _norm_of_gradients(parameters: list[Tensor]) -> Tensor:
-    return get_total_norm([p.grad for p in parameters if p.grad is not None], torch.inf).float()
+    """Not by torch's `get_total_norm`, which clipping.py takes for the user's call."""
+    gradients = [p.grad.detach() for p in parameters if p.grad is not None and p.numel()]
+    peaks = [gradient.abs().max().float().to(gradients[0].device) for gradient in gradients]
+    return torch.stack(peaks).max() if peaks else torch.zeros(())

@@ -229,3 +229,28 @@ def test_the_gpt_recipe_ends_within_a_hundredth_of_the_uncompressed_loss(
     print(losses)
     assert len(set(losses.values())) == len(losses)
     assert losses == pytest.approx(dict.fromkeys(losses, losses["none"]), rel=0.01)
+
+
+class Manual(Linear):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+def fit_manually(rank):
+    fit(
+        [gradient_of(rank, step) for step in range(3)],
+        module=(module := Manual()),
+        compression="int8",
+    )
+    return module.gradients
+
+
+def test_manual_optimisation_carries_errors_too():
+    for step, gradient in enumerate(ranks.run(fit_manually, RANKS)[0]):
+        assert 0 < (gradient - mean_gradient(step)).abs().max() < 0.1
