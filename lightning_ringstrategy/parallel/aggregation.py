@@ -94,13 +94,13 @@ class LocalSGD(Mean):
     def __init__(
         self,
         average_every: int = 16,
-        overlap: int | None = None,
-        warm_up: int = 50,
+        overlap: int = 1,
+        warm_up: int = 100,
         outer_lr: float = 1.0,
-        outer_momentum: float = 0.0,
+        outer_momentum: float = 0.4,
     ) -> None:
         self.average_every = _steps("average_every", average_every, least=1)
-        self.overlap = min(2, average_every) if overlap is None else _steps("overlap", overlap)
+        self.overlap = _steps("overlap", overlap)
         self.warm_up = _steps("warm_up", warm_up)
         self.outer_lr = non_negative("outer_lr", outer_lr)
         self.outer_momentum = non_negative("outer_momentum", outer_momentum)

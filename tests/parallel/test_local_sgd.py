@@ -19,8 +19,8 @@ from lightning_ringstrategy.parallel.averager import cut
 RANKS, STEPS, VALIDATION = 3, 22, 13
 
 SETTINGS = {
-    "overlapped": LocalSGD(4, overlap=2, warm_up=3),
-    "as late as it may be": LocalSGD(3, overlap=3, warm_up=0),
+    "overlapped": LocalSGD(4, overlap=2, warm_up=3, outer_momentum=0),
+    "as late as it may be": LocalSGD(3, overlap=3, warm_up=0, outer_momentum=0),
     "outer optimizer": LocalSGD(4, overlap=1, warm_up=2, outer_lr=0.7, outer_momentum=0.5),
     "diloco": LocalSGD.diloco(5),
 }
@@ -218,7 +218,7 @@ def run_ahead(rank, folder, aggregation):
 
 
 def test_a_step_does_not_wait_and_its_values_arrive_under_its_number(tmp_path):
-    logged, _ = ranks.run(run_ahead, 2, tmp_path, LocalSGD(12, warm_up=0))
+    logged, _ = ranks.run(run_ahead, 2, tmp_path, LocalSGD(12, overlap=2, warm_up=0))
 
     def of(name):
         return [(step, row[name]) for step, row in logged if name in row]

@@ -31,7 +31,7 @@ TRAINER = {
 }
 LOCAL_SGD = {
     "class_path": "lightning_ringstrategy.LocalSGD",
-    "init_args": {"average_every": 2, "overlap": 0, "warm_up": 0},
+    "init_args": {"average_every": 2, "overlap": 0, "warm_up": 0, "outer_momentum": 0},
 }
 
 
