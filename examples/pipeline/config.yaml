@@ -1,5 +1,5 @@
 seed: 0
-steps: 400
+steps: 200
 
 stages: 2 # each holds some of the layers
 replicas: 2 # of each stage, so there are stages x replicas ranks

@@ -41,6 +41,12 @@ class Embedding(nn.Module):
         return functional.embedding(tokens, self.characters) + self.positions
 
 
+class Stage(PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """No warm-up messages. Only NCCL needs them, and torch 2.9 sends an int64 to a float32."""
+        return []
+
+
 def gpt(characters: int, context: int, width: int, heads: int, layers: int) -> nn.Sequential:
     return nn.Sequential(
         Embedding(characters, context, width),
@@ -72,14 +78,14 @@ def train(rank: int, config: DictConfig, text: str, output: Path, meet_at: str) 
     first, end = [0, *cuts, None][index : index + 2]
     layers = gpt(len(alphabet), **config.model)[first:end]
 
-    stage = PipelineStage(layers, index, config.stages, torch.device("cpu"), group=pipeline)
+    stage = Stage(layers, index, config.stages, torch.device("cpu"), group=pipeline)
     schedule = instantiate(config.schedule, _partial_=True)(stage, loss_fn=cross_entropy)
     optimizer = instantiate(config.optimizer, _partial_=True)(layers.parameters())
     reports, curve = stage.is_last and replica == 0, ["step,train_loss\n"]
 
     for step, batch in enumerate(batches, start=1):
         rows, losses = windows[batch.chunk(config.replicas)[replica]], []
-        inputs = [rows[:, :-1]] if stage.is_first else []
+        inputs = [rows[:, :-1].contiguous()] if stage.is_first else []
         optimizer.zero_grad()
         schedule.step(*inputs, target=rows[:, 1:] if stage.is_last else None, losses=losses)
         for parameter in layers.parameters():
