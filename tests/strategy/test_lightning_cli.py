@@ -137,6 +137,11 @@ def test_values_reach_the_strategy_from_a_printed_config(tmp_path):
     assert vars(settings.aggregation) == vars(LocalSGD.diloco())
 
 
+def test_the_registered_name_replaces_a_files_strategy(tmp_path):
+    strategy = strategy_of(write(tmp_path / "ddp.yaml", DDP), "--trainer.strategy=ring")
+    assert isinstance(strategy, RingStrategy)
+
+
 def test_a_ddp_hook_is_refused_with_the_reason(tmp_path):
     hook = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks.fp16_compress_hook"
     with pytest.raises(ValueError, match="ddp_comm_hook: the ring has no DDP hooks"):
