@@ -60,7 +60,11 @@ inline int line_of(PyFrameObject* frame, PyCodeObject* code) {
     int line;
   };
   static std::array<Known, 61> recent{};
+#if PY_VERSION_HEX >= 0x030B0000
   const int instruction = PyFrame_GetLasti(frame);
+#else
+  const int instruction = frame->f_lasti;
+#endif
   const auto key = reinterpret_cast<std::uintptr_t>(code) + static_cast<unsigned>(instruction);
   Known& known = recent[key % recent.size()];
   if (known.code != code || known.instruction != instruction) {
