@@ -9,7 +9,7 @@ CORE_TESTS := $(shell find tests -name '*.cpp' -o -name '*.h')
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
-.PHONY: train heat pipeline finetune sweep install clean lint format
+.PHONY: train heat pipeline fabric finetune sweep install clean lint format
 .PHONY: test test-setup bytecode sanitized stand-in pytest test-long test-gpu
 .PHONY: bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery
 
@@ -21,6 +21,9 @@ heat: install
 
 pipeline: install
 	python examples/pipeline/train.py $(ARGS)
+
+fabric: install
+	python examples/fabric/train.py $(ARGS)
 
 finetune: .venv/finetune
 	python examples/finetune/train.py $(ARGS)

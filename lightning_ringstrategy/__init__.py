@@ -50,3 +50,4 @@ if _packages.is_standalone_imported():
     _second = _import_module(_packages.SECOND)
     if not _uses_lightning:
         RingStrategy = _second.RingStrategy  # type: ignore[misc]
+        FabricRingStrategy = _second.FabricRingStrategy  # type: ignore[misc]

@@ -35,6 +35,7 @@ REPLACED = {
     "backward": "Under manual optimisation, a plain `loss.backward()` goes past the strategy.",
     "_group_tensors_by_device_and_dtype": "There, torch's clipping must find reduced gradients.",
     "_unscale_grads_": "So must a GradScaler, as it looks for Inf.",
+    "_backward_hook": "Fabric takes `autograd.grad` for a backward pass that skips its strategy.",
     "_on_before_batch_transfer": "A rank with no rows of a batch has nothing for the user's hook.",
     "on_train_batch_start": "There, a hook that looks at the rows may fail.",
     "on_train_batch_end": "As on_train_batch_start.",

@@ -13,7 +13,7 @@ from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.messages import pack, unpack, user_object
 from lightning_ringstrategy.parallel.mismatch import expect_same
 
-_OWN_DATA = "If each rank has data of its own, pass Trainer(use_distributed_sampler=False)."
+_OWN_DATA = "If each rank has data of its own, pass use_distributed_sampler=False."
 _SAME_LENGTH = f"The ranks split one data set, so each needs the whole of it. {_OWN_DATA}"
 _SAME_SPLIT = (
     "A random split without a seed differs by rank, so one rank would train on what another holds "

@@ -69,7 +69,7 @@ class Weighted(LossAggregation):
         if not _has_weight(output):
             raise ValueError(
                 "the weight is missing. With loss_aggregation='weighted', return "
-                "{'loss': loss, 'weight': n} or call self.manual_backward(loss, weight=n)"
+                "{'loss': loss, 'weight': n} or pass weight=n to manual_backward or fabric.backward"
             )
         return float(output["weight"])
 

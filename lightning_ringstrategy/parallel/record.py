@@ -43,7 +43,7 @@ _SAME_CALLS = (
     "Under manual optimisation every rank must make the same backward calls and optimizer steps. "
     "To leave a rank's loss out, give it weight 0 with loss_aggregation='weighted'."
 )
-ALL_SAVE = "Every rank must call trainer.save_checkpoint, though only rank 0 writes."
+ALL_SAVE = "Every rank must call trainer.save_checkpoint or fabric.save, though only rank 0 writes."
 _ADVICE = {
     Occasion.CHECKPOINT: ALL_SAVE,
     Occasion.CLIPPING: (

@@ -29,7 +29,7 @@ class Arguments:
 def check_arguments(strategy: type, values: Mapping[str, Any]) -> Arguments:
     """`values` are the `locals()` of the strategy's constructor."""
     names, ddp_arguments = signature(strategy).parameters, values["ddp_arguments"]
-    check_ddp_arguments(ddp_arguments, names)
+    check_ddp_arguments(strategy.__name__, ddp_arguments, names)
     refuse_stray_variables(names)
     options = RingOptions(**{field.name: values[field.name] for field in fields(RingOptions)})
     settings = TrainingSettings(

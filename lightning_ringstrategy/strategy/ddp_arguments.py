@@ -49,17 +49,19 @@ _REFUSED = {
 }
 
 
-def check_ddp_arguments(arguments: Mapping[str, object], options: Iterable[str]) -> None:
+def check_ddp_arguments(
+    owner: str, arguments: Mapping[str, object], options: Iterable[str]
+) -> None:
     """`options` are the strategy's own, for the error on an unknown name."""
     for name, value in arguments.items():
         if name not in DDPArguments.__annotations__:
             valid = {*options, *DDPArguments.__annotations__} - {"ddp_arguments", *_REFUSED}
-            raise unknown_option("RingStrategy", name, valid)
+            raise unknown_option(owner, name, valid)
         if name in _REFUSED and value is not None:
-            raise ValueError(f"RingStrategy does not take {name}: {_REFUSED[name]}.")
+            raise ValueError(f"{owner} does not take {name}: {_REFUSED[name]}.")
     if not flag("init_sync", arguments.get("init_sync", True)):
         raise ValueError(
-            "RingStrategy does not take init_sync=False: every rank starts from rank 0's "
+            f"{owner} does not take init_sync=False: every rank starts from rank 0's "
             "parameters and buffers. Name those that must differ in the module's "
             "_ddp_params_and_buffers_to_ignore."
         )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
-from inspect import signature
 from os import PathLike
 from typing import Any, Literal
 
@@ -20,30 +19,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from lightning_ringstrategy.backend.group import NAME
 from lightning_ringstrategy.launch import elastic
 from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.launch.rank_states import this_rank
-from lightning_ringstrategy.options import (
-    RingOptions,
-    choice,
-    flag,
-    given,
-    refuse_stray_variables,
-)
-from lightning_ringstrategy.parallel.aggregation import LossAggregation, resolve_aggregation
+from lightning_ringstrategy.parallel.aggregation import LossAggregation
 from lightning_ringstrategy.parallel.compiled import splitting_graphs
 from lightning_ringstrategy.parallel.functional import gather_stacked
 from lightning_ringstrategy.parallel.reduction import reduce
 from lightning_ringstrategy.parallel.replicas import Replicas
-from lightning_ringstrategy.parallel.settings import BUCKET_CAP_MB, TrainingSettings
+from lightning_ringstrategy.parallel.settings import BUCKET_CAP_MB
 from lightning_ringstrategy.profiling import Profiling
 from lightning_ringstrategy.profiling.recording import Phase
 from lightning_ringstrategy.strategy import allocator
+from lightning_ringstrategy.strategy.arguments import check_arguments, register_names
 from lightning_ringstrategy.strategy.ddp_arguments import (
     DDPArguments,
-    check_ddp_arguments,
-    syncs_buffers,
 )
 from lightning_ringstrategy.strategy.loops.base_strategy import BaseStrategy
 from lightning_ringstrategy.strategy.loops.launchers import (
@@ -56,8 +46,6 @@ from lightning_ringstrategy.strategy.loops.optimization import backward_in_step
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import Checkpoints
 from lightning_ringstrategy.strategy.run import Fit, Run
 from lightning_ringstrategy.strategy.twins import Twinned
-
-_NAMES = {"ring": "popen", "ring_spawn": "spawn", "ring_fork": "fork", "ring_notebook": "fork"}
 
 
 class RingStrategy(Twinned, BaseStrategy):
@@ -119,40 +107,19 @@ class RingStrategy(Twinned, BaseStrategy):
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         **ddp_arguments: Unpack[DDPArguments],
     ) -> None:
-        check_ddp_arguments(ddp_arguments, signature(RingStrategy).parameters)
-        refuse_stray_variables(signature(RingStrategy).parameters)
-        self._options = RingOptions(
-            transport=transport,
-            topology=topology,
-            interfaces=interfaces,
-            port_range=port_range,
-            advertise=advertise,
-            trust_network=trust_network,
-            timeout=timeout,
-            peer_timeout=peer_timeout,
-        )
-        self._aggregation = resolve_aggregation(loss_aggregation)
-        self._settings = TrainingSettings(
-            bucket_cap_mb=BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb,
-            compression=compression,
-            aggregation=self._aggregation,
-            shard_optimizer=shard_optimizer,
-            verify_every=verify_every,
-            broadcast_buffers=syncs_buffers(broadcast_buffers, ddp_arguments),
-        )
-        self._keep_freed_memory = flag("keep_freed_memory", keep_freed_memory)
+        arguments = check_arguments(RingStrategy, locals())
+        self._options, self._settings = arguments.options, arguments.settings
+        self._aggregation = arguments.settings.aggregation
+        self._keep_freed_memory = arguments.keep_freed_memory
         self._profiling = Profiling(log_stats=log_stats, trace_path=trace_path)
-        compression = self._settings.compression
-        backend = _check_backend(process_group_backend or NAME, self._options, compression)
-        methods = ("popen", "spawn", "fork", "forkserver")
         super().__init__(
             accelerator,
             parallel_devices,
             cluster_environment,
             checkpoint_io,
             precision_plugin,
-            process_group_backend=backend,
-            start_method=choice("start_method", start_method, methods),  # type: ignore[arg-type]
+            process_group_backend=arguments.backend,
+            start_method=arguments.start_method,
         )
         self.checkpoints = Checkpoints()
         self.run: Run | None = None  # between runs, the strategy can be pickled
@@ -160,11 +127,7 @@ class RingStrategy(Twinned, BaseStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, start_method in _NAMES.items():
-            description = f"Ring strategy with `start_method` {start_method!r}"
-            strategy_registry.register(
-                name, cls, description, override=True, start_method=start_method
-            )
+        register_names(cls, strategy_registry)
 
     @property
     def root_device(self) -> torch.device:
@@ -337,14 +300,3 @@ class RingStrategy(Twinned, BaseStrategy):
         run, self.run = self.run, None
         if run is not None:
             run.close()
-
-
-def _check_backend(name: str, options: RingOptions, compression: str | None) -> str:
-    backends = [known for known in dist.Backend.backend_list if known != "undefined"]
-    backend = choice("process_group_backend", name, backends)
-    for option, value in (given(options) | {"compression": compression}).items():
-        if backend != NAME and value is not None and option not in ("timeout", "trust_network"):
-            raise ValueError(
-                f"{option} applies to the ring, not to process_group_backend={backend!r}"
-            )
-    return backend

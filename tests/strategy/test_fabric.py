@@ -141,6 +141,17 @@ def gan(fabric, toggles=False):
     return torch.cat([flat(maker), flat(judge)])
 
 
+def gradient_penalty(fabric):
+    model, optimizer = with_sgd(fabric)
+    for x, y in data(fabric, 14):
+        outputs = model(x.requires_grad_())
+        (slopes,) = torch.autograd.grad(outputs.sum(), x, create_graph=True)
+        optimizer.zero_grad()
+        fabric.backward(mse_loss(outputs, y) + slopes.square().mean())
+        optimizer.step()
+    return flat(model)
+
+
 def line_search(fabric):
     model = mlp(fabric.global_rank)
     lbfgs = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
@@ -211,6 +222,7 @@ LOOPS = {
     "unused parameters": (unused_parameters, {"bucket_cap_mb": 0.0005}),
     "GAN": (gan, {}),
     "GAN that freezes": (partial(gan, toggles=True), {"loss_aggregation": "samples"}),
+    "gradient penalty": (gradient_penalty, {}),
     "LBFGS": (line_search, {}),
     "gradients set by hand": (set_by_hand, {}),
     "global terms": (normalised, {}),
@@ -388,6 +400,7 @@ def run_the_rest(rank):
         "peek": mistake(peek_on_one_rank),
         "no weight": mistake(lambda: plain(launched(loss_aggregation="weighted"))),
         "no optimizer": mistake(local_without_optimizer),
+        "plain backward": mistake(lambda: launched().setup(mlp())(noise(0, 4)).sum().backward()),
         "options": mistake(lambda: launched(verify_every=10 + (rank == 2))),
         "models": mistake(lambda: launched().setup(nn.Linear(2, 2 + (rank == 2)))),
     }
@@ -500,6 +513,7 @@ def test_rank_0_warns_if_a_short_batchs_weights_are_in_doubt(found):
         ("peek", MismatchError, "the order of a shuffled loader", (0,)),
         ("no weight", RingError, "the weight is missing", (0, 1, 2)),
         ("no optimizer", RuntimeError, "fabric.setup_optimizers", None),
+        ("plain backward", RuntimeError, "call `fabric.backward(loss)`", None),
         ("options", MismatchError, "verify_every", (2,)),
         ("models", MismatchError, "the model", (2,)),
     ],
@@ -564,7 +578,7 @@ def test_gloo_may_carry_the_bytes():
 
 def test_options_are_checked_as_the_trainers_are():
     FabricRingStrategy(find_unused_parameters=True)
-    with pytest.raises(TypeError, match="has no option 'shard_optimizer'"):
+    with pytest.raises(TypeError, match="FabricRingStrategy has no option 'shard_optimizer'"):
         FabricRingStrategy(shard_optimizer=True)
     with pytest.raises(ValueError, match="compression"):
         FabricRingStrategy(compression="int3")

@@ -95,3 +95,35 @@ def test_a_failure_ends_every_rank_and_names_its_own(run, strategy, form, mishap
 def test_a_script_may_end_while_local_sgd_has_averages_under_way(run):
     status, printed = run("local", "script", "it ends early")
     assert (status, "Error" in printed) == (0, False), printed
+
+
+STANDALONE = """
+import sys
+{imports}
+import lightning_fabric, torch
+from lightning_ringstrategy import FabricRingStrategy
+
+for strategy, ranks in ("ring", 1), (FabricRingStrategy(loss_aggregation="sum"), 2):
+    fabric = lightning_fabric.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup(torch.nn.Linear(1, 1))
+    fabric.backward(model(torch.tensor([fabric.global_rank + 1.0])).sum())
+    assert model.weight.grad.item() == 1.5 * ranks
+"""
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        pytest.param("sys.modules['lightning'] = None", marks=LONG),
+        pytest.param("import lightning_fabric", marks=LONG),
+        "import lightning_ringstrategy",
+    ],
+)
+def test_the_standalone_package(launch, tmp_path, imports):  # noqa: F811
+    (script := tmp_path / "train.py").write_text(STANDALONE.format(imports=imports))
+    if imports.endswith("ringstrategy"):  # as the waiting ranks have done
+        status, printed = launch(str(script), {}, 1)
+        assert status == 0, printed
+    else:
+        programs.succeed(sys.executable, script, cwd=tmp_path, deadline=90)

@@ -74,6 +74,7 @@ def test_this_release_has_every_name_that_we_rely_on():
     others += (Path(torch.amp.grad_scaler.__file__),)
     theirs = defined_in(*sources(*LIGHTNING), *others) | NOT_LIGHTNINGS | {"_NormBase"}
     theirs |= vars(lightning.Trainer(logger=False)).keys()  # some are set from outside
+    theirs.add("_is_checkpoint_valid")  # torch.autograd's
     ours = defined_in(*sources(PACKAGE))
     # We assign some of Lightning's attributes, which does not make them ours.
     own_on_others = {"_ring", "_options", "_is_untrained_copy", *OUR_OWN_METHODS}

@@ -109,6 +109,7 @@ def test_public_names():
         *(
             "CorruptionError",
             "EmergencyCheckpoint",
+            "FabricRingStrategy",
             "LocalSGD",
             "LossAggregation",
             "LossOnly",

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from lightning.fabric import wrappers
 from lightning.fabric.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -136,6 +137,7 @@ class Training:
             Training.latest._patches.close()
         Training.latest, self._shares_gradients = self, shares
         _settle_at_exit()
+        self._patches.wrap(wrappers, "_backward_hook", _only_if_accumulating)
         if shares:
             self.step.clipping.intercept(self._patches)
             if self._replicas.exchange.is_slow:
@@ -148,6 +150,12 @@ class Training:
     def _optimized(self) -> Iterator[Tensor]:
         groups = (group for each in self._optimizers for group in each.param_groups)
         return chain.from_iterable(group["params"] for group in groups)
+
+
+def _only_if_accumulating(refuse: Callable[..., None], *args: Any) -> None:
+    """A gradient penalty's `autograd.grad` leaves `.grad` alone, so it may pass us by."""
+    if torch.autograd._is_checkpoint_valid():  # False in a pass that was given its inputs
+        refuse(*args)
 
 
 @cache
