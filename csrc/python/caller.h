@@ -114,8 +114,9 @@ inline void ask_if_alone(py::function question) { alone_question() = question.re
 inline bool thread_is_alone() { return alone_question() && alone_question()().cast<bool>(); }
 
 inline std::optional<std::string> exception_in_hand() {
-  const auto error = py::reinterpret_steal<py::object>(PyErr_GetHandledException());
-  if (!error) return std::nullopt;
+  py::object type, error, trace;
+  PyErr_GetExcInfo(&type.ptr(), &error.ptr(), &trace.ptr());
+  if (!error || error.is_none()) return std::nullopt;
   return bytes(py::module_::import("lightning_ringstrategy.errors").attr("summary")(error));
 }
 
