@@ -130,6 +130,7 @@ class RankState(TypedDict, total=False):
     workers: dict[str, tuple[int, int]]  # persistent ones' first seed, and when they took it
     buffers: dict[str, Tensor]
     residuals: CompressorState
+    precision: dict[str, Any]  # its GradScaler under local SGD
     local_residuals: dict[str, Tensor]  # local SGD's
     logged: LoggedState
     optimizers: list[dict[str, Any]]  # if they are not rank 0's

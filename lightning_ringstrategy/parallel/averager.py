@@ -4,6 +4,7 @@ With a codec or an outer optimizer, what travels is each rank's change since the
 that all ranks last agreed on. Otherwise the parameters themselves travel, which needs no copy.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossOnly
 from lightning_ringstrategy.parallel.compression import WITH_RESIDUAL
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
+from lightning_ringstrategy.parallel.fingerprint import fingerprint
 from lightning_ringstrategy.parallel.overflow import OverflowWatch
 from lightning_ringstrategy.parallel.plan import plan_buckets
 from lightning_ringstrategy.parallel.record import Overflow
@@ -22,6 +24,7 @@ from lightning_ringstrategy.parallel.replicas import SAME_MODEL
 
 # A smaller fragment would take a link less time than its latency.
 _LEAST_FRAGMENT_BYTES = 1 << 20
+_SETTLES = "averages its parameters"
 
 
 class Piece(NamedTuple):
@@ -75,8 +78,13 @@ class Averager:
         new = {name: x for name, x in named.items() if self._trained.get(name) is not x}
         if not new:
             return
-        if new.keys() & self._trained.keys():  # a call may be about to change the replaced one
+        names = {id(tensor): name for name, tensor in self._trained.items()}
+        renamed = {names[id(x)]: name for name, x in new.items() if id(x) in names}  # by pruning
+        if renamed or new.keys() & self._trained.keys():  # a call under way has the old names
             self._apply_due(None)
+        for table in self._trained, self._anchors, self.momenta:
+            table.update({now: table.pop(old) for old, now in renamed.items() if old in table})
+        new = {name: x for name, x in new.items() if id(x) not in names}
         self._trained |= new
         self._fragments = None
         for name, tensor in new.items() if self.has_anchors else ():
@@ -97,19 +105,32 @@ class Averager:
             if (steps - number * every // len(fragments)) % every == 0:
                 self._send(calls, due=steps + self._options.overlap)
 
-    def settle(self) -> None:
-        """Leaves every rank with the same parameters."""
+    def settle(self, named: dict[str, Tensor]) -> None:
+        """Leaves every rank with the same values. `named` may hold some that are not trained."""
+        others = {name: x for name, x in named.items() if name not in self._trained}
         self._apply_due(None)
         for calls in self._cut():
             self._send(calls, due=None)
         self._apply_due(None)
         self._trained, self._anchors, self._fragments = {}, {}, None
+        if others:  # such as a teacher that follows the rank's own weights
+            self.average_plainly(self._unequal(others))
 
     def average_plainly(self, named: dict[str, Tensor]) -> None:
         """For values that training has not made, so that no codec or outer step applies."""
         plain = Averager(self._exchange, LossOnly(), None, self._cap, self._overflows)
         plain.track(named)
-        plain.settle()
+        plain.settle({})
+
+    def _unequal(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The mean of equal values can round to another."""
+        named = {name: x for name, x in named.items() if x.is_floating_point() or x.is_complex()}
+        own = list(map(fingerprint, named.values()))
+        if len(set(self._exchange.gather(zlib.crc32(repr(own).encode()), _SETTLES))) == 1:
+            return {}
+        hashes = zip(*self._exchange.gather(own, _SETTLES), strict=True)
+        pairs = zip(named.items(), hashes, strict=True)
+        return dict(item for item, each in pairs if len(set(each)) > 1)
 
     def _cut(self) -> list[list[list[Piece]]]:
         if self._fragments is None:

@@ -14,6 +14,7 @@ from lightning_ringstrategy.parallel.drift import DriftCheck
 from lightning_ringstrategy.parallel.gradients import GradientSync
 from lightning_ringstrategy.parallel.record import Occasion
 from lightning_ringstrategy.parallel.redraws import Pruning, Redraws
+from lightning_ringstrategy.parallel.replicas import Replicas
 
 
 class SyncPolicy:
@@ -80,9 +81,6 @@ class SyncPolicy:
         if self._pruning.is_alike():  # as in `after_last_hooks`
             self.align()
 
-    def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
-        """`in_step` says whether the other ranks can still be reached."""
-
     def before_save(self) -> None:
         """A checkpoint is not made of replicas that differ."""
         self._pruning.share()
@@ -99,8 +97,11 @@ class AverageParameters(SyncPolicy):
 
     reduces_gradients = False
 
-    def __init__(self, *parts: Any, options: LocalSGD, averager: Averager) -> None:
+    def __init__(
+        self, *parts: Any, options: LocalSGD, averager: Averager, replicas: Replicas
+    ) -> None:
         super().__init__(*parts)
+        self._replicas = replicas
         self.options = options
         self.averager = averager
         self._apart = False
@@ -124,8 +125,10 @@ class AverageParameters(SyncPolicy):
         self.averager.track(self._gradients.trained())
 
     def before_hooks(self) -> None:
-        """What they draw is evened out by the next average."""
+        """The next plain average evens out what they change. Any other would distort it."""
         self._pruning.share()
+        if self.averager.has_anchors or self.options.overlap:
+            self._settle()
 
     def before_manual_update(self, set_by_hand: list[Tensor]) -> list[Tensor]:
         self._gradients.count_as_diverged(set_by_hand)
@@ -147,10 +150,7 @@ class AverageParameters(SyncPolicy):
             self._drift.check_if_due(next_chance=self.options.average_every)
 
     def align(self) -> None:
-        if self._apart:
-            self._apart = False
-            self.averager.settle()
-            self._gradients.forget_divergence()
+        self._settle()
         super().align()
 
     def realign(self, *, swapped: bool) -> None:
@@ -158,9 +158,11 @@ class AverageParameters(SyncPolicy):
             self.averager.average_plainly(self._gradients.trained())
         super().realign(swapped=swapped)
 
-    def before_checkpoint(self, in_step: Callable[[], bool]) -> None:
-        if in_step():
-            self.align()
-
     def before_save(self) -> None:
         self._pruning.share()
+
+    def _settle(self) -> None:
+        if self._apart:
+            self._apart = False
+            self.averager.settle(self._replicas.parameters())
+            self._gradients.forget_divergence()

@@ -176,6 +176,8 @@ class Agreement:
     def agree(self, occasion: Occasion, record: Record | None = None) -> list[Record]:
         """Blocks until every rank has come for the same occasion, and returns their records."""
         self.catch_up()
+        if occasion in (Occasion.EVALUATION, Occasion.BATCH):  # other steps may take longer
+            self._lag = 1
         records = [self._told(occasion, record or Record())]
         ending = self._start_reading(records[0])
         if self.exchange.size > 1:

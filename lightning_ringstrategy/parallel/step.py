@@ -78,6 +78,7 @@ class StepState(TypedDict):
     """What earlier steps have taught. It decides how the next one rounds."""
 
     divisor: float | None
+    steps: NotRequired[int]  # under local SGD, with those that `global_step` has not counted
     outer_momenta: NotRequired[dict[str, Tensor]]
 
 
@@ -115,7 +116,9 @@ class Step:
         if options := local_sgd_of(settings.aggregation):
             codec, cap = settings.compression, settings.bucket_cap_mb * 2**20
             averager = Averager(replicas.exchange, options, codec, cap, self.gradients.overflows)
-            self.local = AverageParameters(*parts, options=options, averager=averager)
+            self.local = AverageParameters(
+                *parts, options=options, averager=averager, replicas=replicas
+            )
         self.must_wait = True  # some code needs each step's records before the next
         self._pruning_hook = pruning.watching()
         self.clipping = Clipping(replicas, agreement, idle, self.gradients)
@@ -132,6 +135,7 @@ class Step:
         self._window: Window | None = None
         self.is_accumulating = False
         self._committed = 0  # optimizer steps
+        self._loaded_steps: int | None = None
         self._collectives = 0  # the user's, as this batch began
         self._cleanup = ExitStack()
         # Goes around calls that communicate once a step has been applied.
@@ -147,11 +151,17 @@ class Step:
         is_rare = local.options.average_every > 1 or local.options.overlap > 0
         return is_rare and type(self._aggregation) in (LocalSGD, LossOnly)
 
+    @property
+    def warm_up_has_ended(self) -> bool:
+        """Then the next batch begins by making the replicas identical."""
+        return self.policy is not self.local and self._is_warm()
+
     def start(self, steps_done: int, *, manual: bool) -> None:
         """Once the optimizers exist and a checkpoint has been restored."""
         self.gradients.check_plan()
         (self.local or self.policy).start(self._optimizers())
-        self._committed, self.gradients.manual = steps_done, manual
+        self._committed, self.gradients.manual = self._loaded_steps or steps_done, manual
+        self._loaded_steps = None
         self._choose_policy()
         self._cleanup.close()
         self._cleanup.enter_context(self.updates.watching(self._optimizers()))
@@ -162,7 +172,7 @@ class Step:
         if batch.number % batch.window == 0:
             self._window = None
         self._replicas.adopt()
-        if self.local and self.policy is not self.local and self._is_warm():
+        if self.warm_up_has_ended:
             self.policy.finish()
             self.policy.after_hooks()
             self.gradients.compressor.drop()
@@ -253,6 +263,8 @@ class Step:
 
     def state_dict(self) -> StepState:
         state = StepState(divisor=self.gradients.divisor)
+        if self.local:
+            state["steps"] = self._loaded_steps or self._committed
         if self.local and (momenta := self.local.averager.momenta):
             state["outer_momenta"] = {name: x.to("cpu", copy=True) for name, x in momenta.items()}
         return state
@@ -260,6 +272,7 @@ class Step:
     def load_state_dict(self, state: StepState) -> None:
         self.gradients.divisor = state["divisor"]
         if self.local:
+            self._loaded_steps = state.get("steps")
             momenta = state.get("outer_momenta", {})
             self.local.averager.momenta = {name: x.clone() for name, x in momenta.items()}
 

@@ -262,7 +262,7 @@ class RingStrategy(Twinned, BaseStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self.run is not None and self._fit is not None:
-            self._fit.step.policy.before_checkpoint(self.run.in_step)
+            self._fit.before_checkpoint()
         return super().lightning_module_state_dict()
 
     def save_checkpoint(

@@ -44,7 +44,7 @@ from lightning_ringstrategy.strategy.loops.lending import lend_states
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
 from lightning_ringstrategy.strategy.loops.metrics import SharedMetrics
 from lightning_ringstrategy.strategy.loops.optimization import report_loss
-from lightning_ringstrategy.strategy.loops.resume.averaging import Swaps
+from lightning_ringstrategy.strategy.loops.resume.averaging import Swaps, share_averages
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import SHARDED, Checkpoints
 from lightning_ringstrategy.strategy.loops.resume.emergency_save import EmergencySave
 from lightning_ringstrategy.strategy.loops.resume.epoch_hooks import EpochHooks
@@ -236,6 +236,12 @@ class Fit:
             if self.emergency:
                 self.emergency.share_buffers()
         return outputs
+
+    def before_checkpoint(self) -> None:
+        run, local = self._run, self.step.local
+        if local and self.step.policy is local and run.in_step():
+            local.align()
+            share_averages(run.trainer, local.averager, self.replicas.exchange)
 
     def close(self) -> None:
         checkpoints = self._run.checkpoints

@@ -1,14 +1,17 @@
 """LocalSGD against a simulation in plain torch, and steps that do not wait for other ranks."""
 
 import time
+from copy import deepcopy
 
 import pytest
 import torch
 from harness import ranks
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, ring, rows
 from harness.resuming import Job, Learner, Samples, SaveAt
+from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch.nn.utils import vector_to_parameters
 from torch.utils.data import DataLoader, default_collate
 from torchmetrics import MeanMetric
@@ -197,6 +200,8 @@ class Logs(Regression):
             time.sleep(0.01)
         self.metric(float(index))
         self.log(f"{stage} metric", self.metric, on_step=True, on_epoch=False)
+        if index % 5 == 0:
+            self.log(f"{stage} rare", float(index), on_step=True, on_epoch=False, sync_dist=True)
         value = float(10 * index + self.global_rank)
         self.log(stage, value, on_step=True, on_epoch=True, sync_dist=True)
         return self.loss(batch)
@@ -226,7 +231,108 @@ def test_a_step_does_not_wait_and_its_values_arrive_under_its_number(tmp_path):
     for stage in "train", "validate":
         assert of(f"{stage}_step") == [(step, 10 * step + 0.5) for step in range(20)]
         assert of(f"{stage} metric") == [(step, step) for step in range(20)]
+        assert of(f"{stage} rare") == [(step, step - step % 5) for step in range(20)]
         assert of(f"{stage}_epoch") == [(19, 95.5)]
+
+
+class Distilled(Noting):
+    """Its teacher follows its weights. A hook resets a layer for good, and then the whole model."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = deepcopy(self.net).requires_grad_(False)
+        self.net.insert(1, torch.nn.BatchNorm1d(8).double())
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[0].weight.requires_grad_(False).data.fill_(1)
+
+    def on_train_batch_end(self, *_):
+        self.teacher[0].bias.data.lerp_(self.net[0].bias.data, 0.5)
+        self.trainer.should_stop |= (self.global_rank, self.global_step) == (0, self.stop_at)
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 2:
+            self.net[-1].weight.data.fill_(2)
+
+
+def distil(rank):
+    found = []
+    for aggregation, stop_at in (
+        ("loss_only", 0),
+        (LocalSGD(4, warm_up=3), 0),
+        (LocalSGD(warm_up=3), 3),
+    ):
+        module, trainer = (
+            Distilled(),
+            make_trainer(2, ring(loss_aggregation=aggregation), max_epochs=3),
+        )
+        module.stop_at = stop_at
+        trainer.fit(module, loader(40, 2), loader(4, 2))
+        found.append((module.validated, flat(module)))
+        if stop_at:
+            assert trainer.global_step in (3, 4)
+        else:
+            assert module.net[0].weight.eq(1).all()
+            assert module.net[-1].weight.eq(2).all()
+    return found
+
+
+def test_what_hooks_change_stands_and_is_the_same_on_every_rank():
+    assert_same(*ranks.run(distil, 2), 0)
+
+
+class Bypassing(Learner):
+    """Half of its optimizer steps go past `global_step`."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.note(batch)
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        first, last = self.optimizers()
+        first.step()
+        last.optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(x.parameters(), lr=0.03) for x in (self.first, self.last)]
+
+
+class Overflowing(Learner):
+    def loss(self, batch):
+        return super().loss(batch) * (1e9 if (self.global_rank, self.global_step) == (1, 4) else 1)
+
+
+def resume_own_state(rank, folder):
+    def job(module=Learner, **more):
+        strategy = {"loss_aggregation": LocalSGD(3, warm_up=2)}
+        data = DataLoader(Samples(62), 2, shuffle=True)
+        return Job(loader=lambda _: data, module=module, strategy=strategy, **more)
+
+    def scaled():
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        return {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+
+    window = {"accumulate_grad_batches": 4, "val_check_interval": 8}
+    jobs = {
+        "direct steps": lambda: job(Bypassing),
+        "scaler": lambda: job(Overflowing, trainer=scaled()),
+        "sums": lambda: job(lambda: Learner(schedule="train"), trainer=window),
+    }
+    if averaging := getattr(callbacks, "EMAWeightAveraging", None):
+        jobs["average"] = lambda: job(callbacks=lambda: [averaging(decay=0.5)])
+    wrong = []
+    for name, make in jobs.items():
+        unbroken = make().fit(rank, 2, saver := SaveAt(folder / name, on_train_batch_end=[10]))
+        wrong += [name] * (not make().fit(rank, 2, path=saver.paths[0]).same_as(unbroken))
+    return wrong
+
+
+def test_each_ranks_own_state_is_resumed(tmp_path):
+    assert ranks.run(resume_own_state, 2, tmp_path) == [[], []]
 
 
 def stop_and_differ(rank):

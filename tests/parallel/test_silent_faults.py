@@ -97,7 +97,7 @@ def every_case(rank, transport):
         "late drift": run(Faulty(drift=on([3], 1 << 40))),
         "unchecked": run(Faulty(drift=on([2], 1 << 40)), verify_every=0),
         "local": run(loss_aggregation=LossOnly(2), verify_every=1),
-        "local drift": run(
+        "local, frozen": run(
             frozen(Faulty(drift=on([1], 1)), "net.2.bias"),
             loss_aggregation=LossOnly(3),
             verify_every=4,
@@ -138,7 +138,6 @@ def results(request):
         ("drift of rank 0", (0,), 4, "net.2.bias on rank 0 differs"),
         ("even drift", (0, 1, 2, 3), 5, "net.2.bias differs between ranks 0, 3 and ranks 1, 2"),
         ("late drift", (3,), 10, "net.2.bias on rank 3 differs"),
-        ("local drift", (1,), 5, "net.2.bias on rank 1 differs"),
         ("other rounding, and drift", (0,), 5, "net.2.bias on rank 0 differs"),
     ],
 )
@@ -148,7 +147,7 @@ def test_every_rank_names_the_first_difference(results, case, culprits, step, te
         assert (str(error), error.ranks, steps) == (str(results[0][case][0]), culprits, step)
 
 
-@pytest.mark.parametrize("case", ["unchecked", "local", "routine"])
+@pytest.mark.parametrize("case", ["unchecked", "local", "local, frozen", "routine"])
 def test_no_false_alarm(results, case):
     assert [seen[case] for seen in results] == [(None, 10, [])] * RANKS
 

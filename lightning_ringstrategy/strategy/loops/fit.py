@@ -114,6 +114,7 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
         fetches_itself = isinstance(data_fetcher, internals.IterFetcher)
         buffers, synchronous = fit.step.buffers, fit.step.policy.reduces_gradients
         may_block = buffers.has_hooks and (fetches_itself or (synchronous and buffers.may_block))
+        may_block |= fit.step.warm_up_has_ended
         if validates or may_block or self._is_training_done:
             fit.decisions.vote()
         else:

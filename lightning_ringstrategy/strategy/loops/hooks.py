@@ -146,7 +146,8 @@ def has_hooks_between_steps(trainer: Any) -> bool:
 
 
 def has_hooks_between_epochs(trainer: Any) -> bool:
-    return _has_hooks(trainer, _BETWEEN_EPOCHS)
+    is_swa = (isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks)
+    return any(is_swa) or _has_hooks(trainer, _BETWEEN_EPOCHS)
 
 
 def has_loss_hook(trainer: Any) -> bool:

@@ -91,7 +91,7 @@ class LoggerConnector(internals.Extension, internals.LoggerConnector):
         super().on_epoch_end()
 
     def reset_results(self) -> None:
-        self._ring.logs.sums.reset()
+        self._ring.logs.reset()
         super().reset_results()
 
     @property
@@ -108,10 +108,13 @@ class _Row(NamedTuple):
     metrics: dict[str, Tensor]  # not yet written
     step: int | None
     batches_that_stepped: int
+    source: tuple[bool, int | None]  # whether it is of training, and its loader
+    waits: bool
 
 
 # A logged Metric's value for one batch, by that batch and the Metric's id.
 _StepValues = dict[tuple[int, int], Any]
+_Key = tuple[bool, int | None, str]  # a row's source, and a key among its results
 
 
 class _Told(NamedTuple):
@@ -127,6 +130,7 @@ class SharedLogs:
         self._held: list[Logged] = []
         self._rows: list[_Row | None] = []  # for each batch that has ended since the last exchange
         self._step_values: _StepValues = {}
+        self._latest: dict[_Key, dict[str, Tensor]] = {}  # for loggers, of values that came late
         self._told: deque[_Told] = deque()  # and yet to be heard
         self._shared_metrics = metrics
         self._metrics: dict[tuple[object, ...], tuple[Metric, str | None]] = {}  # with their paths
@@ -216,7 +220,9 @@ class SharedLogs:
             return False
         waits = bool(self._held or self._told) or not self._trainer.training
         stepped = self._trainer.fit_loop.epoch_loop._batches_that_stepped
-        self._rows[-1] = _Row(metrics if waits else {}, step, stepped)
+        results: Any = self._trainer._results
+        source = results.training, results.dataloader_idx
+        self._rows[-1] = _Row(metrics if waits else {}, step, stepped, source, waits)
         return waits
 
     def monitor_value(self, read: Callable[[], Any]) -> float | None:
@@ -237,16 +243,28 @@ class SharedLogs:
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
         rows, _, step_values = self._told.popleft()
-        late: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
+        late: defaultdict[int, list[tuple[_Key, dict[str, Tensor]]]] = defaultdict(list)
         for parts in _by_name(records):
             if not parts[0].sync_dist:
                 self.sums.set_result(parts[0], combine(parts))
                 continue
             key = self._log_combined(parts, step_values)
-            if key and parts[0].batch < len(rows) and parts[0].options["on_step"]:
-                late[parts[0].batch] |= self._publish(parts[0], key)
-        for batch, row in enumerate(rows):
-            self._write(row, late[batch])
+            if key and (first := parts[0]).options["on_step"]:
+                value = self._publish(first, key) if first.batch < len(rows) else {}
+                late[first.batch].append(((first.training, first.loader, key), value))
+        for batch, row in enumerate([*rows, None]):
+            self._latest.update(late[batch])
+            if row:
+                # Lightning repeats a name's last value, which the row may have been too early for.
+                latest = (x for key, x in self._latest.items() if key[:2] == row.source)
+                values = latest if row.waits else (value for _, value in late[batch])
+                self._write(row, {name: x for each in values for name, x in each.items()})
+
+    def reset(self) -> None:
+        """With the results of the loop that is running."""
+        self.sums.reset()
+        training = self._trainer.training
+        self._latest = {key: x for key, x in self._latest.items() if key[0] != training}
 
     def write_own_rows(self) -> None:
         """The run has failed, so values that are still held will never be combined."""

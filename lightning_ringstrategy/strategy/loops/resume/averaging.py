@@ -1,12 +1,16 @@
-"""During validation, `WeightAveraging` keeps the averaged weights in the module."""
+"""Callbacks that average weights over time. `WeightAveraging` swaps them in for validation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import WeightAveraging
+from torch import nn
 
+from lightning_ringstrategy.parallel.averager import Averager
+from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
 
 
@@ -39,3 +43,17 @@ class Swaps:
     ) -> None:
         swap(module)
         self._swapped ^= {callback}
+
+
+def share_averages(trainer: Any, averager: Averager, exchange: Exchange) -> None:
+    """Under local SGD a callback averages its rank's own weights, and a file holds only one."""
+    for callback in trainer.callbacks:
+        if isinstance(model := getattr(callback, "_average_model", None), nn.Module):
+            device = trainer.strategy.root_device
+            own = dict(model.named_parameters()), dict(model.named_buffers())
+            parameters, buffers = ({k: x.data.to(device) for k, x in y.items()} for y in own)
+            averager.average_plainly({k: x for k, x in parameters.items() if x.is_floating_point()})
+            exchange.copy_from(0, list(buffers.values()))
+            for tensors, shared in zip(own, (parameters, buffers), strict=True):
+                for name, tensor in tensors.items():
+                    tensor.data.copy_(shared[name])

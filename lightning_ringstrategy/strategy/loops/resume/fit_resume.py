@@ -59,6 +59,8 @@ class FitResume:
         )
         if step.local and (residuals := step.local.averager.residuals):
             extras["local_residuals"] = {key: x.clone() for key, x in residuals.items()}
+        if step.local and (scaler := trainer.precision_plugin.state_dict()):
+            extras["precision"] = scaler
         extras = move_data_to_device(extras, torch.device("cpu"))
         hooks = self._fit.epoch_hooks.state_dict(point.own["hooks"], point.position)
         return FitState(
@@ -164,6 +166,8 @@ class FitResume:
             shared, first = self._fit.replicas.buffers(), resumed.reference.get("buffers", {})
             restore_buffers(trainer.lightning_module, {k: first[k] for k in first.keys() & shared})
         if own and step.local:
+            if "precision" in own:
+                trainer.precision_plugin.load_state_dict(own["precision"])
             saved = own.get("local_residuals", {})
             step.local.averager.residuals = {key: x.clone() for key, x in saved.items()}
             states = own.get("optimizers", ())

@@ -43,6 +43,7 @@ class RunningSums:
         self._options: dict[str, tuple[object, dict[str, Any]]] = {}  # with the `meta` they are of
         self._awaiting: dict[str, RunningSum] | None = None  # the next exchange
         self._told: deque[dict[str, RunningSum] | None] = deque()  # awaiting those under way
+        self._noted_in = 0  # the batch of `_awaiting`
         self.come_late = False  # a batch's hook has logged for the epoch after its exchange
         agreement.parties.append(self)
 
@@ -53,11 +54,12 @@ class RunningSums:
             if _has_sum(result):
                 running[key] = self._sum(key, result)
         if for_point:
-            self._awaiting = running
+            self._awaiting, self._noted_in = running, self._trainer.fit_loop.total_batch_idx
         return running
 
     def tell(self, record: Record, occasion: Occasion) -> None:
-        self._told.append(self._awaiting)
+        is_later = self._noted_in != self._trainer.fit_loop.total_batch_idx
+        self._told.append(None if is_later and occasion is Occasion.BATCH_END else self._awaiting)
         self._awaiting = None
 
     def hear(self, records: list[Record], occasion: Occasion) -> None:
