@@ -60,6 +60,7 @@ REPLACED = {
     "start_mean": "As wait.",
     "_broadcast_coalesced": "As wait.",
     "all_gather_single": "As wait.",
+    "_allgather_base": "As wait, in an older torch.",
 }
 
 

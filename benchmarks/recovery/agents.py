@@ -9,9 +9,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from benchmarks.common.cluster import Cluster, Host
+from lightning_ringstrategy.versions import add_note
 
 T = TypeVar("T")
 
@@ -65,7 +68,7 @@ class Agents:
             self.kill(host)
         if isinstance(error, Exception):
             for host in self.hosts:
-                error.add_note(f"--- {host.name} ---\n{self.printed(host)[-4000:]}")
+                add_note(error, f"--- {host.name} ---\n{self.printed(host)[-4000:]}")
 
     def folder(self, host: Host) -> Path:
         return self._folder / host.name

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_ringstrategy.versions import hydra_arguments
+
 
 def spirals(count: int, seed: int) -> TensorDataset:
     generator = torch.Generator().manual_seed(seed)
@@ -43,7 +45,7 @@ def validate(fabric: Fabric, model: nn.Module, loader: DataLoader) -> Tensor:
     return fabric.all_reduce(sums, reduce_op="sum") / len(loader.dataset)
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+@hydra.main(config_path=".", config_name="config", **hydra_arguments())
 def main(config: DictConfig) -> None:
     fabric = instantiate(config.fabric)  # Fabric(strategy="ring", devices=2), with options
     fabric.launch()

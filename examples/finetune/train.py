@@ -32,6 +32,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, RandomSampler
 
 from lightning_ringstrategy import RingStrategy
+from lightning_ringstrategy.versions import hydra_arguments
 
 try:
     import transformers
@@ -169,7 +170,7 @@ def plot_losses(metrics: Path, title: str, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+@hydra.main(config_path=".", config_name="config", **hydra_arguments())
 def main(config: DictConfig) -> float:
     """Returns the last validation loss, for a sweeper."""
     # The texts are in memory, so loader workers would only take cores from the ranks.

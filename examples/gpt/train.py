@@ -33,6 +33,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Subset
 
 from lightning_ringstrategy import EmergencyCheckpoint, RingStrategy
+from lightning_ringstrategy.versions import hydra_arguments
 
 HELD_OUT = 10  # the last tenth of the text is for validation
 GREEDY_BELOW = 1e-6  # dividing by a lower temperature could overflow
@@ -304,7 +305,7 @@ def resume_from(config: DictConfig, trainer: lightning.Trainer) -> str | None:
     return local_path("ckpt_path", config.ckpt_path)
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+@hydra.main(config_path=".", config_name="config", **hydra_arguments())
 def main(config: DictConfig) -> float:
     """Returns the last validation loss, for a sweeper."""
     # The windows are in memory, so loader workers would only take cores from the ranks.

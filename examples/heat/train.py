@@ -26,6 +26,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_ringstrategy import RingStrategy, all_sum
+from lightning_ringstrategy.versions import hydra_arguments
 
 DIFFUSIVITIES = (0.001, 0.02)  # on a plate of side 1, which is left for one unit of time
 
@@ -198,7 +199,7 @@ def plot_fields(runs: dict[str, lightning.Trainer], validation: TensorDataset, p
     figure.savefig(path, dpi=110)
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+@hydra.main(config_path=".", config_name="config", **hydra_arguments())
 def main(config: DictConfig) -> float:
     """Returns the first run's last validation loss, for a sweeper."""
     # The plates are in memory, so loader workers would only take cores from the ranks.

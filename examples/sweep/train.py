@@ -25,6 +25,8 @@ from hydra.utils import instantiate
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
 
+from lightning_ringstrategy.versions import hydra_arguments
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from gpt.train import GPT, Windows, read_text
@@ -116,7 +118,7 @@ def check_overrides(overrides: list[str]) -> None:
             raise ValueError(f"{key} sets the same option as {first}. Override {first} instead.")
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+@hydra.main(config_path=".", config_name="config", **hydra_arguments("__main__.Report"))
 def main(config: DictConfig) -> Result:
     # The windows are in memory, so loader workers would only take cores from the ranks.
     warnings.filterwarnings("ignore", ".*does not have many workers")

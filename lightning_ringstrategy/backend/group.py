@@ -306,6 +306,10 @@ class RingGroup(dist.ProcessGroup):
         staging = calls.rooted(Operation.GATHER, parts, inputs, self._size, is_root=is_root)
         return self._run(staging, opts, _root(opts))
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        parts = [list(torch.atleast_1d(output).tensor_split(self._size))]
+        return self.gather(parts if _root(opts) == self._rank else [], [input], opts)  # type: ignore[no-any-return]
+
     @_untraced
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> dist.Work:
         parts, is_root = by_rank(inputs), _root(opts) == self._rank

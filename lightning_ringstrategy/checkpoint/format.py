@@ -7,9 +7,10 @@ this package. Files of every release must open, so a key is never renamed.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NotRequired, TypedDict, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
+from typing_extensions import NotRequired, TypedDict
 
 from lightning_ringstrategy.data.drawing import SavedOrder
 from lightning_ringstrategy.data.randomness import RandomState

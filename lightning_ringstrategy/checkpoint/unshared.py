@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ringstrategy.checkpoint.format import Unshared
+from lightning_ringstrategy.versions import grad_dtype
 
 
 def unshared(trainer: pl.Trainer, buffers: dict[str, Tensor]) -> dict[str, Unshared]:
@@ -38,7 +39,7 @@ def restore_dtypes(optimizers: Sequence[Optimizer], states: Sequence[dict[str, A
         groups = zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False)
         for group, numbered in groups:
             for parameter, number in zip(group["params"], numbered["params"], strict=False):
-                if parameter.grad_dtype != parameter.dtype and number in saved["state"]:
+                if grad_dtype(parameter) != parameter.dtype and number in saved["state"]:
                     _set_state(optimizer, parameter, saved["state"][number])
 
 

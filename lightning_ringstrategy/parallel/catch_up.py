@@ -11,6 +11,7 @@ from lightning_ringstrategy.parallel.exchange import writable
 from lightning_ringstrategy.parallel.fingerprint import fingerprint
 from lightning_ringstrategy.parallel.idle import IdleRanks
 from lightning_ringstrategy.parallel.replicas import Replicas
+from lightning_ringstrategy.versions import grad_dtype
 
 
 class CatchUp:
@@ -84,7 +85,7 @@ class CatchUp:
 
 
 def _empty_gradient(parameter: Tensor) -> Tensor:
-    return torch.empty_like(parameter, dtype=parameter.grad_dtype)
+    return torch.empty_like(parameter, dtype=grad_dtype(parameter))
 
 
 def _is_setting(value: Any) -> bool:

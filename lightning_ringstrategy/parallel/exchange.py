@@ -17,6 +17,7 @@ from lightning_ringstrategy.backend.group import Purpose, RingGroup
 from lightning_ringstrategy.backend.posting import start_gather_bytes
 from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import expect_same
+from lightning_ringstrategy.versions import all_gather_single
 
 T = TypeVar("T")
 
@@ -212,7 +213,7 @@ class Exchange:
         if framed.ending is not None and end <= width:
             own[end - len(framed.ending) : end] = framed.ending
         gathered = own.new_empty(width * self.size)
-        work = dist.all_gather_single(gathered, own, self.group, async_op=True)
+        work = all_gather_single(gathered, own, self.group, async_op=True)
 
         def wait() -> list[bytes]:
             work.wait()

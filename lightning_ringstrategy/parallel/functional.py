@@ -15,6 +15,7 @@ from lightning_ringstrategy.parallel.device_numbers import float64_device
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import at_fault, sides
+from lightning_ringstrategy.versions import all_gather_single
 
 
 @dataclass
@@ -74,7 +75,7 @@ def gather_tensors(
             padded[: tensor.nbytes] = flat.view(torch.uint8)
         rows = padded.new_empty(exchange.size, len(padded))
         if longest:
-            dist.all_gather_single(rows.view(-1), padded, exchange.group)
+            all_gather_single(rows.view(-1), padded, exchange.group)
     return [form and _from_bytes(row, *form) for form, row in zip(forms, rows, strict=True)]
 
 

@@ -80,7 +80,7 @@ def _encode(value: Any) -> object:
     if isinstance(value, tuple):
         return [_TUPLE, *value]
     if type(value) is int:
-        return [_LARGE_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
+        return [_LARGE_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True)]
     if isinstance(value, Tensor) and _is_dense(value):
         # The copy has no gaps, and keeps the order in memory, which fused optimizers depend on.
         dense = value.detach().to("cpu", copy=True)
@@ -113,7 +113,7 @@ def _tensor(dtype: torch.dtype, shape: list[int], strides: list[int], *chunks: b
 
 _TAGS = {
     _TUPLE.code: _Tag(lambda *items: items),
-    _LARGE_INT.code: _Tag(lambda data: int.from_bytes(data, signed=True)),
+    _LARGE_INT.code: _Tag(lambda data: int.from_bytes(data, "big", signed=True)),
     _DTYPE.code: _Tag(_DTYPES.__getitem__),
     _TENSOR.code: _Tag(_tensor),
 }

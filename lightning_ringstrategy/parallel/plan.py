@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_ringstrategy.parallel.replicas import describe
+from lightning_ringstrategy.versions import grad_dtype
 
 
 class PlanState(TypedDict):
@@ -32,13 +33,13 @@ class Plan:
         self.entries = [
             entry
             + (", sparse" if id(p) in sparse else "")
-            + (f", grad_dtype {p.grad_dtype}" if p.grad_dtype != p.dtype else "")
+            + (f", grad_dtype {grad_dtype(p)}" if grad_dtype(p) != p.dtype else "")
             for entry, p in zip(describe(named), self.parameters, strict=True)
         ]
         self.digest = zlib.crc32(repr(self.entries).encode())
         self.index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.sparse = {self.index[key] for key in sparse & self.index.keys()}
-        self.has_float16 = any(torch.float16 in (p.dtype, p.grad_dtype) for p in self.parameters)
+        self.has_float16 = any(torch.float16 in (p.dtype, grad_dtype(p)) for p in self.parameters)
         self.learned = False
         self.permutations: list[tuple[int, ...] | None] = [None] * len(named)
         self._limits = cap, head_start
@@ -88,7 +89,7 @@ def plan_buckets(
     position: dict[int, int] = {}
     for index in order:
         tensor = tensors[index]
-        dtype = tensor.grad_dtype
+        dtype = grad_dtype(tensor)
         kind, nbytes = (dtype, tensor.device), tensor.numel() * (dtype or tensor.dtype).itemsize
         bucket, size = filling.get(kind, ([], 0))
         early = size >= head_start and bucket is buckets[0]

@@ -15,6 +15,7 @@ from lightning_ringstrategy.parallel.compression import Compressor
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
 from lightning_ringstrategy.parallel.plan import Plan, PlanState, memory_order
 from lightning_ringstrategy.parallel.record import Overflow
+from lightning_ringstrategy.versions import grad_dtype
 
 # What a rank has for a parameter: a gradient in its bucket, or one that missed the bucket.
 _BUCKETED, _DENSE, _SPARSE = 1, 2, 4
@@ -25,7 +26,7 @@ _PLANS_KEPT = 8
 # A network is idle until the first bucket leaves, so there it leaves once it holds this many bytes.
 _HEAD_START = 2**20
 
-_DTYPE, _SHAPE, _GRADIENT = attrgetter("grad_dtype"), attrgetter("shape"), attrgetter("grad")
+_SHAPE, _GRADIENT = attrgetter("shape"), attrgetter("grad")
 _HAS_GRAPH = attrgetter("requires_grad")
 
 
@@ -48,10 +49,10 @@ class Reducer:
 
     def plan(self, named: dict[str, Tensor]) -> Plan:
         # One by one: thousands of new shapes at once would set the garbage collector off.
-        looks = chain(map(_DTYPE, named.values()), map(_SHAPE, named.values()))
+        looks = chain(map(grad_dtype, named.values()), map(_SHAPE, named.values()))
         if self._latest and self._latest[0] is named and all(map(eq, looks, self._latest[1])):
             return self._latest[2]
-        forms = [*map(_DTYPE, named.values()), *map(_SHAPE, named.values())]
+        forms = [*map(grad_dtype, named.values()), *map(_SHAPE, named.values())]
         key = (*map(id, named.values()), *forms)
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) == _PLANS_KEPT:
@@ -227,7 +228,7 @@ class Reduction:
             parameter = plan.parameters[index]
             gradient = parameter.grad
             if gradient is None or gradient.is_sparse:
-                gradient = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+                gradient = torch.zeros_like(parameter, dtype=grad_dtype(parameter))
                 self._holdings[index] = 0
             else:
                 parameter.grad = None
@@ -251,7 +252,7 @@ class Reduction:
                 self._culprits.setdefault(self._exchange.rank, index)
             return self._exchange.sparse_mean(own, parameter)
         if own is None:
-            own = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+            own = torch.zeros_like(parameter, dtype=grad_dtype(parameter))
         gradient = exclusive(own.to_dense())
         for rank, _ in self._exchange.start_mean([gradient])():
             self._culprits.setdefault(rank, index)

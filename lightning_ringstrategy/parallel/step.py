@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NotRequired, Protocol, TypedDict
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import NotRequired, TypedDict
 
 from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossOnly, local_sgd_of
 from lightning_ringstrategy.parallel.averager import Averager

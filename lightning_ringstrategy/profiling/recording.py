@@ -18,6 +18,7 @@ from lightning_ringstrategy.backend.device.staging_thread import StagingThread
 from lightning_ringstrategy.backend.group import RingGroup
 from lightning_ringstrategy.parallel.exchange import Exchange, Wait
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.versions import ALL_GATHER_METHOD
 
 # As in csrc/group/recorder.h: kind, what, group, number, begin, end, bytes, bytes sent over TCP.
 EVENT = struct.Struct("<8q")
@@ -28,7 +29,7 @@ UNKNOWN = -1  # the `what` of a call that the core did not see
 _GAP_NS = 10
 
 # NCCL queues a blocking call on the caller's stream, and gives nothing to wait for.
-_USUAL_CALLS = "allreduce", "broadcast", "barrier", "allgather", "all_gather_single"
+_USUAL_CALLS = "allreduce", "broadcast", "barrier", "allgather", ALL_GATHER_METHOD
 
 
 class Phase(IntEnum):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import lightning.pytorch as pl
 import torch
+from typing_extensions import Self
 
 from lightning_ringstrategy.backend.bootstrap.topology import counted
 from lightning_ringstrategy.backend.group import RingGroup

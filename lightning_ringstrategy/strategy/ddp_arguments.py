@@ -1,9 +1,9 @@
 """The arguments of DDPStrategy and DistributedDataParallel that are not options of the ring."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NotRequired
+from typing import Any
 
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from lightning_ringstrategy.options import flag, unknown_option
 

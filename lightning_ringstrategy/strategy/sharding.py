@@ -14,6 +14,7 @@ from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.host import Host, find_hosts
 from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.sharding import ShardedOptimizer, check_splittable
+from lightning_ringstrategy.versions import add_note
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
@@ -109,7 +110,7 @@ class ShardedOptimizers:
             if self._raised:
                 raise StateLost(_LOST) from error
             if _ALL_SAVE not in str(error):
-                error.add_note(_ALL_SAVE)
+                add_note(error, _ALL_SAVE)
             raise
         if len(set(notes)) > 1 or shard.in_mid_step:
             raise StateLost(_LOST)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from harness import releases
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8]
 REDUCTIONS = [(dist.ReduceOp.SUM, torch.sum), (dist.ReduceOp.MAX, torch.amax)]
@@ -102,12 +103,12 @@ def broadcast(call):
 
 def all_gather(call):
     result = blank(expected := call.rows.flatten())
-    return [dist.all_gather_single(result, call.own(), **call.how)], result, expected
+    return [releases.all_gather_single(result, call.own(), **call.how)], result, expected
 
 
 def reduce_scatter(call):
     result = blank(expected := call.block(call.reduced()))
-    work = dist.reduce_scatter_single(result, call.own(), call.reduction[0], **call.how)
+    work = releases.reduce_scatter_single(result, call.own(), call.reduction[0], **call.how)
     return [work], result, expected
 
 

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import blank, data, same, total
 from harness.ranks import join_ring, outcomes, run
 from torch.utils.data import DataLoader
@@ -150,7 +151,7 @@ def never_come(rank, transport, folder):
     if rank == 2:
         wait_for(folder / "timed out")
     try:
-        dist.barrier(timeout=timedelta(seconds=1.5 if rank == 0 else 3600))
+        releases.barrier(timeout=timedelta(seconds=1.5 if rank == 0 else 3600))
         dist.barrier()  # the others' pieces are waiting, so rank 2 may pass before it hears
     finally:
         (folder / "timed out").touch()

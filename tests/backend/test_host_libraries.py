@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from harness import releases
 from harness.collective_checks import data, same, total
 from harness.ranks import join_ring, run
 from lightning.fabric import Fabric
@@ -137,8 +138,8 @@ def use_functional_collectives(rank):
     results = [
         functional.all_reduce(tensor, "avg", group),
         functional.broadcast(tensor, 1, group),
-        functional.all_gather_single(tensor, 0, group),
-        functional.reduce_scatter_single(tensor, "sum", 0, group),
+        releases.functional_all_gather(tensor, 0, group),
+        releases.functional_reduce_scatter(tensor, "sum", 0, group),
         functional.all_to_all_single(tensor, None, None, group),
         *functional.all_reduce_coalesced([tensor, tensor[:3]], "max", group),
         torch.compile(eager_call, backend="aot_eager")(tensor),

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import blank, data, same, total
 from harness.ranks import join_ring, run, shrink_pieces
 
@@ -65,8 +66,8 @@ def memory_after_each_size(rank, transport):
     figures = []
     for count in (2**20, 2**24):
         dist.all_reduce(whole[: 2 * count])
-        dist.reduce_scatter_single(half[:count], whole[: 2 * count])
-        dist.all_gather_single(whole[: 2 * count], half[:count])
+        releases.reduce_scatter_single(half[:count], whole[: 2 * count])
+        releases.all_gather_single(whole[: 2 * count], half[:count])
         figures.append((shared_bytes(), peak_bytes()))
     return figures
 
@@ -124,10 +125,10 @@ def start_call(choose, group, salt):
     if kind == 2:
         whole = blank(size * count)
         expected = torch.cat([data(other, count, salt) for other in range(size)])
-        return dist.all_gather_single(whole, own, **options), whole, expected
+        return releases.all_gather_single(whole, own, **options), whole, expected
     rows = torch.stack([data(n, size * count, salt).view(size, count) for n in range(size)])
     if kind == 3:
-        work = dist.reduce_scatter_single(own, rows[rank].flatten(), **options)
+        work = releases.reduce_scatter_single(own, rows[rank].flatten(), **options)
         return work, own, rows[:, rank].sum(0)
     if kind == 4:
         whole = blank(size, count)

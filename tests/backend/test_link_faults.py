@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from harness import hosts
+from harness import hosts, releases
 from harness.ranks import join_ring
 
 from benchmarks.faults.network import alter_bytes, mend, reset_connections
@@ -33,7 +33,7 @@ def one_round(rank):
     gathered = torch.empty(RANKS * 5000)
     work = dist.all_reduce(large, async_op=True)
     dist.all_reduce(small)
-    dist.all_gather_single(gathered, noise(rank, 5000))
+    releases.all_gather_single(gathered, noise(rank, 5000))
     work.wait()
     return torch.cat([large, small, gathered])
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ranks
+from harness import ranks, releases
 
 from lightning_ringstrategy import MismatchError, PeerLostError, RingTimeoutError
 from lightning_ringstrategy.backend.bootstrap import connection
@@ -55,7 +55,7 @@ def gather_for_other_purposes(rank):
     ranks.join_ring()
     if rank == 2:  # has no dtype in the core, so only the purpose tells this call apart
         rows = torch.zeros(4, 77, dtype=torch.float8_e5m2)
-        dist.all_gather_single(rows, rows[0].clone())
+        releases.all_gather_single(rows, rows[0].clone())
     else:
         purpose = Purpose.ROLL_CALL if rank == 1 else Purpose.MESSAGE
         dist.group.WORLD.gather_bytes(bytes(78 if rank == 3 else 77), purpose)

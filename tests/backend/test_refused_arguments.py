@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import data, total
 from harness.ranks import join_ring, run
 from torch import ones
@@ -52,9 +53,9 @@ REFUSALS = {
     "list of lists": lambda: world().allgather([ones(2), ones(2)], ones(2)),
     "all_gather needs a list of 2": lambda: dist.all_gather([ones(2)], ones(2)),
     "scatter needs a list of 2": lambda: dist.scatter(ones(0), [ones(0)], 0),
-    "all_gather needs tensors": lambda: dist.all_gather_single(ones(3), ones(2)),
+    "all_gather needs tensors": lambda: releases.all_gather_single(ones(3), ones(2)),
     "gather needs tensors": lambda: dist.gather(ones(2), [ones(1), ones(3)], 0),
-    "reduce_scatter needs tensors": lambda: dist.reduce_scatter_single(ones(2), ones(5)),
+    "reduce_scatter needs tensors": lambda: releases.reduce_scatter_single(ones(2), ones(5)),
     "input_split_sizes": lambda: dist.all_to_all_single(ones(4), ones(3)),
     "output_split_sizes": lambda: dist.all_to_all_single(ones(4), ones(4), [5, -1], [2, 2]),
     "rank 2 is not in this group": lambda: dist.broadcast(ones(2), group_src=2),

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import blank, data, same, total
 from harness.late_device import Late, install
 from harness.ranks import join_ring, outcomes, run
@@ -111,7 +112,7 @@ def wait_for_a_late_peer(rank, transport, folder):
         work.wait()  # giving up a wait is no fault
         same(tensor, total(2, 9))
         with pytest.raises(RingTimeoutError, match=r"0\.3 s for rank 1 .* in barrier") as caught:
-            dist.barrier(timeout=timedelta(seconds=0.3))
+            releases.barrier(timeout=timedelta(seconds=0.3))
         assert caught.value.ranks == (1,)
         (folder / "timed out").touch()
     else:
@@ -340,7 +341,7 @@ def call_with_a_timeout(rank, folder):
         install(Late())
         dist.all_reduce(ones, async_op=True)
         time.sleep(0.2)
-        dist.barrier(timeout=timedelta(seconds=0.2))
+        releases.barrier(timeout=timedelta(seconds=0.2))
 
     ones = torch.ones(6)
     calls = {

@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import blank, data, same, total
 from harness.ranks import join_ring, run
 
@@ -48,7 +49,7 @@ def use_subsets(rank):
             continue
         assert (dist.get_backend(group), group.rank()) == ("ring", members.index(rank))
         whole, tensor = blank(len(members), 99), data(rank, 99)
-        dist.all_gather_single(whole, tensor, group)
+        releases.all_gather_single(whole, tensor, group)
         same(whole, torch.stack([data(member, 99) for member in members]))
         dist.broadcast(tensor, members[-1], group)
         same(tensor, data(members[-1], 99))

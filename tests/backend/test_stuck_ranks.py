@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import programs, ranks
+from harness import programs, ranks, releases
 from torch.utils.data import DataLoader
 
 from lightning_ringstrategy import RingOptions, RingTimeoutError
@@ -225,7 +225,7 @@ def poll(rank, folder):
     end = time.monotonic() + 30
     while rank == 1 and "has waited" not in log.read_text() and time.monotonic() < end:
         time.sleep(0.05)
-    work = dist.barrier(async_op=True, timeout=timedelta(seconds=60))
+    work = releases.barrier(async_op=True, timeout=timedelta(seconds=60))
     while not work.is_completed():
         time.sleep(0.05)
     return log.read_text()

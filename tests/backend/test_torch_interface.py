@@ -1,5 +1,6 @@
 """What torch asks of a backend besides the collectives."""
 
+import sys
 import time
 from datetime import timedelta
 from importlib.metadata import entry_points
@@ -7,8 +8,10 @@ from importlib.metadata import entry_points
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import blank, data, same, total
-from harness.ranks import join_ring, run
+from harness.programs import succeed
+from harness.ranks import free_port, join_ring, run
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ringstrategy import MismatchError, RingTimeoutError
@@ -19,12 +22,48 @@ def test_the_entry_point_is_what_registers_the_backend():
     assert entry_points(group="torch.distributed.backends")["ring"].load() is register
 
 
+WITHOUT_AN_IMPORT = """
+import sys, torch, torch.distributed as dist
+assert "lightning_ringstrategy" not in sys.modules
+dist.init_process_group("ring")
+dist.all_reduce(tensor := torch.tensor([1.0, 10.0]) * (dist.get_rank() + 1))
+assert tensor.tolist() == [3, 30] and type(dist.group.WORLD).__name__ == "RingGroup"
+dist.destroy_process_group()
+"""
+
+
+@releases.needs("torch", "2.14")
+def test_torch_finds_the_backend_with_no_import_of_ours(tmp_path):
+    (tmp_path / "program.py").write_text(WITHOUT_AN_IMPORT)
+    where = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *where
+    succeed(*torchrun, "program.py", cwd=tmp_path, deadline=200)
+
+
+def gather_into_one_tensor(rank):
+    join_ring()
+    expected = torch.stack([data(other, 6).view(2, 3) for other in range(3)])
+    for shape in (3, 2, 3), (6, 3), (18,):
+        whole, own = blank(*shape) if rank == 1 else blank(0), data(rank, 6).view(2, 3)
+        if hasattr(dist, "gather_single"):  # from torch 2.14
+            dist.gather_single(own, whole, dst=1)
+        else:
+            (options := dist.GatherOptions()).rootRank = 1
+            dist.group.WORLD.gather_single(whole, own, options).wait()
+        if rank == 1:
+            same(whole, expected.view(shape))
+
+
+def test_gather_single():
+    run(gather_into_one_tensor, 3)
+
+
 def profile_calls(rank):
     join_ring()
     group = dist.group.WORLD
     with torch.profiler.profile(record_shapes=True) as profile:
         dist.all_reduce(tensor := data(rank, 5))
-        dist.all_gather_single(blank(14), data(rank, 7), async_op=True).wait()
+        releases.all_gather_single(blank(14), data(rank, 7), async_op=True).wait()
         group.start_average([data(rank, 2), data(rank, 3)])()
         if rank == 0:
             dist.send(blank(2, 3), 1)

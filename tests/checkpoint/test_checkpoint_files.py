@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import make_trainer
 from harness.resuming import Job, Learner, Samples, SaveAt
 from torch.utils.data import DataLoader
@@ -49,7 +49,7 @@ def test_plain_lightning_resumes_it_with_weights_only(saved):
     assert not [x for x in torch.serialization.get_safe_globals() if KEY in repr(x)]
     trainer = make_trainer(1, "auto", max_steps=4, limit_val_batches=0)
     module = Learner()
-    trainer.fit(module, DataLoader(Samples(22), 2), ckpt_path=saved, weights_only=True)
+    trainer.fit(module, DataLoader(Samples(22), 2), ckpt_path=saved, **releases.loading(True))
     assert (trainer.global_step, len(module.seen)) == (4, 2)
 
 

@@ -11,10 +11,11 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import Regression, loader, make_trainer
 from harness.resuming import Job, Learner, StatefulStream, TwoOptimizers
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch import callbacks as stock
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_ringstrategy import EmergencyCheckpoint, LossOnly, PeerLostError
@@ -25,7 +26,7 @@ JOBS = {
     "plain": Job(),
     "accumulation": Job(trainer={"accumulate_grad_batches": 3}),
     "plateau": Job(module=partial(Learner, schedule="val")),
-    "averaged": Job(callbacks=lambda: [EMAWeightAveraging(decay=0.5)]),
+    "averaged": Job(callbacks=lambda: [stock.EMAWeightAveraging(decay=0.5)]),
     "manual": Job(module=TwoOptimizers),
     "local": Job(
         module=partial(Learner, optimizer=torch.optim.SGD),
@@ -48,6 +49,8 @@ LOSSES = [
     ("stream", 0, "on_train_batch_end", 1, 1),
     ("stream", 0, "on_validation_end", 1, 5),
 ]
+if not releases.has("lightning", "2.6"):
+    LOSSES = [loss for loss in LOSSES if loss[0] != "averaged"]
 HOOKS = {
     "on_train_epoch_start": [2],
     "on_train_batch_start": [2, 4, 5],
@@ -143,6 +146,7 @@ def terminate(rank, folder):
     return found
 
 
+@releases.needs("lightning", "2.6")
 def test_on_sigterm_to_one_rank_all_save_one_step(tmp_path):
     assert ranks.run(terminate, SIZE, tmp_path) == [[([3], True), ([4], True)]] * SIZE
 

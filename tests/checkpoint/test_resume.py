@@ -5,10 +5,10 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.resuming import Job, Learner, Samples, SaveAt, StatefulStream, Stream, TwoOptimizers
+from lightning.pytorch import callbacks as stock
 from lightning.pytorch.callbacks import (
-    EMAWeightAveraging,
     LambdaCallback,
     ModelCheckpoint,
     TQDMProgressBar,
@@ -117,7 +117,7 @@ JOBS = {
     ),
     "logged early": Job(module=partial(LogsEarly, schedule="train"), validation=None),
     "own buffers": Job(strategy={"broadcast_buffers": False}),
-    "averaged weights": Job(callbacks=lambda: [EMAWeightAveraging(decay=0.5)]),
+    "averaged weights": Job(callbacks=lambda: [stock.EMAWeightAveraging(decay=0.5)]),
     "two optimizers": Job(module=TwoOptimizers),
     "workers": Job(loader=loading(shuffle=True, num_workers=2, **FORKED)),
     "weighted": Job(loader=weighted, same_seed=True),
@@ -140,6 +140,8 @@ JOBS = {
         loader=stateful(lambda _: Samples(33, jitter=False), shuffle=True, num_workers=1, **FORKED)
     ),
 }
+if not releases.has("lightning", "2.6"):
+    del JOBS["averaged weights"]
 EVERYWHERE = dict.fromkeys(
     ["on_train_batch_start", "on_train_batch_end", "on_validation_batch_end", "on_validation_end"],
     range(100),
@@ -202,6 +204,7 @@ def save_at_odd_points(rank, folder):
     return same
 
 
+@releases.needs("lightning", "2.6")
 def test_with_averaged_weights_swapped_in_and_with_a_first_batch_read_ahead(tmp_path):
     assert ranks.run(save_at_odd_points, 2, tmp_path) == [[True] * 4] * 2
 
@@ -219,6 +222,7 @@ def save_both_kinds_in_validation(rank, folder):
     fit()
 
 
+@releases.needs("lightning", "2.6")
 def test_the_state_dict_of_a_checkpoint_from_validation_is_the_average(tmp_path):
     ranks.run(save_both_kinds_in_validation, 2, tmp_path)
     whole, weights = (torch.load(tmp_path / f"{name}.ckpt") for name in ("whole", "weights"))

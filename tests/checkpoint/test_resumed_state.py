@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics as tm
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer
 from harness.resuming import Job, Learner, Samples, SaveAt
 from lightning.pytorch.callbacks import (
@@ -209,6 +209,8 @@ JOBS = {
     "PCG64": (job(partial(OtherBits, np.random.PCG64)), MIDDLE),
     "Philox": (job(partial(OtherBits, np.random.Philox)), MIDDLE),
 }
+if not releases.has("torch", "2.10"):
+    del JOBS["grad_dtype, int8"], JOBS["grad_dtype, sharded"]
 
 
 def report(result):
@@ -331,6 +333,7 @@ def fit_mixed(rank):
     return flat(module)
 
 
+@releases.needs("torch", "2.10")
 def test_gradients_of_another_dtype_than_their_parameters_match_one_process():
     module = Float32Gradients()
     optimizer = module.configure_optimizers()

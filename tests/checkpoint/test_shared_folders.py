@@ -16,7 +16,7 @@ from unittest import mock
 import fsspec
 import pytest
 import torch
-from harness import programs, ranks
+from harness import programs, ranks, releases
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, one_process
 from harness.resuming import Job
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -71,7 +71,7 @@ def fit(command="train.py", model=None, *callbacks, path="last", env=(), **argum
     with mock.patch.dict(os.environ, env), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with suppress(Interrupted):
-            trainer.fit(model, data, ckpt_path=path, weights_only=weights_only)
+            trainer.fit(model, data, ckpt_path=path, **releases.loading(weights_only))
     said = "\n".join(str(each.message) for each in caught)
     began = getattr(model, "began", None)
     return SimpleNamespace(began=began, said=said, trainer=trainer, weights=flat(model))

@@ -2,11 +2,11 @@
 
 import json
 import sys
-import tomllib
 from datetime import timedelta
+from importlib.metadata import entry_points
 
 import pytest
-from harness.programs import ROOT, attempt, succeed
+from harness.programs import attempt, succeed
 from harness.ranks import free_port
 
 from lightning_ringstrategy.cli.arguments import parse
@@ -121,8 +121,7 @@ def test_a_bad_environment_fails_the_first_step(variables, flags, words, environ
 
 
 def test_the_installed_script_starts_its_own_ranks(tmp_path):
-    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
-    module, function = scripts["lightning-ring"].split(":")
+    module, function = entry_points(group="console_scripts")["lightning-ring"].value.split(":")
     script = f"from {module} import {function}; {function}()"
     output = succeed(sys.executable, "-c", script, "doctor", "--ranks", "3", cwd=tmp_path)
     steps = [line.split()[:2] for line in output.splitlines() if line[:1].islower()]

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from harness import releases
+
 CHECKS = {}
 
 # Nothing, fewer than the ranks, one small hop, and enough to wrap the shrunk slots many times.
@@ -120,7 +122,7 @@ def all_gather(rank, size):
 def all_gather_single(rank, size):
     for count in COUNTS:
         whole = blank(size, count)
-        dist.all_gather_single(whole, data(rank, count))
+        releases.all_gather_single(whole, data(rank, count))
         same(whole, torch.stack([data(other, count) for other in range(size)]), count)
 
 
@@ -129,7 +131,7 @@ def all_gather_sends_both_halves_of_each_block(rank, size):
     """A two-way all-gather once left the second lane's half of every block unsent."""
     for count in (2, 3, 256, 257):
         whole = blank(size, count)
-        dist.all_gather_single(whole, data(rank, count))
+        releases.all_gather_single(whole, data(rank, count))
         for other, block in enumerate(whole):
             same(block.chunk(2), data(other, count).chunk(2), (other, count))
 
@@ -142,7 +144,7 @@ def all_gather_coalesced(rank, size):
     wholes = [part.new_zeros(size * len(part)) for part in mixed(rank)]
     with _coalescing_manager():
         for whole, part in zip(wholes, mixed(rank), strict=True):
-            dist.all_gather_single(whole, part)
+            releases.all_gather_single(whole, part)
     same(wholes, [torch.cat(parts) for parts in zip(*map(mixed, range(size)), strict=True)])
 
     lists = [[torch.zeros_like(part) for part in mixed(rank)] for _ in range(size)]
@@ -165,7 +167,7 @@ def reduce_scatter(rank, size):
 def reduce_scatter_single(rank, size):
     for count in COUNTS:
         own = blank(count)
-        dist.reduce_scatter_single(own, data(rank, size * count))
+        releases.reduce_scatter_single(own, data(rank, size * count))
         same(own, total(size, size * count).view(size, count)[rank], count)
 
 
@@ -174,7 +176,7 @@ def reduce_scatter_coalesced(rank, size):
     owns = [blank(count) for count in COUNTS]
     with _coalescing_manager(async_ops=True) as manager:
         for own in owns:
-            dist.reduce_scatter_single(own, data(rank, size * len(own), len(own)))
+            releases.reduce_scatter_single(own, data(rank, size * len(own), len(own)))
     manager.wait()
     same(owns, [total(size, size * n, n).view(size, n)[rank] for n in COUNTS])
 

@@ -79,8 +79,8 @@ class HostMps(device.Mps):
     """The MPS code itself, where a storage is its own alias."""
 
     def __init__(self):
-        super().__init__(torch.device("cpu"))
         torch.mps._host_alias_storage = lambda storage: storage
+        super().__init__(torch.device("cpu"))
         self.record_event = Stream().later
 
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness import ranks
+from lightning_ringstrategy.versions import add_note
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -64,7 +65,7 @@ def forked(script, *arguments, cwd, size=2):
         try:
             ranks.run(_run_script, size, script, arguments, cwd, log.name, deadline=600)
         except AssertionError as failure:
-            failure.add_note(log.read())
+            add_note(failure, log.read())
             raise
         return log.read()
 

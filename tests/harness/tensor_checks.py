@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from harness import releases
 from harness.collective_checks import blank, check, data, same, total
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -27,7 +28,7 @@ def check_reduction(rows, name, expected, rank, exact=True):
     whole, small, own = rows[rank].clone(), rows[rank, :2].clone(), rows[rank, :share].clone()
     dist.all_reduce(whole, op)
     dist.all_reduce(small, op)
-    dist.reduce_scatter_single(own, rows[rank], op)
+    releases.reduce_scatter_single(own, rows[rank], op)
     expected = expected.to(rows.dtype)
     found = torch.cat([whole, small, own])
     expected = torch.cat([expected, expected[:2], expected[rank * share :][:share]])
@@ -111,7 +112,7 @@ def premultiplied_sums(rank, size):
         strided = data(rank, count).repeat_interleave(2)[::2]
         dist.reduce(strided, 0, op)
         same(strided, expected if rank == 0 else data(rank, count))
-        dist.reduce_scatter_single(part := blank(50), whole := data(rank, count), op)
+        releases.reduce_scatter_single(part := blank(50), whole := data(rank, count), op)
         same(part, expected.chunk(size)[rank])
         same(whole, data(rank, count))
 
@@ -119,7 +120,7 @@ def premultiplied_sums(rank, size):
 @check
 def a_premultiplied_sum_waits_for_a_call_that_reads_its_tensor(rank, size):
     tensor, gathered = data(rank, 999), blank(999 * size)
-    first = dist.all_gather_single(gathered, tensor, async_op=True)
+    first = releases.all_gather_single(gathered, tensor, async_op=True)
     dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0))
     first.wait()
     same(gathered, torch.cat([data(each, 999) for each in range(size)]))
@@ -152,7 +153,7 @@ def float8_is_moved(rank, size):
     rows = draws(size, 0, 256).to(torch.uint8)
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         tensor, whole = rows[rank].clone(), torch.zeros_like(rows)
-        dist.all_gather_single(whole.view(dtype), tensor.view(dtype))
+        releases.all_gather_single(whole.view(dtype), tensor.view(dtype))
         dist.broadcast(tensor.view(dtype), size - 1)
         same([whole, tensor], [rows, rows[-1]])
 
@@ -182,11 +183,11 @@ def layouts_that_differ_by_rank(rank, size):
         same(tensor, sum(matrices), "reduce and broadcast")
 
         own = laid_out(blank(6, 11), style + 1)
-        dist.reduce_scatter_single(own, laid_out(matrix(rank), style))
+        releases.reduce_scatter_single(own, laid_out(matrix(rank), style))
         same(own, sum(matrices)[mine], "reduce_scatter")
 
         tensor = laid_out(blank(size * 6, 11), style)
-        dist.all_gather_single(tensor, own)
+        releases.all_gather_single(tensor, own)
         same(tensor, sum(matrices), "all_gather")
 
         dist.all_to_all_single(tensor, laid_out(matrix(rank), style + 1))
@@ -211,7 +212,7 @@ def a_view_leaves_its_gaps_alone(rank, size):
 @check
 def an_expanded_input(rank, size):
     whole = blank(size, 90)
-    dist.all_gather_single(whole, data(rank, 1).expand(90))
+    releases.all_gather_single(whole, data(rank, 1).expand(90))
     same(whole, torch.stack([data(other, 1).expand(90) for other in range(size)]))
 
 
@@ -257,12 +258,12 @@ def inputs_that_alias_outputs(rank, size):
     count = 301
     for start in (rank * count, 0, (size - 1) * count // 2):
         whole = blank(size * count)
-        dist.all_gather_single(whole, whole[start : start + count].copy_(data(rank, count)))
+        releases.all_gather_single(whole, whole[start : start + count].copy_(data(rank, count)))
         same(whole, torch.cat([data(other, count) for other in range(size)]), "all_gather")
 
         whole = data(rank, size * count)
         own = whole[start : start + count]
-        dist.reduce_scatter_single(own, whole)
+        releases.reduce_scatter_single(own, whole)
         same(own, total(size, size * count).view(size, count)[rank], "reduce_scatter")
 
     whole = data(rank, size * count)

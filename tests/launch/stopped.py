@@ -150,9 +150,10 @@ def main(settings):
     savers = {
         "emergency": EmergencyCheckpoint("saved"),
         "hook": OnExceptionCheckpoint("saved"),
-        "save_on_exception": ModelCheckpoint("saved", every_n_epochs=9, save_on_exception=True),
         "periodic": ModelCheckpoint("saved", every_n_train_steps=STEP),
     }
+    if settings.saver == "save_on_exception":  # which Lightning 2.5.0 lacks
+        savers[settings.saver] = ModelCheckpoint("saved", every_n_epochs=9, save_on_exception=True)
     saver = savers.get("periodic" if settings.saver == "async" else settings.saver)
     trainer, module = prepare(
         settings,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, noise, ring
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
@@ -290,12 +290,15 @@ class Averaged(Regression):
 
 def fit_averaged(rank, aggregation):
     module = Averaged()
-    trainer = make_trainer(2, ring(loss_aggregation=aggregation), callbacks=[WeightAveraging()])
+    trainer = make_trainer(
+        2, ring(loss_aggregation=aggregation), callbacks=[stock.WeightAveraging()]
+    )
     trainer.fit(module, loader(16, 2), loader(2, 1))
     return [*module.states, module.state_dict()]
 
 
 @pytest.mark.parametrize("aggregation", ["mean", "loss_only"])
+@releases.needs("lightning", "2.6")
 def test_weight_averaging_leaves_identical_replicas(aggregation):
     first, second = ranks.run(fit_averaged, 2, aggregation)
     assert len(first) == 2

@@ -12,6 +12,8 @@ from harness.exact_runner import RANKS, in_one_process, on_ranks
 from harness.fitting import assert_same
 from lightning.pytorch.strategies import DDPStrategy
 
+from lightning_ringstrategy.versions import add_note
+
 
 @pytest.fixture(autouse=True)
 def _restore_default_dtype():
@@ -25,7 +27,7 @@ def train_in_turn(rank, cases):
         try:
             results[case] = on_ranks(rank, case())
         except Exception as error:
-            error.add_note(f"in the case {case.__name__}")
+            add_note(error, f"in the case {case.__name__}")
             raise
     return results
 

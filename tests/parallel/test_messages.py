@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, ring, rows
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
@@ -200,7 +200,7 @@ def fit_with_a_cursor(rank, folder):
     for steps, path in (2, None), (4, folder / "step.ckpt"):
         module = Regression()
         trainer = make_trainer(2, max_steps=steps, callbacks=[EmergencyCheckpoint(folder)])
-        trainer.fit(module, CursorLoader(rank), ckpt_path=path, weights_only=False)
+        trainer.fit(module, CursorLoader(rank), ckpt_path=path, **releases.loading(False))
         trainer.save_checkpoint(folder / "step.ckpt")
     return set(askers), flat(module)
 

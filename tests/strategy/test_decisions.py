@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, ring
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
@@ -124,10 +124,11 @@ def by_clock_and_early_ends(rank):
         if rank == 1 or trainer.global_step in (1, 6):
             trainer._last_val_time = time.monotonic() - 7200
 
-    module = Validated()
-    callback = LambdaCallback(on_train_batch_start=age)
-    fit(module, RANKS, callback, val_check_interval=timedelta(hours=1))
-    assert module.validations == [2, 7]
+    if releases.has("lightning", "2.6"):
+        module = Validated()
+        callback = LambdaCallback(on_train_batch_start=age)
+        fit(module, RANKS, callback, val_check_interval=timedelta(hours=1))
+        assert module.validations == [2, 7]
 
     max_time = timedelta(hours=1 if rank else 0)
     assert fit(Validated(), RANKS, max_time=max_time).global_step == 0

@@ -10,6 +10,7 @@ import lightning
 import pytest
 import torch.utils.data
 import torchmetrics
+from harness import releases
 
 import lightning_ringstrategy
 from lightning_ringstrategy.strategy.loops import internals, selection
@@ -20,6 +21,12 @@ LIGHTNING = [Path(lightning.__file__).with_name(part) for part in ("pytorch", "f
 # torch's or Python's own, which Lightning also happens to have.
 NOT_LIGHTNINGS = {"_version", "_make", "_replace", "_start_method", "_check_input_dim"}
 OUR_OWN_METHODS = {"_lend_states", "_follow", "act", "_agreeing", "_ending_epoch_together"}
+
+
+# What Lightning 2.5 may lack, and where we do without it.
+NEW = set()
+if not releases.has("lightning", "2.6"):
+    NEW = {"_val_check_time_interval", "_swap_models", "_broadcast_sigterm_tensor"}
 
 
 def sources(*folders):
@@ -72,7 +79,7 @@ def test_only_two_folders_use_them():
 def test_this_release_has_every_name_that_we_rely_on():
     others = Path(torch.utils.data.dataloader.__file__), Path(torchmetrics.metric.__file__)
     others += (Path(torch.amp.grad_scaler.__file__),)
-    theirs = defined_in(*sources(*LIGHTNING), *others) | NOT_LIGHTNINGS | {"_NormBase"}
+    theirs = defined_in(*sources(*LIGHTNING), *others) | NOT_LIGHTNINGS | {"_NormBase"} | NEW
     theirs |= vars(lightning.Trainer(logger=False)).keys()  # some are set from outside
     theirs.add("_is_checkpoint_valid")  # torch.autograd's
     ours = defined_in(*sources(PACKAGE))
@@ -99,7 +106,7 @@ def overrides():
     for kind in *internals.Extension.__subclasses__(), selection.AcceleratorConnector:
         for name, value in vars(kind).items():
             is_method = inspect.isfunction(value) or isinstance(value, property)
-            if is_method and name not in OUR_OWN_METHODS and not name.startswith("__"):
+            if is_method and name not in OUR_OWN_METHODS | NEW and not name.startswith("__"):
                 yield pytest.param(kind, name, id=f"{kind.__name__}.{name}")
 
 

@@ -135,7 +135,7 @@ def connect(
             warn_after=WARN_AFTER_SECONDS,
         )
     # The default group's token is the job's proof, so no part of it may travel as an id.
-    group_id = int.from_bytes(token[:8]) | 2 if parent else 1
+    group_id = int.from_bytes(token[:8], "big") | 2 if parent else 1
     for listener in listeners:
         world.listen(listener, group_id if parent else _WORLD)
     communicator = _core.Communicator(

@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lightning_ringstrategy.versions import check_mps
+
 Copies = Sequence[tuple[Tensor, Tensor]]  # (target, source)
 
 
@@ -73,6 +75,10 @@ class Mps(Device):
 
     The GPU's memory is the host's, so the processor makes the copies and needs no stream.
     """
+
+    def __init__(self, device: torch.device) -> None:
+        check_mps()
+        super().__init__(device)
 
     def view(self, tensor: Tensor) -> Tensor:
         if tensor.numel() == 0:

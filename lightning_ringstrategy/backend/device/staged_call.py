@@ -21,6 +21,7 @@ from lightning_ringstrategy.backend.device.chunks import Chunk, Chunker, end_to_
 from lightning_ringstrategy.backend.device.runtime import Copies, Device, Event
 from lightning_ringstrategy.backend.staging import NO_RANK, Span, Staging
 from lightning_ringstrategy.errors import MismatchError, RingError
+from lightning_ringstrategy.versions import add_note
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
@@ -156,7 +157,7 @@ class StagedCall:
         if error is not None:
             self.error = type(error)(error.args[0], error.ranks)
             if self._announcing and isinstance(error, MismatchError):
-                self.error.add_note(self._explanation())
+                add_note(self.error, self._explanation())
         del self._staging
         self._scratch.clear()
         self.ended.set()
@@ -184,7 +185,7 @@ class StagedCall:
         staging, compression = self._staging, self._gradient.compression if self._gradient else 0
         call = staging.operation.name, staging.dtype, staging.reduction, self.source, compression
         text = repr((call, chunker.sizes, BUFFER_BYTES)).encode()
-        digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+        digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "big")
         words = torch.tensor([digest, -digest, chunker.count], dtype=torch.int64, device="cpu")
         spans = [(self._keep(words), words.nbytes)]
         self._announcing = True

@@ -23,6 +23,7 @@ from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.dealer import Dealer, plan_of
 from lightning_ringstrategy.strategy.loops.lending import sendable, without_rows
 from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
+from lightning_ringstrategy.versions import add_note
 
 _IDLE_NOTE = (
     "This rank had no rows of this batch. It left out training_step, and its hooks got a batch and "
@@ -108,9 +109,9 @@ class TrainingBatches:
                 yield self._fetcher if fetches_itself else self
         except Exception as error:
             if fetches_itself and isinstance(error, RingError):
-                error.add_note("With `dataloader_iter`, every rank needs as many batches.")
+                add_note(error, "With `dataloader_iter`, every rank needs as many batches.")
             if step_state.idle and not isinstance(error, RingError):
-                error.add_note(_IDLE_NOTE)
+                add_note(error, _IDLE_NOTE)
             raise
         finally:
             self._idle.begin([])

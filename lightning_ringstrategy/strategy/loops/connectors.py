@@ -18,6 +18,7 @@ from lightning_ringstrategy.parallel.record import ALL_SAVE
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.lr_finder import readable_here
+from lightning_ringstrategy.versions import add_note
 
 
 class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
@@ -34,10 +35,11 @@ class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
                 return "hpc"
         return super()._parse_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
 
-    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        load = partial(super().resume_start, weights_only=weights_only)
+    def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        resume = super().resume_start
+        weights_only = next(iter((*args, *kwargs.values())), internals.DEFAULT_WEIGHTS_ONLY)
         with readable_here(self._ring, checkpoint_path) as path:
-            self._ring.ownership.load(path, weights_only, load)
+            self._ring.ownership.load(path, weights_only, lambda x: resume(x, *args, **kwargs))
 
     def restore_training_state(self) -> None:
         super().restore_training_state()
@@ -91,6 +93,6 @@ def _compare_replicas(run: Any) -> None:
         if current_fault() is None:
             raise
         if isinstance(error, MismatchError):
-            error.add_note(ALL_SAVE)
+            add_note(error, ALL_SAVE)
             raise
         # A rank is lost. The save's barrier raises that, once the file is written.

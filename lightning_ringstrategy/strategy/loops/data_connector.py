@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -32,7 +31,7 @@ class DataConnector(internals.Extension, internals.DataConnector):
                 ):
                     call(trainer, "prepare_data")
                 if exchange.size > 1:
-                    dist.barrier(exchange.group, timeout=timedelta(days=10_000))
+                    exchange.group.monitored_barrier(timedelta(days=10_000))
 
     def _prepare_dataloader(self, dataloader: Any, shuffle: bool, mode: RunningStage) -> object:
         if earlier := source_of(dataloader):  # a CombinedLoader keeps those of its last run

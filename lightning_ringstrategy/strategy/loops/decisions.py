@@ -6,6 +6,8 @@ from typing import Any
 from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.parallel.exchange import ASKS_TO_STOP
 from lightning_ringstrategy.parallel.record import Agreement, Occasion, Record
+from lightning_ringstrategy.strategy.loops import internals
+from lightning_ringstrategy.versions import add_note
 
 _CURE = (
     "This rank has set trainer.should_stop, and met a call of the others that it could not "
@@ -32,7 +34,8 @@ class Decisions:
     def tell(self, record: Record, occasion: Occasion) -> None:
         trainer = self._trainer
         record.should_stop = self._wish()
-        if self._exchange.rank == 0 and (interval := trainer._val_check_time_interval) is not None:
+        interval = internals.seconds_between_validations(trainer)
+        if self._exchange.rank == 0 and interval is not None:
             now = time.monotonic()
             record.validation_is_due = now - getattr(trainer, "_last_val_time", now) >= interval
 
@@ -59,7 +62,7 @@ class Decisions:
         try:
             self.vote()
         except MismatchError as error:
-            error.add_note(_CURE)
+            add_note(error, _CURE)
             raise
 
     def put_off(self) -> None:

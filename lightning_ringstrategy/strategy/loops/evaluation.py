@@ -18,6 +18,7 @@ from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.dealer import is_indivisible, plan_of
 from lightning_ringstrategy.strategy.loops.lengths import counting_by_longest
 from lightning_ringstrategy.strategy.loops.resume.loader_parts import has_true_length
+from lightning_ringstrategy.versions import add_note
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
@@ -57,9 +58,9 @@ class UnevenShares:
             if isinstance(error, MismatchError) and run.batches.is_uneven():
                 error.args = (error.args[0] + _TRAINING_ADVICE,)
             elif isinstance(error, torch.OutOfMemoryError) and run.batches.is_uneven():
-                error.add_note(_MEMORY_ADVICE)
+                add_note(error, _MEMORY_ADVICE)
             elif isinstance(error, IndexError | ValueError) and run.batches.is_uneven():
-                error.add_note(_SHORT_BATCH)
+                add_note(error, _SHORT_BATCH)
         elif isinstance(error, RingError) and (self.indivisible or self.sat_out):
             error.args = (error.args[0] + _ADVICE,)
 

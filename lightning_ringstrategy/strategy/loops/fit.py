@@ -130,7 +130,7 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         trainer: Any = self.trainer
-        if trainer._val_check_time_interval is None or self._ring.exchange.size == 1:
+        if internals.seconds_between_validations(trainer) is None or self._ring.exchange.size == 1:
             return super()._should_check_val_fx(data_fetcher)
         with Patches() as patches:
             interval = 0 if self._ring.fit.decisions.validation_is_due else math.inf

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -123,7 +123,7 @@ class CallbackHooks:
             call(trainer, hook, *args, **kwargs)
 
         if run.is_fit and hook in ("on_validation_epoch_start", "on_train_end"):
-            averages = WeightAveraging | StochasticWeightAveraging
+            averages = internals.WeightAveraging | StochasticWeightAveraging
             callbacks = trainer.callbacks
             run.fit.step.policy.realign(swapped=any(isinstance(x, averages) for x in callbacks))
 

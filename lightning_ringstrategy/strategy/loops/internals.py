@@ -1,13 +1,14 @@
 """What this folder imports of Lightning's and torch's private parts, and how it extends them.
 
-pyproject.toml pins Lightning's minor version because of this folder.
+pyproject.toml bounds Lightning's minor version because of this folder.
 """
 
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
 from lightning.fabric.utilities.types import _Stateful as Stateful
+from lightning.pytorch import callbacks
 from lightning.pytorch.loops import _AutomaticOptimization as AutomaticOptimization
 from lightning.pytorch.loops import _EvaluationLoop as EvaluationLoop
 from lightning.pytorch.loops import _FitLoop as FitLoop
@@ -39,6 +40,15 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
+
+# Lightning 2.5 has no WeightAveraging, no `weights_only` for loading, and no timed validation.
+_IS_2_5 = not hasattr(callbacks, "WeightAveraging")
+WeightAveraging: Any = type("Absent", (), {}) if _IS_2_5 else callbacks.WeightAveraging
+DEFAULT_WEIGHTS_ONLY = False if _IS_2_5 else None
+
+
+def seconds_between_validations(trainer: Any) -> float | None:
+    return None if _IS_2_5 else trainer._val_check_time_interval  # type: ignore[no-any-return]
 
 
 class Extension:

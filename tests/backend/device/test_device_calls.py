@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from harness import releases
 from harness.collective_checks import blank, data, same, total
 from harness.late_device import BUFFER_BYTES, Late, install, leave, on_cpu
 from harness.ranks import join_ring, run
@@ -71,7 +72,7 @@ def copies_follow_the_callers_stream_and_the_caller_goes_on(rank, gpu):
         small, large, strided = produced(5), produced(700), produced(600)
         whole, received = in_use(SIZE * 300), in_use(400)
         works = [async_sum(small), async_sum(large), async_sum(strided[::2]), async_sum(strided)]
-        works.append(dist.all_gather_single(whole, produced(300, 1), async_op=True))
+        works.append(releases.all_gather_single(whole, produced(300, 1), async_op=True))
         works.append(dist.isend(produced(400, 2), (rank + 1) % SIZE))
         works.append(dist.irecv(received, (rank - 1) % SIZE))
         with pytest.raises(RingTimeoutError):
@@ -109,8 +110,8 @@ def a_small_call_matches_a_cpu_ranks(rank, gpu):
     whole, own = blank(SIZE, 7), blank(7)
     with on_cpu() if rank == 1 else nullcontext():
         dist.group.WORLD.allreduce_coalesced(tensors).wait()
-        dist.all_gather_single(whole, data(rank, 7))
-        dist.reduce_scatter_single(own, data(rank, SIZE * 7))
+        releases.all_gather_single(whole, data(rank, 7))
+        releases.reduce_scatter_single(own, data(rank, SIZE * 7))
     same(tensors, [total(SIZE, count, count) for count in (3, 0, 9)])
     same(whole, torch.stack([data(other, 7) for other in range(SIZE)]))
     same(own, total(SIZE, SIZE * 7).view(SIZE, 7)[rank])

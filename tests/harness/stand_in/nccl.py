@@ -35,6 +35,8 @@ class LikeNccl(dist.ProcessGroup):
 
         return self._call(opts, [input], [output], gather)
 
+    _allgather_base = all_gather_single
+
     def gather(self, outputs, inputs, opts):
         def gather(own, *parts):
             return self._gloo.gather([list(parts)] if parts else [], [own], opts)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 from functools import cache
 from ipaddress import ip_address, ip_network
 from itertools import count
@@ -16,7 +16,7 @@ _AS_FAST = 0.8  # of the best speed: closer than this is noise, and preference d
 _subnet = cache(ip_network)
 
 
-class Outcome(StrEnum):
+class Outcome(str, Enum):
     OK = "ok"
     PLANNED = "planned"
     SKIPPED = "skipped"
@@ -25,6 +25,8 @@ class Outcome(StrEnum):
     SILENT = "silent"
     STRANGER = "stranger"
     BLACK_HOLE = "black hole"
+
+    __str__ = str.__str__
 
 
 @dataclass(kw_only=True)

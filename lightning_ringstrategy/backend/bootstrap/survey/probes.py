@@ -17,7 +17,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from statistics import median
 from threading import Thread
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from lightning_ringstrategy.backend.bootstrap.interfaces import family_of, pin
 from lightning_ringstrategy.backend.bootstrap.survey.attempts import Attempt, Outcome

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 
 from lightning_ringstrategy.parallel.averager import Averager
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops.internals import WeightAveraging
 
 
 class Swaps:

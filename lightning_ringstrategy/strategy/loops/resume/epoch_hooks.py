@@ -19,6 +19,7 @@ from lightning_ringstrategy.checkpoint.rollback import copy_trained, copy_weight
 from lightning_ringstrategy.data.randomness import RandomState
 from lightning_ringstrategy.errors import RingError, summary
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.resume.hook_effects import Attributes, Modes
 from lightning_ringstrategy.strategy.loops.resume.owners import MODULE, hook_owners
 
@@ -30,7 +31,7 @@ _ONLY_ONCE = stock.LearningRateMonitor | stock.LearningRateFinder | stock.BatchS
 _HARMLESS = stock.ProgressBar | stock.GradientAccumulationScheduler
 # Loading these is not the inverse of saving them, and they need neither.
 _NOT_RELOADED = (
-    stock.Timer | stock.Checkpoint | stock.StochasticWeightAveraging | stock.WeightAveraging
+    stock.Timer | stock.Checkpoint | stock.StochasticWeightAveraging | internals.WeightAveraging
 )
 
 CallEach = Callable[[Callable[[object], bool]], None]  # calls the hook of the chosen callbacks
