@@ -10,7 +10,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constrai
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extension
 
 .PHONY: train heat pipeline fabric finetune sweep install clean lint format
-.PHONY: test test-setup bytecode sanitized stand-in pytest test-long test-gpu
+.PHONY: test test-setup bytecode sanitized stand-in pytest test-long test-versions test-gpu
 .PHONY: bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery
 
 train: install
@@ -54,6 +54,9 @@ pytest: .venv/dev sanitized
 
 test-long: .venv/dev
 	python -m pytest -m long
+
+test-versions:
+	$(PYTHON) tests/other_versions.py $(ARGS)
 
 # For a machine with no network, so it installs nothing. Asking CUDA itself would break forked ranks.
 test-gpu: export PYTORCH_NVML_BASED_CUDA_CHECK = 1

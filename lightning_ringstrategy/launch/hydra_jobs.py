@@ -69,7 +69,7 @@ def child_command(local_rank: int) -> Command:
         )
     spec = sys.modules["__main__"].__spec__
     program = ["-m", spec.name] if spec else [os.path.join(hydra.runtime.cwd, sys.argv[0])]
-    given, unknown = get_args_parser().parse_known_args()
+    given, unknown = get_args_parser().parse_known_intermixed_args()
     flags = [
         f"--{name.replace('_', '-')}={value}"
         for name in _SEARCH_FLAGS
@@ -119,10 +119,11 @@ def _on_job_end(
     job_return: JobReturn,
     **kwargs: Any,
 ) -> None:
-    if job := SweptJob.current:
-        failed = job_return.status == JobStatus.FAILED
-        if error := job.end(job_return._return_value if failed else None):
-            job_return.status, job_return.return_value = JobStatus.FAILED, error
+    error = job_return._return_value if job_return.status == JobStatus.FAILED else None
+    # From 1.4, Hydra also reports an exit or Ctrl-C. Those end the process, and the job with it.
+    job = SweptJob.current if isinstance(error, Exception | None) else None
+    if job and (error := job.end(error)):
+        job_return.status, job_return.return_value = JobStatus.FAILED, error
     _on_run_end(callbacks, notify, config, job_return=job_return, **kwargs)
 
 

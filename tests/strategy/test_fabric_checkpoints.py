@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import assert_same, flat, mlp, rows
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
@@ -63,7 +63,7 @@ def train(path, resumes, at=7, drawn=False, scales=False, early=False, **options
         assert fabric.load(path, state) == {}
     state["model"], state["optimizer"] = model, optimizer = fabric.setup(model, optimizer)
     if resumes and not early:
-        assert fabric.load(path, state, weights_only=True) == {}
+        assert fabric.load(path, state, **releases.loading(True)) == {}
     while state["epoch"] < EPOCHS:
         for x, y in loader:
             optimizer.zero_grad()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import programs, ranks
+from harness import programs, ranks, releases
 from harness.fitting import Regression, assert_same, flat, loader, make_trainer, one_process, ring
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
@@ -138,7 +138,7 @@ def test_entry_points_and_checkpoints_without_gloo(tmp_path):
     path = results[0][0]
     # A pickled class would name its module, and then the file would need this package to load.
     assert not re.search(rb"lightning_ringstrategy[.\n]", Path(path).read_bytes())
-    loaded = Regression.load_from_checkpoint(path, weights_only=True)
+    loaded = Regression.load_from_checkpoint(path, **releases.loading(True))
     assert_same(flat(loaded), one_process(24, 12))
     outputs = loaded.net(next(iter(loader(4, 4)))[0]).detach()
     for _, predictions, resumed, backends in results:
