@@ -147,7 +147,7 @@ class Staging:
         """Gives the tensors that stand for the inputs."""
         if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
             raise ValueError(f"the ring backend does not support {_name(op)} on {dtype}")
-        factor = op.__getstate__()[1]  # type: ignore[index]
+        factor = op.__getstate__()[1]  # type: ignore[attr-defined]
         if isinstance(factor, Tensor):  # a copy, as it may be part of a tensor that is scaled
             factor = factor.detach().reshape(()).to(self._tensors[0].device, copy=True)
         self._factor = factor

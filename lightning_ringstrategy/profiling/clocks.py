@@ -4,9 +4,9 @@ No rank leaves an all-reduce before another has entered it. Each one thus bounds
 two clocks from both sides, however late either rank is.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -64,10 +64,10 @@ class Clock:
         times = [fix.time - fixes[0].time for fix in fixes]
         middles = [(fix.low + fix.high) // 2 - fixes[0].low for fix in fixes]
         weights = [(fix.high - fix.low + 1) ** -2.0 for fix in fixes]
-        time, middle = fmean(times, weights), fmean(middles, weights)
-        spread = fmean([(t - time) ** 2 for t in times], weights)
+        time, middle = _mean(times, weights), _mean(middles, weights)
+        spread = _mean([(t - time) ** 2 for t in times], weights)
         products = [(t - time) * (m - middle) for t, m in zip(times, middles, strict=True)]
-        drift = fmean(products, weights) / spread if spread else 0.0
+        drift = _mean(products, weights) / spread if spread else 0.0
         line = (fixes[0].low + round(middle + drift * (t - time)) for t in times)
         self._offsets = [min(max(at, f.low), f.high) for at, f in zip(line, fixes, strict=True)]
         self.error = max(
@@ -81,3 +81,7 @@ class Clock:
             return time + offsets[-1 if after else 0]
         start, offset = times[after - 1], offsets[after - 1]
         return time + offset + (offsets[after] - offset) * (time - start) // (times[after] - start)
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    return math.fsum(x * w for x, w in zip(values, weights, strict=True)) / math.fsum(weights)

@@ -36,7 +36,9 @@ def test_it_resumes_to_the_same_weights(name, results):
     expected = json.loads((FOLDER / "weights.json").read_text())[name]
     for resumed in (own[name] for own in results):
         assert len(resumed.seen) == 8
-        assert not [text for text in resumed.warned if "checkpoint" in text]
+        # Lightning 2.5 remarks that a newer one wrote the file.
+        warned = [text for text in resumed.warned if "newer than your current Light" not in text]
+        assert not [text for text in warned if "checkpoint" in text]
         assert resumed.state.keys() == expected.keys()
         for key, values in expected.items():
             # Another processor may round differently. The bias before a BatchNorm is all rounding.

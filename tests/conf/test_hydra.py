@@ -4,9 +4,10 @@ import inspect
 from itertools import groupby, zip_longest
 
 import pytest
+from harness import releases
 from harness.programs import ROOT, train_user_app
 from hydra import compose, initialize_config_dir
-from hydra.errors import ConfigCompositionException, HydraException, InstantiationException
+from hydra.errors import ConfigCompositionException, HydraException
 from hydra.utils import instantiate
 from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import OmegaConf
@@ -126,12 +127,14 @@ def test_an_override_that_cannot_apply_is_refused(app, overrides):
 
 
 def test_a_bad_value_names_the_option(app):
-    with pytest.raises(InstantiationException, match="transport must be one of"):
+    with pytest.raises(releases.instantiating(ValueError), match="transport must be one of"):
         instantiate(composed(app, "strategy.transport=udp").trainer.strategy)
 
 
 def test_a_url_is_not_taken_for_a_local_path(app):
-    with pytest.raises(InstantiationException, match="trace_path must be a path on rank 0's host"):
+    with pytest.raises(
+        releases.instantiating(ValueError), match="trace_path must be a path on rank 0's host"
+    ):
         instantiate(composed(app, "strategy.trace_path=s3://bucket/trace.json").trainer.strategy)
 
 
@@ -217,7 +220,7 @@ def test_a_stray_key_is_refused(tmp_path, template, prefix):
         ([f"{template}=ddp", f"{prefix}.log_stats=true"], "Could not override"),
         (["trainer=ddp", f"++{prefix}.log_stats=true"], "log_stats=true' would have no effect"),
     ]:
-        with pytest.raises(HydraException, match=message):
+        with pytest.raises((HydraException, releases.instantiating(TypeError)), match=message):
             built(tmp_path, *overrides)
 
 

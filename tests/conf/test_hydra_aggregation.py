@@ -1,8 +1,8 @@
 """Every way to choose a loss aggregation from Hydra."""
 
 import pytest
+from harness import releases
 from harness.programs import ROOT, train_user_app
-from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from test_hydra import composed, write_app
 
@@ -44,7 +44,9 @@ def test_the_period_of_loss_only_is_a_key():
 
 
 def test_a_bad_period_is_refused_by_name():
-    with pytest.raises(InstantiationException, match="average_every must be a whole number"):
+    with pytest.raises(
+        releases.instantiating(ValueError), match="average_every must be a whole number"
+    ):
         chosen(APP, "strategy/aggregation=loss_only", "strategy.loss_aggregation.average_every=0")
 
 

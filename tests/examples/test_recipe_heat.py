@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+from harness import releases
 from harness.programs import Recipe, curve
-from hydra.errors import InstantiationException
 from matplotlib.image import imread
 from test_hydra import composed
 from torch.utils.data import DataLoader, DistributedSampler
@@ -113,7 +113,7 @@ def test_stock_ddp_cannot_be_compared_with_loss_only(heat, override):
 
 
 def test_what_would_fail_after_a_run_is_refused_before_it(heat):
-    with pytest.raises(InstantiationException, match="average_every must be"):
+    with pytest.raises(releases.instantiating(ValueError), match="average_every must be"):
         heat.main(composed(HEAT.folder, "compare_with.average_every=0"))
     with mock.patch.dict(os.environ), pytest.raises(SystemExit, match="need a CSVLogger"):
         heat.main(composed(HEAT.folder, "trainer.logger=false"))

@@ -2,6 +2,7 @@
 
 import inspect
 
+import hydra
 import lightning
 import pytest
 import torch
@@ -13,8 +14,12 @@ from lightning_ringstrategy.versions import all_gather_single  # noqa: F401
 
 
 def has(package, release):
-    installed = {"lightning": lightning, "torch": torch}[package].__version__
+    installed = {"hydra": hydra, "lightning": lightning, "torch": torch}[package].__version__
     return Version(installed).release >= Version(release).release
+
+
+def before(package, release):
+    return pytest.mark.skipif(has(package, release), reason=f"{package} {release} cannot do this")
 
 
 def needs(package, release):
@@ -24,6 +29,11 @@ def needs(package, release):
 def loading(weights_only):
     """Arguments for a call that loads a checkpoint. Lightning 2.5 always loads all of it."""
     return {"weights_only": weights_only} if has("lightning", "2.6") else {}
+
+
+def instantiating(kind):
+    """What Hydra raises if a target raises `kind`. Before 1.4, it wraps that."""
+    return kind if has("hydra", "1.4") else hydra.errors.InstantiationException
 
 
 def _renamed(module, name):

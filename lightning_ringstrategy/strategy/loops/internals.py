@@ -48,7 +48,7 @@ DEFAULT_WEIGHTS_ONLY = False if _IS_2_5 else None
 
 
 def seconds_between_validations(trainer: Any) -> float | None:
-    return None if _IS_2_5 else trainer._val_check_time_interval  # type: ignore[no-any-return]
+    return None if _IS_2_5 else trainer._val_check_time_interval
 
 
 class Extension:

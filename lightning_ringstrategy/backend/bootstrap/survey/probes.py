@@ -212,17 +212,19 @@ class Prober:
                 await self._loop.sock_sendall(connection, chunk)
                 await asyncio.sleep(0)  # a fast link would never let the loop go on
 
-        with suppress(OSError, EOFError), _socket(attempt) as connection:
+        async def measure(connection: socket.socket) -> None:
+            await self._loop.sock_connect(connection, _endpoint(attempt))
+            await self._greet(connection, attempt.target)
+            sender = asyncio.create_task(stream(connection))
+            try:
+                (attempt.speed,) = _SPEED.unpack(await self._read(connection, _SPEED.size))
+            finally:
+                await _cancel(sender)
+
+        with suppress(OSError, EOFError, asyncio.TimeoutError), _socket(attempt) as connection:
             # Closing throws away what is still queued.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            async with asyncio.timeout(MEASURE_SECONDS):
-                await self._loop.sock_connect(connection, _endpoint(attempt))
-                await self._greet(connection, attempt.target)
-                sender = asyncio.create_task(stream(connection))
-                try:
-                    (attempt.speed,) = _SPEED.unpack(await self._read(connection, _SPEED.size))
-                finally:
-                    await _cancel(sender)
+            await asyncio.wait_for(measure(connection), MEASURE_SECONDS)
 
     # Answering
 
