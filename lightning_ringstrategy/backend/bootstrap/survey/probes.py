@@ -68,7 +68,7 @@ class Prober:
             try:
                 lookup = self._loop.getaddrinfo(name, None, type=socket.SOCK_STREAM)
                 return sorted({str(entry[4][0]) for entry in await asyncio.wait_for(lookup, wait)})
-            except (OSError, UnicodeError):
+            except (OSError, UnicodeError, asyncio.TimeoutError):
                 return []
 
         found = self._run(*map(addresses, names))
