@@ -79,7 +79,8 @@ def model(costs: Costs, results: Sequence[Result]) -> str:
     for result in results:
         predicted = costs.ring(result.setting, result.comparison.size, result.comparison.arm)
         measured = median(result.ours)
-        checks[*result.labels] = [_ms(predicted), _ms(measured), f"{predicted / measured - 1:+.0%}"]
+        error = f"{predicted / measured - 1:+.0%}"
+        checks[tuple(result.labels)] = [_ms(predicted), _ms(measured), error]
     header = ["hosts and links", "message", "model ms", "measured ms", "error"]
     sections = [
         "## Cost model",

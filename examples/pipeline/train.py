@@ -25,6 +25,7 @@ from torch.multiprocessing import start_processes
 from torch.nn import functional
 
 from lightning_ringstrategy import RingOptions
+from lightning_ringstrategy.versions import hydra_arguments
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -134,7 +135,10 @@ def check(config: DictConfig) -> None:
         refuse(f"The launcher started {launched} ranks, but stages x replicas is {size}.")
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+TARGETS = "torch.optim.*", "torch.distributed.pipelining.*"  # what the config may name
+
+
+@hydra.main(config_path=".", config_name="config", **hydra_arguments(*TARGETS))
 def main(config: DictConfig) -> None:
     check(config)
     text = read_text(config.data.path, config.model.context)
