@@ -16,14 +16,36 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = "scikit-build-core pybind11 cmake ninja pytest pytest-xdist matplotlib torchdata"
 
-SHORT = """
+ALWAYS = """
     backend/test_torch_interface.py
     checkpoint/test_released_checkpoints.py
-    conf/test_hydra.py
+    conf/test_hydra_aggregation.py
+    examples/test_recipes.py::test_gpt_shows_progress_on_the_ring_and_no_warning
+    launch/test_signals.py
     strategy/test_private_names.py
     strategy/test_pytorch_lightning.py
+    strategy/test_trainer.py
 """
-BROAD = f"""{SHORT}
+BROAD = f"""{ALWAYS}
+    backend/bootstrap/test_survey.py
+    backend/test_collective_table.py
+    backend/test_host_libraries.py
+    checkpoint/test_resume.py::test_a_resumed_run_ends_with_the_same_bits
+    conf/test_hydra.py
+    examples/test_recipe_heat.py::test_the_only_warning_is_about_loss_only
+    examples/test_recipe_pipeline.py
+    launch/test_sweeps.py
+    parallel/test_exact.py::test_matches_one_process
+    strategy/test_decisions.py
+    strategy/test_fabric.py::test_the_ranks_compute_what_one_process_does
+    strategy/test_fabric_checkpoints.py
+    strategy/test_lightning_cli.py
+"""
+# What `make test-gpu` runs, here on the stand-in device.
+DEVICE = f"""{ALWAYS}
+    backend/device/test_device_benchmark.py
+    backend/device/test_device_hardware.py
+    backend/device/test_device_training.py
 """
 
 
@@ -48,7 +70,7 @@ SETS = {
     ),
     # The newest Python, whose newest CPU build of torch is older. Lightning's two packages differ.
     "python": Set(
-        "3.14", "2.10.0", "lightning==2.5.6 pytorch-lightning==2.6.6 hydra-core==1.3.8", SHORT
+        "3.14", "2.10.0", "lightning==2.5.6 pytorch-lightning==2.6.6 hydra-core==1.4.0rc3", DEVICE
     ),
 }
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.programs import ROOT, curve, python_path, succeed
 
 LONG = pytest.mark.long
@@ -30,6 +30,8 @@ def mishap(step="null", victims=(), name="SIGKILL"):
 
 
 def gpt(*what):
+    if releases.has("hydra", "1.4"):
+        pytest.skip("from Hydra 1.4, the recipe's config cannot name a test's callback")
     return GPT, *TINY, f"trainer.callbacks=[{mishap(*what)}]", "hydra.run.dir=run"
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import ranks
+from harness import ranks, releases
 from harness.fitting import make_trainer
 from harness.sharded import Model, assert_identical, data_for, elements, outcome, train, trainer_for
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
@@ -294,6 +294,7 @@ def fail_alone(rank, folder, action, culprit, options):
         pytest.param(fail, 0, {"process_group_backend": "gloo"}, KeyError, marks=pytest.mark.long),
     ],
 )
+@releases.needs("lightning", "2.5.6")
 def test_a_failure_on_one_rank_keeps_the_last_checkpoint(tmp_path, action, culprit, options, kind):
     first, _ = ranks.outcomes(fail_alone, 2, tmp_path, action, culprit, options)
     assert first.returned, first.trace

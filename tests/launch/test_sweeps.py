@@ -15,7 +15,7 @@ from itertools import product
 
 import psutil
 import pytest
-from harness import ranks
+from harness import ranks, releases
 from harness.programs import ROOT, attempt, curve, python_path, succeed
 from matplotlib.image import imread
 
@@ -361,6 +361,7 @@ def test_the_example_ends_with_a_table_and_a_plot(warm, book):
 
 
 @LONG
+@releases.before("hydra", "1.4")  # which has no PickleJobInfoCallback
 def test_the_gpt_recipe_sweeps_with_the_bits_of_single_runs(warm, book):
     brief = *TINY, "trainer.max_steps=10", "sample.length=1", "hydra.job.chdir=true"
     log = "+hydra.callbacks.log._target_=hydra.experimental.callbacks.PickleJobInfoCallback"

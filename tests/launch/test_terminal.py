@@ -16,7 +16,7 @@ import psutil
 import pytest
 import stopped
 import torch
-from harness import faulty, programs, ranks
+from harness import faulty, programs, ranks, releases
 
 LONG = pytest.mark.long
 RANKS = 4
@@ -192,6 +192,8 @@ def assert_resumes(train, folder, expected, step, **settings):
 )
 def test_a_slow_save_after_a_rank_is_killed_is_waited_for(train, tmp_path, method, saver, survivor):
     """With save_on_exception or a hook, the spawned ranks' parent must not save its own copy."""
+    if saver == "save_on_exception" and not releases.has("lightning", "2.5.6"):
+        pytest.skip("needs lightning 2.5.6")
     acts = {"1 step": "killed", "0 save": "slow"}
     acts |= {"0 step": "slow"} if survivor == "slow step" else {"0 save": "all terminated, slow"}
     _, printed = train(method, saver=saver, acts=acts)

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import subprocess
+import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ def library():
         if not path.exists():
             command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", SOURCE]
             command += ["-isystem", torch / "include", f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]
+            command += ["-isystem", f"{sys.prefix}/include", f"-L{sys.prefix}/lib"]  # conda's
             subprocess.run([*command, "-o", partial], check=True)
             partial.rename(path)
     return path

@@ -152,6 +152,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 extern "C" void install(decltype(python) callback) {
   python = callback;
   c10::SetAllocator(kType, &memory);
-  c10::impl::registerDeviceGuard(kType, new Guard);
+  c10::impl::DeviceGuardImplRegistrar{kType, new Guard};
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 }
