@@ -5,6 +5,7 @@ conftest.py puts this folder on PYTHONPATH. test_install.py trains without it.
 
 import gc
 import sys
+import warnings
 from importlib import import_module
 
 LIBRARIES = "torch", "lightning", "transformers"
@@ -29,5 +30,7 @@ class WithoutExtras:
             setattr(import_module("torchmetrics.utilities.imports"), EXTRAS[name], False)
 
 
+# Lightning would say so wherever SLURM is installed, as for `make test-long`.
+warnings.filterwarnings("ignore", "The `srun` command is available")
 gc.callbacks.append(freeze_libraries)
 sys.meta_path.insert(0, WithoutExtras)
