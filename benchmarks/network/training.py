@@ -74,16 +74,17 @@ def transformer_job(width: int, batches: int) -> tuple[GPT, torch.Tensor]:
 def time_steps(
     setting: Setting, steps: Mapping[str, int], job: Job, runs: int
 ) -> dict[str, list[float]]:
-    """The mean step of each run, in seconds, as some arms take long and short steps by turns."""
+    """The slowest rank's mean step in each run, as some take long and short ones by turns."""
     with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
-        placement, times = setting.build(cluster), Path(folder, "steps.json")
+        placement, times = setting.build(cluster), Path(folder)
 
         def step_seconds(arm: Arm, count: int) -> float:
             count += -count % arm.period
-            work = partial(_run, placement, arm, job, WARM_UP + count + 1, times)
+            untimed = max(WARM_UP, arm.period)  # in which its memory is first touched
+            work = partial(_run, placement, arm, job, untimed + count + 1, times)
             with on_hosts(placement, work):
                 pass
-            return mean(json.loads(times.read_text())[WARM_UP:])
+            return max(mean(json.loads(x.read_text())[untimed:]) for x in times.iterdir())
 
         turns = {name: partial(step_seconds, ARMS[name], count) for name, count in steps.items()}
         return alternate(f"Training on {setting}", turns, runs)
@@ -106,7 +107,7 @@ def _run(
         devices=1,
         num_nodes=hosts,
         max_steps=steps,
-        callbacks=[] if rank else [StepClock(str(times))],
+        callbacks=[StepClock(str(times / f"{rank}.json"))],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
