@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_ringstrategy.parallel.averager import Averager
 from lightning_ringstrategy.parallel.exchange import Exchange
@@ -50,7 +50,8 @@ def share_averages(trainer: Any, averager: Averager, exchange: Exchange) -> None
     for callback in trainer.callbacks:
         if isinstance(model := getattr(callback, "_average_model", None), nn.Module):
             device = trainer.strategy.root_device
-            own = dict(model.named_parameters()), dict(model.named_buffers())
+            own: list[dict[str, Tensor]]
+            own = [dict(model.named_parameters()), dict(model.named_buffers())]
             parameters, buffers = ({k: x.data.to(device) for k, x in y.items()} for y in own)
             averager.average_plainly({k: x for k, x in parameters.items() if x.is_floating_point()})
             exchange.copy_from(0, list(buffers.values()))
