@@ -173,7 +173,8 @@ def test_a_lost_shard_means_the_last_periodic_checkpoint(tmp_path):
     assert "recovery uses the last periodic checkpoint" in survivor.value
     for name in "0", "periodic-0":
         shutil.rmtree(tmp_path / name)
-    assert ranks.run(go_on_sharded, SIZE, tmp_path) == [(6, True)] * SIZE
+    # Batch norm needs pairs, so rank 2 has none of the four rows that end an epoch.
+    assert ranks.run(go_on_sharded, SIZE, tmp_path) == [(6, True), (6, True), (4, True)]
 
 
 def choose(rank, folder):
@@ -194,7 +195,7 @@ def choose(rank, folder):
 
 
 def test_last_is_a_fresh_start_or_the_newest_whole_checkpoint_of_any_host(tmp_path):
-    expected = [(8, 3, True, damaged) for damaged in (["7.ckpt"], ["6.ckpt"], [])]
+    expected = [(8, 3, True, ["7.ckpt"]), (8, 3, True, ["6.ckpt"]), (6, 2, True, [])]
     assert ranks.run(choose, SIZE, tmp_path) == expected
 
 

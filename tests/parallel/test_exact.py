@@ -35,8 +35,8 @@ def train_in_turn(rank, cases):
 @pytest.fixture(scope="module")
 def trained(request):
     """Each rank's results by case, from one set of processes, whose first fit is their slowest."""
-    tests = (item for item in request.session.items if "trained" in item.fixturenames)
-    cases = [test.callspec.params["case"] for test in tests]
+    own = (item for item in request.session.items if item.path == request.path)
+    cases = [test.callspec.params["case"] for test in own if "trained" in test.fixturenames]
     return ranks.run(train_in_turn, RANKS, cases, deadline=900)
 
 

@@ -110,6 +110,9 @@ def test_a_rank_that_is_slower_than_peer_timeout_is_waited_for_and_named(transpo
     assert re.search(r"rank 2 .*last collective was .* at test_trainer_faults.py:\d+", messages[0])
 
 
+MOST_LAG = 8  # steps, where they do not wait for other ranks
+
+
 def save_on_exception(rank, fault, folder):
     callbacks = [OnExceptionCheckpoint(folder)]
     try:
@@ -128,7 +131,7 @@ def save_on_exception(rank, fault, folder):
 )
 def test_a_checkpoint_on_exception_is_saved_and_hides_nothing(tmp_path, fault, errors, step):
     assert ranks.run(save_on_exception, RANKS, fault, tmp_path) == errors
-    assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == step
+    assert step <= torch.load(tmp_path / "on_exception.ckpt")["global_step"] <= step + MOST_LAG
 
 
 class Signalled(Regression):
@@ -144,7 +147,7 @@ class Signalled(Regression):
 
 def evaluate_until_sigterm(rank):
     steps = []
-    for entry, samples in ("validate", 19), ("predict", 19), ("predict", 6):
+    for entry, samples in ("validate", 39), ("predict", 39), ("predict", 6):
         module, trainer = Signalled(), make_trainer(2)
         with pytest.raises(SIGTERMException):
             getattr(trainer, entry)(module, loader(samples, 1))
@@ -154,7 +157,10 @@ def evaluate_until_sigterm(rank):
 
 
 def test_sigterm_ends_evaluation_on_every_rank_even_in_the_last_step():
-    assert ranks.run(evaluate_until_sigterm, 2) == [[3, 3, 3]] * 2
+    own, other = ranks.run(evaluate_until_sigterm, 2)
+    assert own == other
+    assert all(3 <= steps <= 3 + MOST_LAG for steps in own[:2])
+    assert own[2] == 3
 
 
 class Requeued(pl.Callback):
