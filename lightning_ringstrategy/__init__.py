@@ -20,6 +20,7 @@ from lightning_ringstrategy.parallel.aggregation import LocalSGD, LossAggregatio
 from lightning_ringstrategy.parallel.functional import all_gather, all_sum
 
 _uses_lightning = bool(_sys.modules.get("lightning"))
+_packages.check_lightning()
 _sys.meta_path.insert(0, _packages.Finder)
 
 from lightning_ringstrategy.strategy.fabric.registration import FabricRingStrategy  # noqa: E402

@@ -26,6 +26,18 @@ NAMES = "lightning", *_STANDALONE.values()
 HAS_LIGHTNING = getattr(find_spec("lightning"), "origin", None) is not None
 _ROOT = SECOND if HAS_LIGHTNING else _OURS  # of the translated modules
 
+RELEASES = "2.5", "2.6"
+
+
+def check_lightning() -> None:
+    """pip bounds only `pytorch_lightning`, and `lightning` may be of any other release."""
+    version = import_module("lightning").__version__ if HAS_LIGHTNING else None
+    if version and ".".join(version.split(".")[:2]) not in RELEASES:
+        raise ImportError(
+            f"{_OURS} works with Lightning {' and '.join(RELEASES)}, but lightning {version} is "
+            f"installed. Run: pip install 'lightning=={RELEASES[-1]}.*'"
+        )
+
 
 def is_lightnings(module: str | None) -> bool:
     return (module or "").partition(".")[0] in NAMES

@@ -1,11 +1,18 @@
 """The same source under `pytorch_lightning`, with `lightning` installed or not."""
 
+import importlib
+import re
 import sys
 
+import lightning
 import pytest
 import torch
 from harness import programs
 from harness.fitting import assert_same, one_process
+from packaging.specifiers import SpecifierSet
+
+import lightning_ringstrategy
+from lightning_ringstrategy import packages
 
 IMPORTS = {
     "without lightning": "sys.modules['lightning'] = None; import lightning_ringstrategy",
@@ -95,3 +102,16 @@ with pytest.raises(TypeError, match="subclass lightning_ringstrategy.pytorch_lig
 def test_a_subclass_for_the_other_package_is_refused_with_the_right_base(tmp_path):
     (tmp_path / "program.py").write_text(SUBCLASSES)
     programs.forked("program.py", cwd=tmp_path, size=1)
+
+
+@pytest.mark.parametrize("version", ["2.4.0", "2.7.0rc1"])
+def test_a_lightning_of_another_release_is_refused(monkeypatch, version):
+    monkeypatch.setattr(lightning, "__version__", version)
+    with pytest.raises(ImportError, match=f"lightning {version} is installed"):
+        importlib.reload(lightning_ringstrategy)
+
+
+def test_those_releases_are_what_pip_allows_of_the_other_package():
+    project = (programs.ROOT / "pyproject.toml").read_text()
+    allowed = SpecifierSet(re.search('"pytorch-lightning(.+)"', project)[1])
+    assert tuple(allowed.filter(f"2.{minor}" for minor in range(20))) == packages.RELEASES
