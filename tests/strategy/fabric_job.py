@@ -30,6 +30,9 @@ def train(fabric, model, mishap=""):
         if step == 1 and mishap == "it ends early":
             time.sleep(0.3 * fabric.global_rank)
             return None
+        if step == 1 and mishap == "it destroys the group":
+            torch.distributed.destroy_process_group()
+            return model, torch.arange(100_000)
     torch.save(flat(model), f"rank{fabric.global_rank}.pt")
     return model, torch.arange(100_000)
 

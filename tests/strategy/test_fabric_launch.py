@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import programs, ranks
-from harness.fitting import assert_same, one_process
+from harness.fitting import assert_same, flat, loader, mlp, one_process
 from test_terminal import launch, server  # noqa: F401
 
 from lightning_ringstrategy.backend.bootstrap import secret
@@ -95,6 +95,25 @@ def test_a_failure_ends_every_rank_and_names_its_own(run, strategy, form, mishap
 def test_a_script_may_end_while_local_sgd_has_averages_under_way(run):
     status, printed = run("local", "script", "it ends early")
     assert (status, "Error" in printed) == (0, False), printed
+
+
+def two_steps():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    for x, y in list(loader(13, 6))[:2]:
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+    return flat(model)
+
+
+def test_a_function_may_destroy_the_group_unless_local_sgd_needs_it(run, tmp_path):
+    status, printed = run("ring", "function", "it destroys the group")
+    assert status == 0, printed
+    assert_same(torch.load(tmp_path / "returned.pt"), two_steps())
+    status, printed = run("local", "function", "it destroys the group")
+    assert status != 0
+    assert "Call fabric.strategy.align() before" in printed
 
 
 STANDALONE = """

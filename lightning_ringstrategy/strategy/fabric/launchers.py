@@ -34,6 +34,7 @@ from lightning_ringstrategy.launch.rank_states import State, StateFile, this_ran
 from lightning_ringstrategy.launch.swept_job import SweptJob, keep_variables
 from lightning_ringstrategy.options import resolve
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.strategy.fabric.training import Training
 from lightning_ringstrategy.strategy.loops import launchers as trainers
 
 _DETECTED = TorchElasticEnvironment, SLURMEnvironment, LSFEnvironment, MPIEnvironment
@@ -131,10 +132,22 @@ def _as_spawned_rank(
 def _as_rank(strategy: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = function(*args, **kwargs)
-        strategy.align()
+        _align(strategy.training)
     except BaseException as error:
         # The script may catch it, and the others would then wait for this rank.
         if isinstance(group := dist.group.WORLD, RingGroup):
             group.world.announce_failure(summary(error))
         raise
     return result
+
+
+def _align(training: Training) -> None:
+    """A function that was written for DDP may end by destroying the process group."""
+    step = training.step
+    if training.exchange.group is dist.group.WORLD:
+        step.align()
+    elif not (step.is_aligned or step.policy.reduces_gradients):
+        raise RuntimeError(
+            "The process group was destroyed while local SGD still had a model on each rank. Call "
+            "fabric.strategy.align() before destroy_process_group()."
+        )
