@@ -67,10 +67,10 @@ def with_sgd(fabric, model=None):
     return fabric.setup(model, sgd(model.parameters()))
 
 
-def plain(fabric, count=13, reduction="mean", **arguments):
+def plain(fabric, count=13, reduction="mean", epochs=2, **arguments):
     model, optimizer = with_sgd(fabric)
     loader = data(fabric, count, **arguments)
-    for _ in range(2):
+    for _ in range(epochs):
         for x, y in loader:
             optimizer.zero_grad()
             fabric.backward(mse_loss(model(x), y, reduction=reduction))
@@ -102,6 +102,18 @@ def accumulating(fabric, ever_syncs=True):
                 fabric.clip_gradients(model, optimizer, max_norm=0.1)
             optimizer.step()
             optimizer.zero_grad()
+    return flat(model)
+
+
+def clipping_values(fabric, limit=0.02):
+    """Two ranks have no rows of the last batch, which is a window of its own."""
+    model, optimizer = with_sgd(fabric)
+    for x, y in data(fabric, 13):
+        optimizer.zero_grad()
+        with fabric.no_backward_sync(model):
+            fabric.backward(mse_loss(model(x), y))
+        nn.utils.clip_grad_value_(model.parameters(), limit)
+        optimizer.step()
     return flat(model)
 
 
@@ -139,6 +151,22 @@ def gan(fabric, toggles=False):
         fabric.backward(softplus(-judge(fake)).mean())
         makers.step()
     return torch.cat([flat(maker), flat(judge)])
+
+
+def two_optimizers(fabric):
+    """One backward pass serves both, and its gradients are replaced."""
+    model = mlp(fabric.global_rank)
+    model, *optimizers = fabric.setup(
+        model, sgd(model[0].parameters()), sgd(model[1:].parameters())
+    )
+    for x, y in data(fabric, 14):
+        model.zero_grad()
+        fabric.backward(mse_loss(model(x), y))
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad.clamp(-0.1, 0.1)
+        for optimizer in optimizers:
+            optimizer.step()
+    return flat(model)
 
 
 def gradient_penalty(fabric):
@@ -219,9 +247,11 @@ LOOPS = {
     "accumulation": (accumulating, {}),
     "accumulation by samples": (accumulating, {"loss_aggregation": "samples"}),
     "clipping what was never synced": (partial(accumulating, ever_syncs=False), {}),
+    "clipping where a rank has no rows": (clipping_values, {}),
     "unused parameters": (unused_parameters, {"bucket_cap_mb": 0.0005}),
     "GAN": (gan, {}),
     "GAN that freezes": (partial(gan, toggles=True), {"loss_aggregation": "samples"}),
+    "two optimizers": (two_optimizers, {"loss_aggregation": "samples"}),
     "gradient penalty": (gradient_penalty, {}),
     "LBFGS": (line_search, {}),
     "gradients set by hand": (set_by_hand, {}),
@@ -285,9 +315,9 @@ def collectives(fabric):
     )
 
 
-def count_waits(fabric, accumulate=1):
+def count_waits(fabric, accumulate=1, clips=True):
     """Blocking calls of steps 3 to 6. Buckets and buffers travel beside them."""
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).double()
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     model, optimizer = with_sgd(fabric, model)
     calls = []
     with pytest.MonkeyPatch.context() as patch:
@@ -301,9 +331,10 @@ def count_waits(fabric, accumulate=1):
                 return len(calls), torch.cat([x.flatten() for x in model.buffers()])
             is_last = (number + 1) % accumulate == 0
             with fabric.no_backward_sync(model, enabled=not is_last):
-                fabric.backward(model(x).pow(3).mean())
+                fabric.backward(model(x.float()).pow(3).mean())
             if is_last:
-                fabric.clip_gradients(model, optimizer, max_norm=1)
+                if clips:
+                    fabric.clip_gradients(model, optimizer, max_norm=1)
                 optimizer.step()
                 optimizer.zero_grad()
 
@@ -368,6 +399,16 @@ def local_without_optimizer():
     fabric.backward(fabric.setup(mlp())(noise(0, 2, 4)).sum())
 
 
+def by_hand_after_a_backward_pass():
+    fabric = launched(loss_aggregation="sum")
+    model, optimizer = with_sgd(fabric)
+    fabric.backward(model(noise(0, 2, 4)).sum())
+    optimizer.step()
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+
+
 def doubtful_loops():
     fabric = launched()
     model, _ = with_sgd(fabric)
@@ -390,8 +431,13 @@ def run_the_rest(rank):
         "waits": count_waits(launched()),
         "waits by samples": count_waits(launched(loss_aggregation="samples")),
         "waits of a window": count_waits(launched(), accumulate=3),
+        "waits with GradScaler": count_waits(launched(plugins=scaled()), clips=False),
         "waits of local SGD": count_waits(launched(loss_aggregation="loss_only")),
         "loss_only": plain(launched(loss_aggregation=LossOnly(2)), count=25),
+        "local clipping": [
+            loop(launched(loss_aggregation="loss_only"))
+            for loop in (partial(clipping_values, limit=100), partial(plain, epochs=1))
+        ],
         "float16": in_float16(launched(plugins=scaled())),
         "local float16": in_float16(launched(plugins=scaled(), loss_aggregation="loss_only")),
         "bfloat16": in_bfloat16(launched("bf16-mixed")),
@@ -400,6 +446,7 @@ def run_the_rest(rank):
         "peek": mistake(peek_on_one_rank),
         "no weight": mistake(lambda: plain(launched(loss_aggregation="weighted"))),
         "no optimizer": mistake(local_without_optimizer),
+        "by hand": mistake(by_hand_after_a_backward_pass),
         "plain backward": mistake(lambda: launched().setup(mlp())(noise(0, 4)).sum().backward()),
         "options": mistake(lambda: launched(verify_every=10 + (rank == 2))),
         "models": mistake(lambda: launched().setup(nn.Linear(2, 2 + (rank == 2)))),
@@ -436,7 +483,13 @@ def test_collectives(found):
 
 @pytest.mark.parametrize(
     ("name", "per_step"),
-    [("waits", 1), ("waits by samples", 1), ("waits of a window", 2), ("waits of local SGD", 0)],
+    [
+        ("waits", 1),
+        ("waits by samples", 1),
+        ("waits with GradScaler", 1),
+        ("waits of a window", 2),
+        ("waits of local SGD", 0),
+    ],
 )
 def test_how_often_a_step_blocks(found, name, per_step):
     assert [count for count, _ in found[name]] == [4 * per_step] * RANKS
@@ -465,6 +518,11 @@ def test_loss_only_is_local_sgd(found):
                 nn.utils.vector_to_parameters(mean.clone(), model.parameters())
     for parameters in found["loss_only"]:
         assert_same(parameters, flat(models[0]))
+
+
+def test_under_local_sgd_a_rank_with_no_rows_may_clip(found):
+    for clipped_loosely, unclipped in found["local clipping"]:
+        assert clipped_loosely.equal(unclipped)
 
 
 def test_one_ranks_overflow_skips_the_step_on_all(found):
@@ -513,6 +571,7 @@ def test_rank_0_warns_if_a_short_batchs_weights_are_in_doubt(found):
         ("peek", MismatchError, "the order of a shuffled loader", (0,)),
         ("no weight", RingError, "the weight is missing", (0, 1, 2)),
         ("no optimizer", RuntimeError, "fabric.setup_optimizers", None),
+        ("by hand", RingError, "gradients were set by hand", (0, 1, 2)),
         ("plain backward", RuntimeError, "call `fabric.backward(loss)`", None),
         ("options", MismatchError, "verify_every", (2,)),
         ("models", MismatchError, "the model", (2,)),

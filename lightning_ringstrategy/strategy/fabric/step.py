@@ -46,6 +46,7 @@ class LoopStep(Step):
         self.is_started = False  # with the models and optimizers that there are now
         self.is_aligned = True
         self.has_begun = False  # since the last update
+        self._unstepped: set[int] = set()  # optimizers, since the last backward pass
         self._has_plain_mean = type(settings.aggregation) in (Mean, LocalSGD, LossOnly)
 
     @property
@@ -69,18 +70,27 @@ class LoopStep(Step):
         self.is_started = self.has_begun = True
         self.is_aligned = False
 
+    def open_update(self, optimizer: Optimizer) -> None:
+        """One backward pass may serve several optimizers, each of which commits a step."""
+        self.gradients.weighed |= id(optimizer) in self._unstepped
+        self._unstepped.discard(id(optimizer))
+
     def run_backward(self, own: Contribution, share: Share) -> None:
         self.open(share)
-        stays_local = self.is_accumulating or not self.policy.reduces_gradients
+        self._unstepped.update(map(id, self._optimizers()))
+        # A rank with no rows would find no gradient to clip, and so would not join the others.
+        accumulates = self.is_accumulating and all(share.weights)
+        stays_local = accumulates or not self.policy.reduces_gradients
         if stays_local and share.is_regular and self._has_plain_mean:
             self.gradients.backward_alone(own, share.rows)
             return
         # A pass that reduces is an automatic one: it need not wait for the weights first.
-        self.gradients.manual = stays_local
+        asked = self.is_accumulating
+        self.gradients.manual, self.is_accumulating = stays_local, accumulates
         try:
             sent = self.backward(own)
         finally:
-            self.gradients.manual = True
+            self.gradients.manual, self.is_accumulating = True, asked
         self.agree(sent)
         if not stays_local:
             self.buffers.before_forward(opens_epoch=False)
@@ -125,6 +135,7 @@ class _Updates(Updates):
         ):
             for parameter in with_one:
                 del gradients._reduced[id(parameter)]
+            self._clipping.note_reduced(with_one)  # a GradScaler has yet to unscale them
         else:
             super()._finish_gradients(optimizer)
 

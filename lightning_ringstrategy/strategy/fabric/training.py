@@ -13,6 +13,7 @@ import torch.distributed as dist
 from lightning.fabric import wrappers
 from lightning.fabric.plugins import Precision
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from lightning_ringstrategy.errors import RingError
@@ -119,6 +120,7 @@ class Training:
             self.restore_now()
             self.step.open(self.feed.take() if closure is None else Share())
             self._take_over()
+        self.step.open_update(optimizer)
         result = self.step.updates.run(evaluate_and_step, optimizer, closure or (lambda: None))
         if scaler := self._scaler():  # it would remember clipping before a step that was skipped
             scaler._per_optimizer_states.pop(id(optimizer), None)
@@ -137,6 +139,7 @@ class Training:
             Training.latest._patches.close()
         Training.latest, self._shares_gradients = self, shares
         _settle_at_exit()
+        self._patches.wrap(clip_grad, "_group_tensors_by_device_and_dtype", _unless_empty)
         self._patches.wrap(wrappers, "_backward_hook", _only_if_accumulating)
         if shares:
             self.step.clipping.intercept(self._patches)
@@ -156,6 +159,11 @@ def _only_if_accumulating(refuse: Callable[..., None], *args: Any) -> None:
     """A gradient penalty's `autograd.grad` leaves `.grad` alone, so it may pass us by."""
     if torch.autograd._is_checkpoint_valid():  # False in a pass that was given its inputs
         refuse(*args)
+
+
+def _unless_empty(group: Callable[..., Any], lists: list[list[Tensor]]) -> Any:
+    """Under local SGD a rank with no rows has no gradients, which `clip_grad_value_` refuses."""
+    return group(lists) if lists[0] else {}
 
 
 @cache
