@@ -16,6 +16,7 @@ trust_network: null # true lets hosts meet with no secret; false by default
 timeout: null # seconds to wait for set-up and for a late rank; 30 minutes by default
 peer_timeout: null # seconds to wait for a silent rank; 30 by default
 
+batch_shares: null # auto, or a number for each rank such as [3, 3, 1], splits each batch by speed
 shard_optimizer: false # the ranks of a host split the optimizer's work and state
 keep_freed_memory: true # glibc keeps a CPU step's freed memory for the next
 verify_every: 100 # steps between comparisons of the replicas; 0 for never

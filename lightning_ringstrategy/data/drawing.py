@@ -15,6 +15,10 @@ from lightning_ringstrategy.parallel.mismatch import expect_same
 
 _OWN_DATA = "If each rank has data of its own, pass use_distributed_sampler=False."
 _SAME_LENGTH = f"The ranks split one data set, so each needs the whole of it. {_OWN_DATA}"
+_SAME_BATCH = (
+    "The ranks split one global batch of batch_size times their number. To give a faster rank "
+    f"more of it, use the strategy's batch_shares. {_OWN_DATA}"
+)
 _SAME_SPLIT = (
     "A random split without a seed differs by rank, so one rank would train on what another holds "
     "out. Seed the split: random_split(..., generator=torch.Generator().manual_seed(0)), or call "
@@ -109,17 +113,29 @@ def draw(
 
 def compare(sources: Sequence[Source], exchange: Exchange, digest: object = None) -> bool:
     """Raises unless all ranks have the same data sets. Returns whether they have one `digest`."""
-    own = [(length(x.loader.dataset), x.split_digest(), length(x.sampler), x.seed) for x in sources]
-    everyones = exchange.gather((own, digest), "draws the order of its data")
+    everyones = exchange.gather((list(map(_note, sources)), digest), "draws the order of its data")
     for number, source in enumerate(sources):
-        sizes, splits, stated, seeds = zip(*(notes[number] for notes, _ in everyones), strict=True)
+        notes = (theirs[number] for theirs, _ in everyones)
+        sizes, splits, stated, seeds, batch_sizes, shares, workers = zip(*notes, strict=True)
+        expect_same(batch_sizes, "a loader's batch_size", _SAME_BATCH)
+        expect_same(shares, "batch_shares", "Every rank needs the same value.")
         expect_same(list(map(str, sizes)), "the length of a data set", _SAME_LENGTH)
         splits_in_words = [f"checksum {split:08x}" for split in splits]
         expect_same(splits_in_words, "the indices of a Subset", _SAME_SPLIT)
         if not source.is_drawn:
             expect_same(list(map(str, stated)), "the length of a sampler", _SAME_LENGTH)
-        source.stated, source.seed = stated[0], seeds[0]
+        source.stated, source.seed, source.has_workers = stated[0], seeds[0], any(workers)
     return all(theirs == digest for _, theirs in everyones)
+
+
+def _note(source: Source) -> tuple[Any, ...]:
+    data = length(source.loader.dataset), source.split_digest(), length(source.sampler), source.seed
+    return (
+        *data,
+        str(source.batching.batch_size),
+        str(source.batch_shares),
+        source.loader.num_workers,
+    )
 
 
 def _is_cut(source: Source, track: Track, limits: Limits) -> bool:

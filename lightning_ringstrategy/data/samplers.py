@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ringstrategy.data.drawing import Limits, make_plan
 from lightning_ringstrategy.data.plan import Rules
-from lightning_ringstrategy.data.shares import share
+from lightning_ringstrategy.data.shares import equal, share
 from lightning_ringstrategy.data.sources import Source
 
 
@@ -70,7 +70,7 @@ class ShareSampler(_StandIn, DistributedSampler[Any]):
     def __len__(self) -> int:
         if self.source.loader.batch_sampler is None:
             return self.steps()
-        return len(share(len(self.theirs), self.rank, self.num_replicas))
+        return len(share(len(self.theirs), self.rank, equal(self.num_replicas)))
 
     def set_epoch(self, epoch: int) -> None:
         self.source.epoch = epoch
@@ -113,7 +113,7 @@ class Remainder:
         order, ranks = list(_alone(sampler)), sampler.num_replicas
         left = max(0, len(order) - position)
         taken = left - left % ranks if sampler.drop_last else left + -left % ranks
-        places = share(taken, sampler.rank, ranks)
+        places = share(taken, sampler.rank, equal(ranks))
         self._own = [order[(position + place) % len(order)] for place in places]
         self._sampler = sampler
         self._spent = False

@@ -24,6 +24,7 @@ from torch.utils.data import (
 
 from lightning_ringstrategy.data.plan import Batching, Order, Plan
 from lightning_ringstrategy.errors import RingError
+from lightning_ringstrategy.parallel.settings import TrainingSettings
 
 _ENDLESS = (
     "the sampler {} has no length and has not ended after {} items. The ranks split one order that "
@@ -35,8 +36,17 @@ _ENDLESS = (
 class Source:
     """A user's map-style loader, and this rank's plan for it."""
 
-    def __init__(self, loader: DataLoader[Any], ranks: int, seed: int, *, keep_all: bool) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        ranks: int,
+        seed: int,
+        settings: TrainingSettings,
+        *,
+        keep_all: bool,
+    ) -> None:
         self.loader, self.ranks, self.seed, self.epoch = loader, ranks, seed, 0
+        self.batch_shares, self._batch_ranks = settings.batch_shares, settings.batch_ranks
         self._keep_all = keep_all
         batches: Any = loader.batch_sampler
         self._plain = makes_plain_batches(loader)
@@ -53,6 +63,7 @@ class Source:
         self.plan: Plan | None = None
         self.number = 0  # of its track in the plan
         self.was_read = False
+        self.has_workers = False  # on any rank, once they have met
 
     @property
     def is_drawn(self) -> bool:
@@ -63,7 +74,13 @@ class Source:
     def batching(self) -> Batching:
         batches: Any = self.loader.batch_sampler
         drop_last = bool(getattr(batches, "drop_last", False)) and not self._keep_all
-        return Batching(self.ranks, batches.batch_size if self._plain else None, drop_last)
+        ranks = self._batch_ranks or self.ranks
+        if self._plain:
+            return Batching(ranks, batches.batch_size, drop_last)
+        # Predictions come back as the batch sampler's own batches.
+        if (batches is not None or isinstance(self.sampler, BatchSampler)) and not self._keep_all:
+            return Batching(ranks, None, drop_last, can_join=True)
+        return Batching(self.ranks, None, drop_last)
 
     @property
     def steps(self) -> float:

@@ -41,7 +41,7 @@ class LossAggregation:
 
 
 class Mean(LossAggregation):
-    """A rank's weight is 1, or less if its batch is short."""
+    """A rank's weight is 1 for an equal share of a full batch, and follows its rows."""
 
     _divides_each_batch = True
 

@@ -62,7 +62,9 @@ class Backward:
     @property
     def correction(self) -> float:
         divisor = self.window.divisor
-        return self.expected / divisor if self.expected and divisor else 1.0
+        factor = self.expected / divisor if self.expected and divisor else 1.0
+        # The weights of unequal shares add up to the number of ranks only within rounding.
+        return 1.0 if abs(factor - 1) < 1e-14 else factor
 
 
 class _Trained(NamedTuple):
@@ -88,7 +90,7 @@ class GradientSync:
         self.compressor = Compressor(replicas, settings.compression)
         self.reducer = Reducer(replicas.module, exchange, self._cap, self.compressor)
         self.overflows = OverflowWatch(agreement)
-        self.fraction = 1.0  # this rank's rows, over those of a full batch
+        self.fraction = 1.0  # this rank's rows, over an equal share of a full batch
         self.weight = 0.0  # this rank's, in the latest backward pass
         self.weighed = False  # this batch has had one
         self.are_shared = exchange.size > 1  # not under local SGD

@@ -70,6 +70,13 @@ class Supply(NamedTuple):
     regular: int  # so many, from this one on, are certain to be full and not the last
 
 
+class Pace(NamedTuple):
+    """What a rank has computed since its last record, without its waits."""
+
+    rows: float  # in equal shares of a batch
+    seconds: float
+
+
 class NextBatch(NamedTuple):
     """The batch that a rank would evaluate next."""
 
@@ -113,6 +120,8 @@ class Record:
     idle: bool = False  # it has no rows of this batch
     broken_loader: bool = False
     seconds: float = 0.0  # since its last record, if this one is posted
+    pace: Pace | None = None
+    unread: int | None = None  # the first step that its loaders have not read, once shares change
 
     # Loss and gradients.
     weight: float | str = 0.0  # or what is wrong with it
@@ -169,6 +178,7 @@ class Agreement:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.parties: list[Party] = []
+        self.must_wait = False  # a party needs the next records at once, even those of a post
         self._posted: deque[tuple[Posted, Occasion]] = deque()
         self._lag = 1  # how many posts may be unheard
         self._told_at = time.monotonic()
@@ -190,7 +200,7 @@ class Agreement:
 
     def post(self, occasion: Occasion, record: Record | None = None) -> None:
         """Does not wait. All ranks hear the records at the same later post, or the next `agree`."""
-        if self.exchange.size == 1:
+        if self.exchange.size == 1 or self.must_wait:
             self.agree(occasion, record)
             return
         record = record or Record()
@@ -267,6 +277,7 @@ def _decode(message: dict[int, Any]) -> Record:
     # A NamedTuple arrives as a plain one.
     record.supply = record.supply and Supply._make(record.supply)
     record.next_batch = record.next_batch and NextBatch._make(record.next_batch)
+    record.pace = record.pace and Pace._make(record.pace)
     record.overflows = list(map(Overflow._make, record.overflows))
     record.logged = list(map(Logged._make, record.logged))
     if record.reading:

@@ -1,10 +1,13 @@
 """The options of training. Unlike the network's, they must be the same on every rank."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any, Literal
 
 from lightning_ringstrategy.options import choice, flag, non_negative
-from lightning_ringstrategy.parallel.aggregation import LossAggregation, local_sgd_of
+from lightning_ringstrategy.parallel.aggregation import LossAggregation, Mean, Sum, local_sgd_of
 
 COMPRESSIONS = ("bf16", "fp16", "int8", "int4")
 BUCKET_CAP_MB = 25
@@ -19,6 +22,9 @@ class TrainingSettings:
     shard_optimizer: bool = False
     verify_every: int
     broadcast_buffers: bool
+    batch_shares: tuple[float, ...] | Literal["auto"] | None = None
+    # A global batch is batch_size times this, however many ranks split it. None is their number.
+    batch_ranks: int | None = None
 
     def __post_init__(self) -> None:
         self.bucket_cap_mb = non_negative("bucket_cap_mb", self.bucket_cap_mb)
@@ -33,6 +39,20 @@ class TrainingSettings:
             )
         self.verify_every = _steps("verify_every", self.verify_every)
         self.broadcast_buffers = flag("broadcast_buffers", self.broadcast_buffers)
+        self.batch_shares = _shares(self.batch_shares)
+        mode = type(self.aggregation)
+        has_weight = issubclass(mode, Mean | Sum) or mode.weight is not LossAggregation.weight
+        if self.splitting_option and not has_weight:
+            raise ValueError(
+                f"With {self.splitting_option}, ranks may have different numbers of rows, but "
+                f"{mode.__name__} gives every rank's loss the weight 1. Define its "
+                "weight(output, batch)."
+            )
+
+    @property
+    def splitting_option(self) -> str | None:
+        """The user's option by which a rank may get another number of rows than `batch_size`."""
+        return "min_ranks" if self.batch_ranks else "batch_shares" if self.batch_shares else None
 
     def shared(self) -> dict[str, object]:
         """For comparing ranks, by the names that users know."""
@@ -45,7 +65,27 @@ class TrainingSettings:
             "shard_optimizer": self.shard_optimizer,
             "verify_every": self.verify_every,
             "broadcast_buffers": self.broadcast_buffers,
+            "batch_shares": self.batch_shares,
+            "the number of ranks that a global batch is for": self.batch_ranks,
         }
+
+
+def _shares(value: Any) -> tuple[float, ...] | Literal["auto"] | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    numbers = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(numbers, Sequence) and numbers and all(map(_is_share, numbers)):
+        return tuple(map(float, numbers))
+    raise ValueError(
+        "batch_shares must be None, 'auto' or a list with a number above 0 for each rank, as in "
+        f"[3, 3, 1]; got {value!r}"
+    )
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
 def _steps(name: str, value: object) -> int:

@@ -32,7 +32,7 @@ class Batch:
     """This rank's rows of a global batch, and where that batch stands."""
 
     rows: Any
-    fraction: float = 1.0  # of those of a full batch
+    fraction: float = 1.0  # of an equal share of a full batch
     number: int  # within its epoch
     window: int  # how many batches an optimizer step accumulates
     closes_window: bool

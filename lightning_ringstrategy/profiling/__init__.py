@@ -56,7 +56,7 @@ class Profiling:
         expect_same(traces, "trace_path", "Give it on every rank or on none. Rank 0 writes it.")
         if problems[0]:
             raise ValueError(f"rank 0 ({hosts[0]}) cannot write to trace_path: {problems[0]}")
-        if not self._log_stats and path is None:
+        if not self._log_stats and path is None and settings.batch_shares != "auto":
             return Profile()
         recording = Recording(exchange)
         trace = None if path is None else Trace(path, exchange, recording.recorder, hosts)
@@ -78,6 +78,10 @@ class Profile:
 
     def end_batch(self, step: int, *, stepped: bool) -> None:
         """`step` is the loggers', and `stepped` is False within a window of accumulation."""
+
+    def work(self) -> float:
+        """Seconds, on a clock that stands still while this rank waits for a call."""
+        return 0.0
 
 
 class _Measuring(Profile):
@@ -119,8 +123,9 @@ class _Measuring(Profile):
             if trace:
                 trace.collect(self._steps)
             yield
-            self._take()
-            self._meet()
+            if trace or self._setting:
+                self._take()
+                self._meet()
         except BaseException as error:
             self._finish(summary=not isinstance(error, Exception))  # as after Ctrl-C or SIGTERM
             raise
@@ -147,6 +152,9 @@ class _Measuring(Profile):
             self._take(step if log else None)
         if self._trace is not None and self._steps >= self._trace.due:
             self._meet()
+
+    def work(self) -> float:
+        return self._recording.work()
 
     def tell(self, record: Record, occasion: Occasion) -> None:
         if self._untold is not None:

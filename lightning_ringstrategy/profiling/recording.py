@@ -89,6 +89,11 @@ class Recording:
         self.recorder.start(events or 0)
         self._time_unseen_waits(patches, device)
 
+    def work(self) -> float:
+        """Seconds, on a clock that stands still while this rank waits for a call."""
+        totals = self._totals()
+        return (totals.now - totals.waited) / 1e9
+
     def take(self) -> Timings:
         taken, self._timings = self._timings, Timings()
         return taken

@@ -33,6 +33,7 @@ class Setting:
     compression: str | None
     local_sgd: bool
     sharded: bool = False
+    batch_shares: object = None
     dtype: torch.dtype  # of the largest parameter
 
     @classmethod
@@ -54,6 +55,7 @@ class Setting:
             compression=settings.compression,
             local_sgd=settings.aggregation.average_every is not None,
             sharded=settings.shard_optimizer,
+            batch_shares=settings.batch_shares,
             dtype=largest.dtype.to_real(),
         )
 
@@ -86,7 +88,7 @@ def _advice(tally: Tally, setting: Setting) -> Iterator[str]:
 
     laggards = tally.laggards()
     for laggard in laggards[:_MOST_NAMED]:
-        yield _about(laggard, setting.hosts[laggard.rank])
+        yield _about(laggard, setting)
     if len(laggards) > _MOST_NAMED:
         yield f"also slow: {counted(len(laggards) - _MOST_NAMED, 'more rank')}."
 
@@ -107,14 +109,18 @@ def _advice(tally: Tally, setting: Setting) -> Iterator[str]:
         )
 
 
-def _about(laggard: Laggard, host: str) -> str:
+def _about(laggard: Laggard, setting: Setting) -> str:
     if 2 * laggard.loading_lag > laggard.lag:
         remedy = "It is late before training_step: look at its data loader."
+    elif setting.batch_shares == "auto":
+        remedy = "batch_shares='auto' has not evened that out: see what else runs there."
+    elif setting.batch_shares:
+        remedy = "Lower its number in batch_shares, or use batch_shares='auto'."
     else:
-        remedy = "Give it less work, or see what else runs there."
+        remedy = "Give it fewer rows with batch_shares='auto', or see what else runs there."
     return (
         f"rank {laggard.rank} is {laggard.slowdown:.0%} slower than the others, which wait "
-        f"{_ms(laggard.lag)} a step for it (on {host}). {remedy}"
+        f"{_ms(laggard.lag)} a step for it (on {setting.hosts[laggard.rank]}). {remedy}"
     )
 
 

@@ -39,6 +39,7 @@ def check_arguments(strategy: type, values: Mapping[str, Any]) -> Arguments:
         shard_optimizer=values.get("shard_optimizer", False),
         verify_every=values["verify_every"],
         broadcast_buffers=syncs_buffers(values["broadcast_buffers"], ddp_arguments),
+        batch_shares=values["batch_shares"],
     )
     return Arguments(
         options=options,

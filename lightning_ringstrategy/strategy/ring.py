@@ -62,6 +62,7 @@ class RingStrategy(Twinned, BaseStrategy):
         compression: None, "bf16", "fp16", "int8" or "int4", for what training sends on TCP links.
         loss_aggregation: "mean", "sum", "samples", "weighted", "local_sgd", "loss_only",
             "diloco" or a LossAggregation.
+        batch_shares: A number for each rank, or "auto", to split each global batch by speed.
         shard_optimizer: Whether the ranks of a host split the optimizer's work and state.
         keep_freed_memory: Whether glibc keeps a CPU step's freed memory for the next.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
@@ -95,6 +96,7 @@ class RingStrategy(Twinned, BaseStrategy):
         trust_network: bool | None = None,
         compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
+        batch_shares: Sequence[float] | Literal["auto"] | None = None,
         shard_optimizer: bool = False,
         keep_freed_memory: bool = True,
         timeout: float | timedelta | None = None,

@@ -90,10 +90,10 @@ class Run:
         )
         patches.callback(self.signals.close)
         self.metrics = SharedMetrics(patches, trainer, self.agreement, self.idle)
-        self.logs = SharedLogs(trainer, self.agreement, self.metrics)
+        self.logs = SharedLogs(trainer, self.agreement, self.metrics, self.settings)
         self.sums = RunningSums(trainer, self.agreement)
         self.uneven = UnevenShares()
-        self.dealer = Dealer(trainer, self.exchange, self.settings.aggregation)
+        self.dealer = Dealer(trainer, self.agreement, self.settings)
         self.profile = Profile()
         self.hooks = CallbackHooks(self)
         self.ownership = Ownership(patches, trainer, self.exchange, self.checkpoints)
@@ -116,6 +116,7 @@ class Run:
         self.profile = profiling.watch(
             self.patches, self.trainer, self.agreement, self.fit.replicas.exchange, self.settings
         )
+        self.dealer.balancer.clock = self.profile.work
         self.is_training = True
         self.patches.callback(self.fit.close)
 

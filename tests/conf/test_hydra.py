@@ -26,6 +26,7 @@ DEFAULTS = {
     "trust_network": None,
     "compression": None,
     "loss_aggregation": "mean",
+    "batch_shares": None,
     "timeout": None,
     "peer_timeout": None,
     "verify_every": 100,
@@ -93,6 +94,12 @@ def test_the_config_holds_every_option_at_its_default(app):
 def test_both_forms_of_override_set_only_their_options(app, choices):
     for form in ["strategy/{0}={1}", "strategy.{2}={3}"]:
         check_override(app, form, choices)
+
+
+@pytest.mark.parametrize(("text", "value"), [("auto", "auto"), ("[3,1.5]", (3, 1.5))])
+def test_batch_shares_reach_the_strategy(text, value):
+    config = composed(ROOT / "tests/harness/user_app", f"strategy.batch_shares={text}")
+    assert instantiate(config.trainer.strategy)._settings.batch_shares == value
 
 
 def test_the_network_options_reach_the_strategy(app):

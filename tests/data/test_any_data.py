@@ -1,4 +1,4 @@
-"""Drawn sizes, samplers, accumulation and loss modes, against plain torch in one process."""
+"""Drawn sizes, samplers, accumulation, loss modes and shares, against plain torch."""
 
 import random
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 from harness import ranks
-from harness.fitting import assert_same, make_trainer, ring
+from harness.fitting import assert_same, make_trainer
 from harness.orders import SEEDED, UNSEEDED, Noting, global_batches, numbered, ordered
+from harness.unequal import splitting
 
 KINDS = [*SEEDED, *UNSEEDED]
 EPOCHS = 2
@@ -22,9 +23,11 @@ class Case:
     window: int
     mode: str
     drop_last: bool
+    shares: list | None = None
+    batch_ranks: int | None = None
 
 
-def draw_cases(seed, size, count):
+def draw_cases(seed, size, count, unequal):
     draw, cases = random.Random(seed), []
     for number in range(count):
         kind, batch_size = KINDS[(seed + number) % len(KINDS)], draw.randint(1, 4)
@@ -32,6 +35,10 @@ def draw_cases(seed, size, count):
         drop_last = kind in SEEDED and samples > 2 * size * batch_size and draw.random() < 0.3
         mode = draw.choice(["mean", "mean", "sum", "samples", "weighted"])
         cases.append(Case(kind, samples, batch_size, draw.randint(1, 3), mode, drop_last))
+        if unequal:
+            cases[-1].shares = [draw.uniform(1, 5) for _ in range(size)] if number % 3 else None
+            cases[-1].batch_ranks = None if number % 3 == 1 else size + draw.randint(1, 2)
+            cases[-1].count += 2 * batch_size
     return cases
 
 
@@ -40,7 +47,8 @@ def fit_each(rank, size, cases):
     for case in cases:
         for seed in torch.manual_seed, np.random.seed, random.seed:
             seed(rank)
-        module, strategy = Noting(case.mode), ring(loss_aggregation=case.mode)
+        module = Noting(case.mode)
+        strategy = splitting(case.batch_ranks, loss_aggregation=case.mode, batch_shares=case.shares)
         trainer = make_trainer(
             size, strategy, max_epochs=EPOCHS, accumulate_grad_batches=case.window
         )
@@ -52,7 +60,8 @@ def fit_each(rank, size, cases):
 
 
 def expected_batches(case, size):
-    loader = ordered(case.kind, case.count, size * case.batch_size, drop_last=case.drop_last)
+    batch_size = (case.batch_ranks or size) * case.batch_size
+    loader = ordered(case.kind, case.count, batch_size, drop_last=case.drop_last)
     for epoch in range(EPOCHS):
         getattr(loader.sampler, "set_epoch", int)(epoch)
         yield [sorted(batch[2].tolist()) for batch in loader]
@@ -78,8 +87,8 @@ def one_process(case, epochs):
     return module.weight.detach()
 
 
-def check(seed, size, count):
-    cases = draw_cases(seed, size, count)
+def check(seed, size, count, unequal=False):
+    cases = draw_cases(seed, size, count, unequal)
     for case, *results in zip(cases, *ranks.run(fit_each, size, size, cases), strict=True):
         batches = global_batches(seen for seen, _ in results)
         epochs = [[x for at, x in batches.items() if at[1] == epoch] for epoch in range(EPOCHS)]
@@ -98,7 +107,12 @@ def test_ranks_equal_one_process(size):
     check(size, size, len(KINDS))
 
 
+def test_so_they_do_with_unequal_shares():
+    check(1, 3, len(KINDS), unequal=True)
+
+
 @pytest.mark.long
+@pytest.mark.parametrize("unequal", [False, True])
 @pytest.mark.parametrize("seed", range(10, 25))
-def test_ranks_equal_one_process_in_many_draws(seed):
-    check(seed, seed % 5 + 1, 4 * len(KINDS))
+def test_ranks_equal_one_process_in_many_draws(seed, unequal):
+    check(seed, seed % 5 + 1, 4 * len(KINDS), unequal)

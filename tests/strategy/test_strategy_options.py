@@ -24,6 +24,11 @@ from lightning_ringstrategy import LossAggregation, LossOnly, RingStrategy
         ({"verify_every": -1}, ValueError, "verify_every must be a whole number"),
         ({"verify_every": 2.5}, ValueError, "verify_every must be a whole number"),
         ({"verify_every": True}, ValueError, "verify_every must be a whole number"),
+        *(
+            ({"batch_shares": value}, ValueError, "batch_shares must be None, 'auto' or a list")
+            for value in ("3,1", 2, [], [1, 0], [1, float("nan")], [True, 1], ["1", "2"], {0: 1})
+        ),
+        ({"batch_shares": "auto", "loss_aggregation": LossAggregation()}, ValueError, "Define its"),
         ({"interfaces": []}, ValueError, "interfaces must list"),
         ({"port_range": "9-1"}, ValueError, "port_range must be like"),
         ({"advertise": "host:80"}, ValueError, "advertise must be a host name"),

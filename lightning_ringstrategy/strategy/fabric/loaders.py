@@ -25,6 +25,7 @@ from lightning_ringstrategy.data.plan import Plan, Rules, Track
 from lightning_ringstrategy.data.samplers import stand_in
 from lightning_ringstrategy.data.sources import Source
 from lightning_ringstrategy.parallel.messages import unpack
+from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.strategy.fabric.feed import Feed, Share
 
 
@@ -38,7 +39,7 @@ class LoaderState(TypedDict):
     order: SavedOrder | None
 
 
-def share_out(loader: DataLoader[Any], feed: Feed) -> object:
+def share_out(loader: DataLoader[Any], feed: Feed, settings: TrainingSettings) -> object:
     """Takes Fabric's padding sampler out again. Any other loader is left as it is."""
     padding: Any = loader.sampler
     kind, batches = type(loader), loader.batch_sampler
@@ -59,7 +60,7 @@ def share_out(loader: DataLoader[Any], feed: Feed) -> object:
         batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
     whole = object.__new__(kind)
     vars(whole).update(vars(loader), sampler=sampler, batch_sampler=batches)
-    source = Source(whole, feed.exchange.size, padding.seed, keep_all=False)
+    source = Source(whole, feed.exchange.size, padding.seed, settings, keep_all=False)
     compare([source], feed.exchange)
     return SharedLoader(source, feed)
 
@@ -88,7 +89,7 @@ class SharedLoader:
             with self._feed.reading(
                 start["epoch"] if self._source.kind == "shuffled" else None
             ) as note:
-                for step, rows in enumerate(batches):
+                for step, rows in enumerate(self._timed(batches)):
                     note(plan.share(step, rows))
                     position = plan.tracks[0].position(step + 1)
                     self._current = LoaderState(
@@ -106,10 +107,21 @@ class SharedLoader:
         if state["order"]:
             sampler_state.restore(self._source.sampler, state["order"]["after"])
 
+    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Loading counts as this rank's work, unless workers do it."""
+        balancer = self._feed.balancer
+        balancer.start()
+        for rows in batches:
+            if self._loader.num_workers:
+                balancer.start()
+            yield rows
+            balancer.start()
+
     def _plan(self, start: LoaderState) -> tuple["_PlanWithRepeats", SavedOrder | None]:
         """Only a sampler of the user's takes an exchange, as rank 0's draw counts."""
         source, exchange, starts = self._source, self._feed.exchange, [start["position"]]
-        rules = Rules(rank=exchange.rank, ranks=exchange.size, needs_pairs=self._feed.needs_pairs)
+        shares, pairs = self._feed.balancer.shares, self._feed.needs_pairs
+        rules = Rules(rank=exchange.rank, ranks=exchange.size, shares=shares, needs_pairs=pairs)
         self._loader.sampler.set_epoch(start["epoch"])  # type: ignore[attr-defined]
         source.seed_workers()
         order = start["order"] if start["position"] else None
@@ -133,8 +145,8 @@ class _PlanWithRepeats(Plan):
             yield from Plan([last], 1, replace(self.rules, rank=0)).batches(0)
 
     def share(self, step: int, rows: Any) -> Share:
-        if step < self.full_steps:
+        if (is_full := step < self.full_steps) and self.is_usual:
             return Share(rows=rows)
-        plans = (replace(self, rules=replace(self.rules, rank=r)) for r in range(self.rules.ranks))
-        weights = tuple(plan.weight(step) if plan.has_rows(step) else 0.0 for plan in plans)
-        return Share(rows=rows, weights=weights, weight=weights[self.rules.rank])
+        weights = tuple(self.weight(step, rank) for rank in range(self.rules.ranks))
+        own = weights[self.rules.rank]
+        return Share(rows=rows, weights=weights, weight=own, is_regular=is_full, plan=self)

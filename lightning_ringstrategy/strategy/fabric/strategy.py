@@ -59,6 +59,7 @@ class FabricRingStrategy(Twinned, DDPStrategy):
         trust_network: bool | None = None,
         compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
+        batch_shares: Sequence[float] | Literal["auto"] | None = None,
         keep_freed_memory: bool = True,
         timeout: float | timedelta | None = None,
         peer_timeout: float | timedelta | None = None,
@@ -155,7 +156,7 @@ class FabricRingStrategy(Twinned, DDPStrategy):
         return optimizer
 
     def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
-        return share_out(dataloader, self._launched.feed)
+        return share_out(dataloader, self._launched.feed, self._checked.settings)
 
     def backward(
         self, tensor: Tensor, module: nn.Module | None, *args: Any, weight: Any = None, **kw: Any

@@ -12,10 +12,12 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import wrappers
 from lightning.fabric.plugins import Precision
+from lightning.fabric.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
+from lightning_ringstrategy.data.balancer import Balancer
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.parallel.batchnorm import portable_sync_batchnorm
@@ -28,6 +30,7 @@ from lightning_ringstrategy.parallel.record import Agreement
 from lightning_ringstrategy.parallel.replicas import Replicas
 from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.patches import Patches
+from lightning_ringstrategy.profiling.recording import Recording
 from lightning_ringstrategy.strategy.fabric.feed import Feed, Share
 from lightning_ringstrategy.strategy.fabric.step import LoopStep
 
@@ -54,8 +57,10 @@ class Training:
         self._replicas = Replicas(
             self._models, Exchange(groups.gradients(), device), self._optimized
         )
-        self.step = LoopStep(self._replicas, Agreement(self.exchange), settings, self._optimizers)
-        self.feed = Feed(self.exchange, self._models, self.step.align)
+        agreement = Agreement(self.exchange)
+        balancer = Balancer(agreement, settings, rank_zero_info)
+        self.step = LoopStep(self._replicas, agreement, settings, self._optimizers)
+        self.feed = Feed(self.exchange, balancer, self._models, self.step.align)
         self.restore_later: Callable[[], None] | None = None  # it needs the models to be set up
         self._swapped_layers = ExitStack()
         self._patches = Patches()
@@ -95,17 +100,17 @@ class Training:
                 root = loss if factor == 1 else loss * factor
             backward(root)
 
-        share, scaler = self.feed.take(), self._scaler()
-        if scaler and share.is_repeat:
-            scaler.scale(loss)  # it starts with its first loss, and has to step here too
-        own = Contribution(
-            loss=None if share.is_repeat else loss,
-            output={"loss": loss, "weight": weight},
-            backward=scaled,
-            loss_scale=scaler.get_scale if scaler else None,
-        )
-        self.restore_now()
-        self.step.run_backward(own, share)
+        with self.feed.backward() as share:
+            if (scaler := self._scaler()) and share.is_repeat:
+                scaler.scale(loss)  # it starts with its first loss, and has to step here too
+            own = Contribution(
+                loss=None if share.is_repeat else loss,
+                output={"loss": loss, "weight": weight},
+                backward=scaled,
+                loss_scale=scaler.get_scale if scaler else None,
+            )
+            self.restore_now()
+            self.step.run_backward(own, share)
         self._take_over()
 
     @torch.compiler.disable
@@ -141,6 +146,11 @@ class Training:
         _settle_at_exit()
         self._patches.wrap(clip_grad, "_group_tensors_by_device_and_dtype", _unless_empty)
         self._patches.wrap(wrappers, "_backward_hook", _only_if_accumulating)
+        if self.feed.balancer.is_auto:
+            recording = Recording(self._replicas.exchange)
+            recording.start(self._patches, self.device, None)
+            self._patches.callback(recording.recorder.stop)
+            self.feed.balancer.clock = recording.work
         if shares:
             self.step.clipping.intercept(self._patches)
             if self._replicas.exchange.is_slow:

@@ -54,7 +54,7 @@ class TrainingBatches:
         self._after_meeting = after_meeting
         self._sit_out = sit_out
         self._fetcher: Any = None
-        self._true_length = False
+        self._true_length = self._has_workers = False
         self._plan: Plan | None = None  # if it says when this rank has rows
         self._start = 0  # the number of the batch that is its first step
         self._step = 0
@@ -65,7 +65,7 @@ class TrainingBatches:
         self._latest: Any = None  # batch
         self._for_batch = Patches()
         self.awaits_transfer = False  # the batch has yet to be moved to its device
-        self.fraction = 1.0  # this rank's rows, over those of a full batch
+        self.fraction = 1.0  # this rank's rows, over an equal share of a full batch
         self._regular_below = 0  # the batches of lower numbers are full on every rank
         self.done = False
         agreement.parties.append(self)
@@ -91,10 +91,19 @@ class TrainingBatches:
         combined = self._fetcher.combined_loader
         loaders, self._plan, self._start = combined.flattened, plan_of(combined), start
         self._true_length = all(has_true_length(x, planned=bool(self._plan)) for x in loaders)
+        self._has_workers = any(getattr(loader, "num_workers", 0) for loader in loaders)
+        if self._plan and not self._true_length:  # a loader's own thread may read it at any time
+            self._plan.unread = self._plan.steps
+        self._dealer.balancer.follow(self._plan)
         if self._plan is None and self._exchange.size > 1:
             own = batch_size_of(loaders[0]) if len(loaders) == 1 else None
             if set(self._exchange.gather(own, "starts an epoch")) == {own} and own:
                 self._counter = RowCounter(loaders[0], counted=self._true_length)
+
+    @property
+    def is_split_anew(self) -> bool:
+        """By shares, or among another number of ranks than the global batch is for."""
+        return self._plan is not None and not self._plan.is_usual
 
     def is_uneven(self) -> bool:
         """Whether the plan gives the ranks different numbers of rows of the latest batch."""
@@ -121,7 +130,10 @@ class TrainingBatches:
         fetcher, before = self._fetcher, self._supplies
         number = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         self._step = number - self._start
+        self._dealer.balancer.start()
         item, own = self._fetch()
+        if self._has_workers:  # a wait for them is no work of this rank's
+            self._dealer.balancer.start()
         batch = None if item is None else item[0]
         self._supplies, self._untold = [], own
         # A step with collectives needs to know beforehand if a rank has no rows.
@@ -136,7 +148,7 @@ class TrainingBatches:
         if not before:
             self._dealer.check_first(fetcher, item)
 
-        self.fraction = self._plan.weight(self._step) if self._plan else 1.0
+        self.fraction = self._plan.weight(self._step, self._exchange.rank) if self._plan else 1.0
         if self._counter and batch is not None:
             self.fraction = self._counter.fraction(batch, self._step)
         self.awaits_transfer = True

@@ -40,7 +40,7 @@ class DataConnector(internals.Extension, internals.DataConnector):
         if not (self._ring.dealer.is_on and is_ours_to_split(dataloader)):
             return super()._prepare_dataloader(dataloader, shuffle, mode)
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        source = Source(dataloader, exchange.size, seed, keep_all=predicts)
+        source = Source(dataloader, exchange.size, seed, self._ring.settings, keep_all=predicts)
         compare([source], exchange)
         loader = stand_in(source, exchange.rank)
         if predicts and loader.batch_sampler is not None:

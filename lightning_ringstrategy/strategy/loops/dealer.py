@@ -8,40 +8,64 @@ from itertools import chain, islice
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
 from torch.utils.data import DataLoader
 
+from lightning_ringstrategy.data.balancer import Balancer
 from lightning_ringstrategy.data.drawing import Limits, SavedOrder, draw
 from lightning_ringstrategy.data.plan import Order, Plan, Rules
 from lightning_ringstrategy.data.samplers import source_of
 from lightning_ringstrategy.data.sources import Source
 from lightning_ringstrategy.data.streams import LOOK_AHEAD, check_sharded, stream_of
 from lightning_ringstrategy.errors import RingError
-from lightning_ringstrategy.parallel.aggregation import LossAggregation, Mean
-from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.parallel.aggregation import Mean
+from lightning_ringstrategy.parallel.record import Agreement
+from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.strategy.loops import internals
 
 _OWN_WAY = (
     "{} gives batches without asking its sampler, so every rank would get all of them. Shard it "
     "yourself, and pass Trainer(use_distributed_sampler=False)."
 )
+_CANNOT_SPLIT = (
+    "{purpose}, but {reason}. Train on a DataLoader over a map-style data set, with a batch_size "
+    "and no sharding of its own, or drop {option}."
+)
+_PURPOSES = {
+    "min_ranks": "min_ranks has the remaining ranks split the same global batches",
+    "batch_shares": "batch_shares splits each global batch by rows",
+}
 
 
 class Dealer:
     def __init__(
-        self, trainer: pl.Trainer, exchange: Exchange, aggregation: LossAggregation
+        self, trainer: pl.Trainer, agreement: Agreement, settings: TrainingSettings
     ) -> None:
-        self._trainer, self._exchange = trainer, exchange
-        self._is_mean = isinstance(aggregation, Mean)
+        self._trainer, self._exchange, self._settings = trainer, agreement.exchange, settings
+        self._is_mean = isinstance(settings.aggregation, Mean)
+        self.balancer = Balancer(agreement, settings, rank_zero_info)
         self._checked: set[tuple[object, int]] = set()
         self.is_on = trainer._accelerator_connector.use_distributed_sampler
 
     def plans_all(self, loaders: Sequence[Any]) -> bool:
         """Whether a plan tells every training batch, so that a rank can sit a step out."""
-        step = self._trainer.lightning_module.training_step
-        fetches_itself = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
-        return not fetches_itself and _all_follow_plan(loaders)
+        return not self._fetches_itself() and _all_follow_plan(loaders)
+
+    def check_splittable(self, loaders: Sequence[Any]) -> None:
+        """Raises if an option needs the rows of these training loaders, and cannot have them."""
+        option = self._settings.splitting_option
+        if option is None or not (self._settings.batch_ranks or self.balancer.shares):
+            return
+        reasons = [_why_unsplittable(loader, alone=len(loaders) == 1) for loader in loaders]
+        if not self.is_on:
+            reasons = ["use_distributed_sampler=False leaves the loaders alone"]
+        elif self._fetches_itself():
+            reasons = ["training_step fetches its own batches from dataloader_iter"]
+        for reason in filter(None, reasons):
+            purpose = _PURPOSES[option]
+            raise ValueError(_CANNOT_SPLIT.format(purpose=purpose, reason=reason, option=option))
 
     def training_limits(self, combined: Any, done: int = 0) -> Limits:
         """`done` steps of the plan have been taken already."""
@@ -66,7 +90,12 @@ class Dealer:
         return draw(sources, rules, limits, self._exchange, given, starts)
 
     def draw_to_evaluate(
-        self, combined: Any, limits: Sequence[float], *, in_blocks: bool = False
+        self,
+        combined: Any,
+        limits: Sequence[float],
+        *,
+        in_blocks: bool = False,
+        equally: bool = False,
     ) -> None:
         loaders, trainer = combined.flattened, self._trainer
         if trainer.state.fn == "fit":
@@ -78,6 +107,7 @@ class Dealer:
         else:
             rules = self._rules(combined._mode, _all_follow_plan(loaders))
             groups = [(loaders, _limits(combined, limits))]
+        rules = replace(rules, shares=None) if equally else rules
         for group, own in groups:
             if sources := sources_of(group):
                 seed_workers(group)
@@ -109,14 +139,24 @@ class Dealer:
             elif (source := source_of(loader)) and item is not None and not source.was_read:
                 raise RingError(_OWN_WAY.format(type(loader).__name__))
 
+    def _fetches_itself(self) -> bool:
+        step = self._trainer.lightning_module.training_step
+        return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
     def _has_own_batch_norm(self) -> bool:
         layers = self._trainer.lightning_module.modules()
         is_local = (isinstance(x, _BatchNorm) and not isinstance(x, SyncBatchNorm) for x in layers)
         return self._trainer.strategy._layer_sync is None and any(is_local)  # type: ignore[attr-defined]
 
     def _rules(self, mode: str, may_idle: bool, equal_parts: bool = False) -> Rules:
-        rank, ranks = self._exchange.rank, self._exchange.size
-        return Rules(rank=rank, ranks=ranks, mode=mode, may_idle=may_idle, equal_parts=equal_parts)
+        return Rules(
+            rank=self._exchange.rank,
+            ranks=self._exchange.size,
+            shares=self.balancer.shares,
+            mode=mode,
+            may_idle=may_idle,
+            equal_parts=equal_parts,
+        )
 
 
 def sources_of(loaders: Sequence[Any]) -> list[Source]:
@@ -144,6 +184,25 @@ def seed_workers(loaders: Sequence[Any]) -> None:
 
 def _all_follow_plan(loaders: Sequence[Any]) -> bool:
     return all(source_of(x) and type(x).__len__ is DataLoader.__len__ for x in loaders)
+
+
+def _why_unsplittable(loader: Any, *, alone: bool) -> str | None:
+    name = type(loader).__name__
+    if (stream := stream_of(loader)) is not None:
+        return f"{type(stream).__name__} is an IterableDataset, which each rank reads by itself"
+    if not isinstance(loader, DataLoader):
+        return f"the training data is a {name}, which each rank reads by itself"
+    if (source := source_of(loader)) is None:
+        return "the loader's own sampler shards the data, as a DistributedSampler does"
+    if not _all_follow_plan([loader]):
+        return f"{name} has a __len__ of its own, so its sampler does not tell its batches"
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        return "with in_order=False, the loader's batches come in any order"
+    if source.batching.batch_size or (source.batching.can_join and alone):
+        return None
+    if source.batching.can_join:
+        return "a custom batch sampler's batches do not split in proportion to other loaders'"
+    return "with batch_size=None, the data set makes each batch whole"
 
 
 def _limits(combined: Any, limits: Sequence[float]) -> Limits:

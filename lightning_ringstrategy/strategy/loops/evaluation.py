@@ -44,6 +44,10 @@ _SHORT_BATCH = (
     "This short batch does not split evenly among the ranks, and is not padded. If the step needs "
     "equal shares, or batch norm more rows, give the DataLoader drop_last=True."
 )
+_OTHER_SPLIT = (
+    "With {}, a rank may have more or fewer rows than its batch_size, and rows from several of a "
+    "batch sampler's batches. lightning_ringstrategy.all_gather takes different lengths."
+)
 
 
 class UnevenShares:
@@ -54,7 +58,13 @@ class UnevenShares:
         self.sat_out = False  # a rank has, in the latest evaluation
 
     def explain(self, error: BaseException, run: "Run") -> None:
-        if run.trainer.training:
+        if run.trainer.training and run.batches.is_split_anew:
+            is_of_rows = isinstance(error, IndexError | ValueError | RuntimeError)
+            if isinstance(error, MismatchError) or (
+                is_of_rows and not isinstance(error, RingError)
+            ):
+                add_note(error, _OTHER_SPLIT.format(run.settings.splitting_option))
+        elif run.trainer.training:
             if isinstance(error, MismatchError) and run.batches.is_uneven():
                 error.args = (error.args[0] + _TRAINING_ADVICE,)
             elif isinstance(error, torch.OutOfMemoryError) and run.batches.is_uneven():

@@ -18,11 +18,13 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_ringstrategy.parallel.aggregation import first_dimensions
 from lightning_ringstrategy.parallel.device_numbers import read_later, scalar
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.parallel.logged import combine
 from lightning_ringstrategy.parallel.preceding import preceded_by
 from lightning_ringstrategy.parallel.record import Agreement, Logged, Occasion, Record
+from lightning_ringstrategy.parallel.settings import TrainingSettings
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.epoch_sums import OPTIONS, EpochSums, key_of
@@ -69,7 +71,7 @@ class LoggerConnector(internals.Extension, internals.LoggerConnector):
     def on_batch_start(self, batch: Any, dataloader_idx: int | None = None) -> None:
         if self._first_loop_iter is None:
             self._ring.metrics.look()
-        self._ring.logs.sums.count(batch)
+        self._ring.logs.start_batch(batch)
         super().on_batch_start(batch, dataloader_idx)
 
     def on_batch_end(self) -> None:
@@ -124,7 +126,13 @@ class _Told(NamedTuple):
 
 
 class SharedLogs:
-    def __init__(self, trainer: pl.Trainer, agreement: Agreement, metrics: SharedMetrics) -> None:
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        agreement: Agreement,
+        metrics: SharedMetrics,
+        settings: TrainingSettings,
+    ) -> None:
         self._trainer = trainer
         self._agreement = agreement
         self._held: list[Logged] = []
@@ -139,7 +147,14 @@ class SharedLogs:
         self._communicated = False  # its last hooks have
         self._has_news = False  # they have logged what a read has to combine or compute
         self._is_first_batch = True
+        self._weighs_steps = settings.splitting_option is not None
+        self._step_weights = {True: 1, False: 1}  # the latest batch's rows, in training or not
         agreement.parties.append(self)
+
+    def start_batch(self, batch: Any) -> None:
+        self.sums.count(batch)
+        if self._weighs_steps:
+            self._step_weights[self._trainer.training] = next(first_dimensions(batch), 1)
 
     def hold(self, results: Any, hook: str, name: str, value: Any, options: dict[str, Any]) -> None:
         reduction, size = options["reduce_fx"], options["batch_size"]
@@ -152,6 +167,8 @@ class SharedLogs:
             self._step_values[len(self._rows), id(value)] = value._forward_cache
         elif size is None and options["on_epoch"] and reduction == "mean":
             size = None if results.batch is None else extract_batch_size(results.batch)
+        elif size is None and results.batch is not None:
+            size = self._step_weights[results.training]
         entry = Logged(
             batch=len(self._rows),
             training=results.training,
@@ -229,10 +246,12 @@ class SharedLogs:
         """The ranks' mean, or a value without sync_dist would split their ReduceLROnPlateau."""
         self.share()
         own = Record(monitor=None if (value := read()) is None else float(value))
+        own.weight = self._step_weights[True]
         records = self._agreement.agree(Occasion.SCHEDULER, own)
-        if not (found := [record.monitor for record in records if record.monitor is not None]):
-            return None
-        return found[0] if len(set(found)) == 1 else sum(found) / len(found)
+        found = [(x.monitor, float(x.weight)) for x in records if x.monitor is not None]
+        if len({value for value, _ in found}) < 2:
+            return found[0][0] if found else None
+        return sum(value * rows for value, rows in found) / (sum(rows for _, rows in found) or 1)
 
     def tell(self, record: Record, occasion: Occasion) -> None:
         self._told.append(_Told(self._rows, self._held, self._step_values))

@@ -31,6 +31,7 @@ class AutomaticOptimization(internals.Extension, internals.AutomaticOptimization
         batch = _batch(run, kwargs, closes_window=not trainer.fit_loop._should_accumulate())
         program = _Program(self, optimizer, batch_idx, kwargs)
         train_step(run.fit.step, batch, program)
+        run.dealer.balancer.stop(batch.fraction)
         if batch.closes_window and run.batches.active:  # every loader may have given None
             self.optim_progress.optimizer.step.increment_completed()
         return run.fit.after_optimization({} if program.skipped else program.result.asdict())
@@ -113,6 +114,7 @@ class ManualOptimization(internals.Extension, internals.ManualOptimization):
                     run.fit.step.clipping.intercept(patches)
                 outputs = super().run(kwargs)
         run.fit.step.end_manual()
+        run.dealer.balancer.stop(run.batches.fraction)
         return run.fit.after_optimization(outputs)
 
     def _follow(self) -> None:

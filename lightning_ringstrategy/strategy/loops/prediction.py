@@ -45,7 +45,9 @@ class PredictionLoop(internals.Extension, internals.PredictionLoop):
         run, hooked = self._ring, has_hooks_on_predictions(self.trainer)
         in_blocks = not any(run.exchange.gather(hooked or not self.return_predictions, "predicts"))
         run.patches.set(self, "_in_blocks", in_blocks)
-        run.dealer.draw_to_evaluate(self._combined_loader, self.max_batches, in_blocks=in_blocks)
+        run.dealer.draw_to_evaluate(
+            self._combined_loader, self.max_batches, in_blocks=in_blocks, equally=not in_blocks
+        )
         super().reset()
 
     def on_run_start(self) -> None:

@@ -56,6 +56,7 @@ class DataResume:
         plans = PlanResume(self._loaders, entry.get("orders"), rests)
         own, reference = own and padded.upgrade(own, loaders), padded.upgrade(reference, loaders)
         fits = not rests and own is not None and own["opening"]["shapes"] == shapes
+        fits &= position.epoch_ended or not self._loaders.dealer.balancer.is_auto
         unchanged = all(self._exchange.gather(fits, "resumes its loaders"))
         part = own if own is not None and unchanged else reference
         for loader, seed in zip(loaders, part["opening"]["seeds"], strict=False):
@@ -129,10 +130,10 @@ class DataResume:
                 "the ranks or the loader have changed, and only a map-style DataLoader over the "
                 "same data, which the ring or a DistributedSampler splits, can be dealt out again",
             )
+        sizes = [_global_batch(each[0]) for each in (old["shapes"], shapes)]
         if not countable:
             plans.forget()
-        else:
-            sizes = (_global_batch(each[0]) for each in (old["shapes"], shapes))
+        elif sizes[0] != sizes[1]:
             rank_zero_info("A global batch had {} samples, and now has {}.".format(*sizes))
         fresh: EpochOpening = {"opened": now, "read": now, "first": True, "start": position.batch}
         opening = old | fresh | {"seen": seen, "shapes": shapes}

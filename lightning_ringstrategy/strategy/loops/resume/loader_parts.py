@@ -17,6 +17,10 @@ from lightning_ringstrategy.strategy.loops import internals
 _TRUSTED = {"torch", "torchdata", *packages.NAMES, "lightning_ringstrategy"}
 
 
+class _ShapeWithShares(LoaderShape):
+    shares: str  # the option's value. With another, a rank has other samples
+
+
 def is_stateful(loader: object) -> bool:
     return isinstance(loader, internals.Stateful)
 
@@ -62,15 +66,18 @@ def digest(indices: object) -> int:
     return zlib.crc32(repr([int(key) for key in keys if isinstance(key, Integral)]).encode())
 
 
-def shape_of(loader: Any) -> LoaderShape:
+def shape_of(loader: Any, *, with_shares: bool = True) -> LoaderShape:
     if source := source_of(loader):
-        return {
+        shape: LoaderShape = {
             "size": sized_len(loader.dataset if source.is_drawn else source.sampler),
             "batch_size": source.batching.batch_size or 1,
-            "ranks": source.ranks,
+            "ranks": source.batching.ranks,
             "in_turn": True,
             "order": source.kind,
         }
+        if with_shares and source.batch_shares:
+            return _ShapeWithShares(**shape, shares=str(source.batch_shares))
+        return shape
     sampler, batches = sampler_of(loader), getattr(loader, "batch_sampler", None)
     distributed = isinstance(sampler, DistributedSampler)
     plain = (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__)

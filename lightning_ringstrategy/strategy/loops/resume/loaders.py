@@ -208,6 +208,7 @@ class Loaders:
                 _read_ahead(fetcher)
 
     def before_first_opening(self) -> None:
+        self.dealer.check_splittable(self.all)
         self._expect_firsts()
         self.generators.named = {}
         for index, loader in enumerate(self.all):
@@ -258,9 +259,10 @@ class Loaders:
         return self.dealer.plans_all(self.all)
 
     def _reads_at_once(self) -> bool:
-        """Whether opening the loaders may ask their samplers."""
+        """Whether opening the loaders may ask their samplers, on any rank."""
         return not self._knows_end() or any(
-            x.num_workers or type(x).__iter__ is not DataLoader.__iter__ for x in self.all
+            x.has_workers or type(x.loader).__iter__ is not DataLoader.__iter__
+            for x in sources_of(self.all)
         )
 
     def _epochs(self) -> list[int]:

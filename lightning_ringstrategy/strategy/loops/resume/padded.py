@@ -31,7 +31,7 @@ def upgrade(part: RankState, loaders: list[Any]) -> RankState:
     for index, (shape, loader) in enumerate(zip(shapes, loaders, strict=False)):
         if _was_padded(shape, source_of(loader)):
             size = shape["batch_size"] if shape["in_turn"] else None
-            now = shape_of(loader)
+            now = shape_of(loader, with_shares=False)
             shapes[index] = now | {"ranks": shape["ranks"], "batch_size": size or now["batch_size"]}
     return part | {"opening": part["opening"] | {"shapes": shapes}}
 
