@@ -6,6 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 
+from lightning_ringstrategy.cli.run.arguments import PURPOSE as RUN_PURPOSE
 from lightning_ringstrategy.cli.units import BYTES
 from lightning_ringstrategy.options import TOPOLOGIES, TRANSPORTS, RingOptions
 
@@ -32,7 +33,7 @@ _HOW_TO_START = (
 
 def parse(words: Sequence[str] | None) -> Namespace:
     """The ring's options come back as one RingOptions, in `options`."""
-    parser = ArgumentParser(prog="lightning-ring", epilog=_HOW_TO_START, allow_abbrev=False)
+    parser = ArgumentParser(prog="lightning-ring", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> ArgumentParser:
@@ -59,6 +60,8 @@ def parse(words: Sequence[str] | None) -> Namespace:
         help="timings of each size (default: %(default)s)",
     )
     bench.add_argument("--compare", type=str.lower, choices=["gloo"], help="time it too, in turns")
+
+    commands.add_parser("run", help=RUN_PURPOSE)  # it has a parser of its own
 
     arguments = parser.parse_args(words)
     values = {field.name: getattr(arguments, field.name) for field in fields(RingOptions)}

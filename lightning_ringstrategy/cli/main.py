@@ -23,6 +23,8 @@ from lightning_ringstrategy.cli.doctor import examine
 from lightning_ringstrategy.cli.joining import join
 from lightning_ringstrategy.cli.location import RankLocation, locations
 from lightning_ringstrategy.cli.report import Report
+from lightning_ringstrategy.cli.run.arguments import parse_request
+from lightning_ringstrategy.cli.run.main import launch
 from lightning_ringstrategy.errors import CorruptionError
 
 # Launchers kill every rank once one has failed. The one that speaks must get its word in first.
@@ -38,6 +40,9 @@ def run() -> NoReturn:
 
 def main(words: Sequence[str] | None = None) -> int:
     """0 if the ring works, even with warnings, and 1 if not. A bad command line exits with 2."""
+    words = sys.argv[1:] if words is None else words
+    if words and words[0] == "run":
+        return launch(parse_request(words[1:]))
     arguments = parse(words)
     try:
         own, *others = locations(arguments.ranks, arguments.hosts)

@@ -67,6 +67,12 @@ def child_command(local_rank: int) -> Command:
             f"{hydra.launcher._target_} runs this job in a worker, from which Lightning cannot "
             "start the other ranks. Use hydra/launcher=basic, or trainer.devices=1."
         )
+    own = [f"hydra.{key}={value}" for key, value in _child_settings(hydra, local_rank).items()]
+    return [sys.executable, *app_arguments(hydra, own)], hydra.runtime.cwd
+
+
+def app_arguments(hydra: Any, more: list[str]) -> list[str]:
+    """Python's arguments to run this app with the overrides in `hydra`, and then `more`."""
     spec = sys.modules["__main__"].__spec__
     program = ["-m", spec.name] if spec else [os.path.join(hydra.runtime.cwd, sys.argv[0])]
     given, unknown = get_args_parser().parse_known_intermixed_args()
@@ -76,32 +82,30 @@ def child_command(local_rank: int) -> Command:
         if (value := getattr(given, name)) is not None
     ]
     overrides = cast(dict[str, list[str]], OmegaConf.to_container(hydra.overrides, resolve=False))
-    own = (f"hydra.{key}={value}" for key, value in _child_settings(hydra, local_rank).items())
-    arguments = [*flags, *overrides["task"], *overrides["hydra"], *own, *unknown]
-    return [sys.executable, *program, *arguments], hydra.runtime.cwd
+    return [*program, *flags, *overrides["task"], *overrides["hydra"], *more, *unknown]
 
 
 def _child_settings(hydra: Any, local_rank: int) -> dict[str, object]:
     settings: dict[str, object] = {"mode": "RUN", "output_subdir": "null"}
     if hydra.mode == RunMode.MULTIRUN:
         settings |= {
-            "run.dir": _quoted(hydra.runtime.output_dir),
-            "sweep.dir": _quoted(hydra.sweep.dir),
-            "sweep.subdir": _quoted(hydra.sweep.subdir),
-            "job.id": _quoted(hydra.job.id),
+            "run.dir": quoted(hydra.runtime.output_dir),
+            "sweep.dir": quoted(hydra.sweep.dir),
+            "sweep.subdir": quoted(hydra.sweep.subdir),
+            "job.id": quoted(hydra.job.id),
             "job.num": hydra.job.num,
         }
     else:
-        settings["run.dir"] = _quoted(hydra.run.dir)
+        settings["run.dir"] = quoted(hydra.run.dir)
     for name, handler in (OmegaConf.select(hydra, "job_logging.handlers") or {}).items():
         if (file := handler.get("filename")) and not file.startswith("/dev/"):
             stem, suffix = os.path.splitext(file)
             own = f"{stem}_ddp_process_{local_rank}{suffix}"  # as Lightning names it
-            settings[f"job_logging.handlers.{name}.filename"] = _quoted(own)
+            settings[f"job_logging.handlers.{name}.filename"] = quoted(own)
     return settings
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """Neither Hydra's grammar nor OmegaConf's finds anything in the result but the text."""
     return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
 

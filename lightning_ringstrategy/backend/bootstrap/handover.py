@@ -7,9 +7,11 @@ import sys
 from dataclasses import asdict, dataclass, field
 
 VARIABLE = "_LIGHTNING_RING_PARENT"  # the parent's process id, its StateFile, and the Handover
+RUN_VARIABLE = "_LIGHTNING_RING_RUN"  # a FromRun, as JSON
 
 # At import, or whatever the script starts before its first run would inherit the secret.
 at_import = os.environ.pop(VARIABLE, None)
+_from_run = os.environ.pop(RUN_VARIABLE, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,17 @@ class Handover:
     def encode(self) -> str:
         return json.dumps(asdict(self))
 
+
+@dataclass(frozen=True, kw_only=True)
+class FromRun:
+    """What `lightning-ring run` hands to each of its ranks."""
+
+    secret: str = field(repr=False)
+    pipe: int  # a descriptor, for notices to it
+    inode: int  # the pipe's
+
+
+from_run = FromRun(**json.loads(_from_run)) if _from_run else None
 
 # This process's own. None in a rank that the user or a scheduler started.
 current: Handover | None = None

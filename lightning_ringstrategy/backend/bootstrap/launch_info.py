@@ -45,7 +45,8 @@ def launched() -> LaunchInfo | None:
 def started_together(world_size: int) -> Sequence[int]:
     """The ranks that were started with this one."""
     launch = launched()
-    if launch and launch.launcher != "hand" and launch.world_size == world_size:
+    is_one_command = launch and (launch.launcher != "hand" or handover.from_run)
+    if launch and is_one_command and launch.world_size == world_size:
         return range(world_size)
     return handover.current.ranks if handover.current else []
 

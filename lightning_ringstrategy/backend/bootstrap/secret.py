@@ -53,8 +53,9 @@ class Secret:
 
 
 def find_secret(*, trust_network: bool) -> Secret:
-    if handover.current and handover.current.secret:
-        return Secret(_key(handover.current.secret.encode()), Source.LAUNCHER, "a fresh secret")
+    for told in handover.current, handover.from_run:
+        if told and told.secret:
+            return Secret(_key(told.secret.encode()), Source.LAUNCHER, "a fresh secret")
     if text := os.fsencode(os.environ.get(VARIABLE, "")).strip():
         return Secret(_key(text), Source.VARIABLE, f"the secret in {VARIABLE}")
     if trust_network:

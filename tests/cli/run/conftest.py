@@ -1,0 +1,1 @@
+from running import network, shared_network, start  # noqa: F401
