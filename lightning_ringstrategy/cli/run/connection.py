@@ -126,9 +126,10 @@ class Connection:
 
     def _write(self, line: bytes) -> None:
         assert self._process.stdin is not None
+        data = line + b"\n"
         with suppress(OSError):  # `_listen` finds out why
-            self._process.stdin.write(line + b"\n")
-            self._process.stdin.flush()
+            while data:
+                data = data[os.write(self._process.stdin.fileno(), data) :]
 
     def _reason(self) -> str:
         if (status := self._process.returncode) == _NO_PYTHON:

@@ -14,6 +14,7 @@ from lightning_ringstrategy.cli.run.request import Request
 from lightning_ringstrategy.cli.run.terminal import Terminal
 
 GRACE_SECONDS = 5  # for ranks to notice a failure, and to say what they know of it
+LEAST_PATIENCE = 30  # seconds from SIGTERM to SIGKILL
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0  # before a restart, or another call to a host
 MOST_RESTARTS = 5  # in a row that fail at once
 _AT_ONCE_SECONDS = 60
@@ -106,6 +107,7 @@ class Job:
             secret=self._secret,
             streams=list(self._terminal.streams.items()),
             size=self._size,
+            patience=max(self._request.settings.timeout.total_seconds(), LEAST_PATIENCE),
         )
 
     def _send(self, rank: Rank, kind: str, **details: object) -> None:

@@ -31,7 +31,6 @@ class Preflight:
             "files": self._beside,
             "variables": request.variables,
             "silence": request.silence,
-            "timeout": request.settings.timeout.total_seconds(),
         }
 
     def compare(self, facts: list[Message]) -> list[str]:

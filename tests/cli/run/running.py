@@ -26,6 +26,7 @@ QUICK = (
 import sys, harness.without_torch
 from lightning_ringstrategy.cli.run import arguments, job, main, request
 job.GRACE_SECONDS, job.FIRST_PAUSE, job.LONGEST_PAUSE, request._LEAST_SILENCE = 1, 0.05, 0.4, 4
+job.LEAST_PATIENCE = 2
 sys.exit(main.launch(arguments.parse_request(sys.argv[1:])))
 """,
 )

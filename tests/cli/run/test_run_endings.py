@@ -107,6 +107,26 @@ def test_the_third_ctrl_c_kills(start):
 
 
 @LONG
+def test_a_rank_that_ignores_sigterm_is_killed_though_the_launcher_is_gone(start):
+    run = start("a,localhost", env={"LIGHTNING_RING_TIMEOUT": "1"})
+    run.tell(range(2), IGNORE)
+    run.press(signal.SIGKILL)
+    assert run.status() == -9
+
+
+@LONG
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+def test_it_works_through_a_shared_ssh_connection(start, network, signum):
+    sharing = f"-o ControlMaster=auto -o ControlPersist=1 -S {network.folder}/%n"
+    run = start("a,b", "--ssh", f"{network.ssh} {sharing}", "puppet.py")
+    run.tell(range(2), "supervisor.may_lose_ranks(True)")
+    run.press(signum)
+    assert run.status() in (130, -9)
+    heard = "SIGINT" if signum == signal.SIGINT else "SIGTERM"
+    assert [run.note(rank, "saved") for rank in range(2)] == [heard] * 2
+
+
+@LONG
 def test_ctrl_c_ends_the_wait_for_a_host(start, network):
     network["b"].host.drop()
     run = start("a,b")

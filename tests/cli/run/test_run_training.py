@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness.programs import ROOT
-from running import COMMAND
+from running import COMMAND, QUICK
 
 LONG = pytest.mark.long
 
@@ -30,9 +30,11 @@ def saved(machine):
     return [path.name.rpartition("-")[2] for path in machine.home.glob("project/saved/*.ckpt")]
 
 
-@pytest.mark.parametrize("hosts", ["a,b", pytest.param("localhost,b:2", marks=LONG)])
-def test_one_command_trains_to_the_weight_of_one_process(hosts, start, network):
-    run = start(hosts, "train.py", command=COMMAND, columns=100)
+@pytest.mark.parametrize(
+    ("hosts", "command"), [("a,b", QUICK), pytest.param("localhost,b:2", COMMAND, marks=LONG)]
+)
+def test_one_command_trains_to_the_weight_of_one_process(hosts, command, start, network):
+    run = start(hosts, "train.py", command=command, columns=100)
     assert run.status() == 0, run.output
     lines = run.output.splitlines()
     assert f"[b rank 1] {weight_of_one_process()}" in run.output

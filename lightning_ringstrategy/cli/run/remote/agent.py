@@ -27,7 +27,6 @@ BEAT_SECONDS = 1
 _TICK_SECONDS = 0.1
 _IN, _OUT = 0, 1
 _MOST_UNSENT = 1 << 20  # bytes, beyond which a rank that prints has to wait
-_LEAST_PATIENCE = 30
 _HANG_UP_SECONDS = 10
 # By these, a rank would take its number from a launcher that has started `run` itself.
 _OF_OTHER_LAUNCHERS = (
@@ -45,7 +44,7 @@ class Agent:
         self._is_connected = True
         self._unread, self._unsent = b"", GREETING + b"\n"
         self._heard_at = self._spoke_at = time.monotonic()
-        self._silence = self._patience = 60.0
+        self._silence = 60.0
         self._home = ""  # the launcher's
         self._variables: dict[str, str] = {}
         self._listener: socket.socket | None = None
@@ -111,7 +110,7 @@ class Agent:
         for rank in self._ranks.values():
             if rank.may_lose:
                 rank.signal(signal.SIGHUP)
-                rank.end(_HANG_UP_SECONDS, self._patience)
+                rank.end(_HANG_UP_SECONDS)
         self._on_stop()
 
     def _on_stop(self) -> None:
@@ -120,7 +119,7 @@ class Agent:
 
     def _on_end(self, after: float) -> None:
         for rank in self._ranks.values():
-            rank.end(after, self._patience)
+            rank.end(after)
 
     def _on_signal(self, signum: int, rank: int | None = None) -> None:
         for number, process in self._ranks.items():
@@ -139,9 +138,8 @@ class Agent:
         files: list[str],
         variables: dict[str, str],
         silence: float,
-        timeout: float,
     ) -> None:
-        self._home, self._silence, self._patience = home, silence, max(timeout, _LEAST_PATIENCE)
+        self._home, self._silence = home, silence
         try:
             os.chdir(self._own(folder))
         except OSError as error:

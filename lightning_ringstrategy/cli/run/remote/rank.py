@@ -36,8 +36,11 @@ class RankProcess:
         secret: str,
         streams: list[tuple[int, bool]],
         size: tuple[int, int],
+        patience: float,
     ) -> None:
+        self._patience = patience
         self.may_lose = False
+        self._may_start_ranks = "RANK" not in variables
         self.outputs: dict[int, int] = {}  # the launcher's stream, by descriptor
         self._pending = b""
         self._term_at = self._kill_at = self._latest = math.inf
@@ -77,17 +80,19 @@ class RankProcess:
         with suppress(OSError):
             os.killpg(self._process.pid, signum)
 
-    def end(self, after: float, patience: float) -> None:
+    def end(self, after: float) -> None:
         """SIGTERM after these seconds, and SIGKILL `patience` later. Both wait for large writes."""
         if self._kill_at == math.inf:
             self._writes()
             self._term_at = time.monotonic() + after
-            self._kill_at = self._term_at + patience
+            self._kill_at = self._term_at + self._patience
             self._latest = self._kill_at + _LONGEST_SAVE
 
     def poll(self, may_read: bool) -> Iterator[dict[str, Any]]:
         """The messages for the launcher. Its last is of the kind "ended"."""
-        if (status := self._process.poll()) is None:
+        if (status := self._process.poll()) is None or self._has_ranks_left():
+            if status:
+                self.end(_WRITING_SECONDS)
             self._keep_deadlines()
             yield from self._read(may_read)
             return
@@ -97,6 +102,13 @@ class RankProcess:
         for descriptor in self._notices, *self.outputs:
             os.close(descriptor)
         yield {"kind": "ended", "status": status}
+
+    def _has_ranks_left(self) -> bool:
+        """Those that Lightning has started may outlast their parent, and may be saving."""
+        with suppress(OSError):
+            os.killpg(self._process.pid, 0)
+            return self._may_start_ranks and bool(self.outputs)
+        return False
 
     def _read(self, with_output: bool) -> Iterator[dict[str, Any]]:
         output = []
