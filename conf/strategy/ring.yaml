@@ -17,6 +17,7 @@ timeout: null # seconds to wait for set-up and for a late rank; 30 minutes by de
 peer_timeout: null # seconds to wait for a silent rank; 30 by default
 
 batch_shares: null # auto, or a number for each rank such as [3, 3, 1], splits each batch by speed
+min_ranks: null # a fit goes on, in the same processes, while this many ranks remain
 shard_optimizer: false # the ranks of a host split the optimizer's work and state
 keep_freed_memory: true # glibc keeps a CPU step's freed memory for the next
 verify_every: 100 # steps between comparisons of the replicas; 0 for never

@@ -38,7 +38,7 @@ _OF_THE_TRAINER = r"""
     | host(name)? | port | run_id | verbose | quiet | enable_(progress_bar|model_summary)
     | (hydra|logger|profiler)(\..*)? | strategy\..*
     | bucket_cap_mb | interfaces | port_range | advertise | trust_network
-    | shard_optimizer | keep_freed_memory | (peer_)?timeout | verify_every
+    | min_ranks | shard_optimizer | keep_freed_memory | (peer_)?timeout | verify_every
     | log_stats | trace_path | process_group_backend | start_method
 """
 _PREFIX = r"(.*trainer\.)?((cfg|config|args|hparams|fit|train|training|(lr_)?scheduler)\.)*"

@@ -26,6 +26,7 @@ from lightning_ringstrategy.backend.bootstrap.agreement import numbered
 from lightning_ringstrategy.backend.bootstrap.handover import Handover
 from lightning_ringstrategy.backend.group import RingGroup, current_fault
 from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError, summary
+from lightning_ringstrategy.launch import renumbering
 from lightning_ringstrategy.launch.deadlines import Deadlines
 from lightning_ringstrategy.launch.rank_states import State, StateFile, this_rank
 from lightning_ringstrategy.launch.stop_request import put_off
@@ -49,7 +50,7 @@ class ChildRanks:
         self._deadlines: Deadlines | None = None  # they count from the first sign of a failure
         self._timeout = 0.0
         self._failure = ""  # what this rank's latest run raised
-        self._hooked = self._lasts_until_exit = False
+        self._hooked = self._lasts_until_exit = self._may_be_lost = False
         self._watcher: threading.Thread | None = None
         self._run_ended = threading.Event()
         # A process that is forked to be a rank has imported this module before.
@@ -125,6 +126,14 @@ class ChildRanks:
                 self._hooked = True
                 sys.excepthook = partial(self._print_once, sys.excepthook)
 
+    @contextmanager
+    def may_be_lost(self) -> Iterator[None]:
+        """Inside it, and for good once one is, the end of a rank is not the end of the others."""
+        self.stop_watching()
+        self._may_be_lost = True
+        yield
+        self._may_be_lost = renumbering.current is not None
+
     def watch_until_exit(self) -> None:
         """After `running`, for a run that lasts as long as its script."""
         self._lasts_until_exit = True
@@ -173,7 +182,7 @@ class ChildRanks:
 
     def _expect_alive(self, then: Callable[[], None] | None) -> None:
         """Until the ranks have met, nothing else would notice that one will never come."""
-        if dist.is_initialized():
+        if dist.is_initialized() or self._may_be_lost:
             return
         if self.is_child and os.getppid() != self._parent:
             raise PeerLostError("The process that started this rank ended before the ranks met.")
@@ -249,6 +258,8 @@ class ChildRanks:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def _at_exit(self) -> None:
+        if self._may_be_lost:
+            return
         if self._lasts_until_exit:
             self.stop_watching()
             if uncaught := getattr(sys, "last_value", None):

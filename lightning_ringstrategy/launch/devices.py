@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
 
+from lightning_ringstrategy.launch import renumbering
 from lightning_ringstrategy.launch.environment import Launched, SingleRank
 
 _claims: list[socket.socket] = []  # they end with the process
@@ -22,6 +23,8 @@ def own_first(devices: list[torch.device], environment: ClusterEnvironment) -> l
         or isinstance(environment, SingleRank)
         or environment.launch.launcher != "hand"
     ):
+        return devices
+    if renumbering.current:  # the first run has put its device first
         return devices
     own = _claim(environment.main_port, environment.global_rank(), len(devices))
     return devices[own:] + devices[:own]

@@ -14,12 +14,15 @@ from lightning.fabric.plugins.environments import (
 )
 
 from lightning_ringstrategy.backend.bootstrap.launch_info import LaunchInfo, launched, number
+from lightning_ringstrategy.launch import renumbering
 from lightning_ringstrategy.parallel.exchange import Exchange
 
 DEFAULT_PORT = 29500  # torchrun's
 
 
 def choose_environment(num_nodes: int) -> ClusterEnvironment:
+    if renumbering.current:
+        return started_as(renumbering.current.launch)
     launch = launched()
     if launch is not None and _numbers_hosts(launch, num_nodes):
         launch = None
@@ -37,6 +40,10 @@ def choose_environment(num_nodes: int) -> ClusterEnvironment:
         )
     if launch is None:
         return _SeveralHosts() if num_nodes > 1 else LightningEnvironment()
+    return started_as(launch)
+
+
+def started_as(launch: LaunchInfo) -> "Launched":
     return _Slurm(launch) if launch.launcher == "srun" else Launched(launch)
 
 

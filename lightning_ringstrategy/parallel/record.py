@@ -151,6 +151,7 @@ class Record:
     validation_is_due: bool = False  # by its clock
     stop_signal: int = 0
     requeue_signal: int = 0
+    admits: bool = False  # rank 0 has heard from a rank that wants to join
     resume_state: dict[str, bytes | None] | None = None  # None in it stands for "as before"
     hooks_change_resume_state: bool = False
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ class TrainingSettings:
     batch_shares: tuple[float, ...] | Literal["auto"] | None = None
     # A global batch is batch_size times this, however many ranks split it. None is their number.
     batch_ranks: int | None = None
+    min_ranks: int | None = None
 
     def __post_init__(self) -> None:
         self.bucket_cap_mb = non_negative("bucket_cap_mb", self.bucket_cap_mb)
@@ -40,6 +41,12 @@ class TrainingSettings:
         self.verify_every = _steps("verify_every", self.verify_every)
         self.broadcast_buffers = flag("broadcast_buffers", self.broadcast_buffers)
         self.batch_shares = _shares(self.batch_shares)
+        self.min_ranks = _least_ranks(self.min_ranks)
+        if self.min_ranks and self.shard_optimizer:
+            raise ValueError(
+                "min_ranks cannot go on with shard_optimizer, as a lost rank takes its part of the "
+                "optimizer's state along. Drop one of the two."
+            )
         mode = type(self.aggregation)
         has_weight = issubclass(mode, Mean | Sum) or mode.weight is not LossAggregation.weight
         if self.splitting_option and not has_weight:
@@ -54,6 +61,14 @@ class TrainingSettings:
         """The user's option by which a rank may get another number of rows than `batch_size`."""
         return "min_ranks" if self.batch_ranks else "batch_shares" if self.batch_shares else None
 
+    def among(self, first_ranks: Sequence[int], first_size: int) -> "TrainingSettings":
+        """For those that remain of a job's ranks, by the numbers that they were started with."""
+        shares = self.batch_shares
+        if isinstance(shares, tuple) and len(shares) == first_size:
+            shares = tuple(shares[rank] for rank in first_ranks)
+        batch_ranks = first_size if self.min_ranks else self.batch_ranks
+        return replace(self, batch_shares=shares, batch_ranks=batch_ranks)
+
     def shared(self) -> dict[str, object]:
         """For comparing ranks, by the names that users know."""
         local = local_sgd_of(self.aggregation)
@@ -66,6 +81,7 @@ class TrainingSettings:
             "verify_every": self.verify_every,
             "broadcast_buffers": self.broadcast_buffers,
             "batch_shares": self.batch_shares,
+            "min_ranks": self.min_ranks,
             "the number of ranks that a global batch is for": self.batch_ranks,
         }
 
@@ -82,6 +98,14 @@ def _shares(value: Any) -> tuple[float, ...] | Literal["auto"] | None:
         "batch_shares must be None, 'auto' or a list with a number above 0 for each rank, as in "
         f"[3, 3, 1]; got {value!r}"
     )
+
+
+def _least_ranks(value: object) -> int | None:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
+        return int(value)
+    if value is not None:
+        raise ValueError(f"min_ranks must be a whole number from 1, or None; got {value!r}")
+    return None
 
 
 def _is_share(value: object) -> bool:

@@ -40,6 +40,7 @@ def check_arguments(strategy: type, values: Mapping[str, Any]) -> Arguments:
         verify_every=values["verify_every"],
         broadcast_buffers=syncs_buffers(values["broadcast_buffers"], ddp_arguments),
         batch_shares=values["batch_shares"],
+        min_ranks=values.get("min_ranks"),
     )
     return Arguments(
         options=options,
@@ -59,7 +60,8 @@ def register_names(strategy: type, registry: Any) -> None:
 def _check_backend(name: str, options: RingOptions, settings: TrainingSettings) -> str:
     backends = [known for known in dist.Backend.backend_list if known != "undefined"]
     backend = choice("process_group_backend", name, backends)
-    for option, value in (given(options) | {"compression": settings.compression}).items():
+    own = {"compression": settings.compression, "min_ranks": settings.min_ranks}
+    for option, value in (given(options) | own).items():
         if backend != NAME and value is not None and option not in ("timeout", "trust_network"):
             raise ValueError(
                 f"{option} applies to the ring, not to process_group_backend={backend!r}"

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from lightning_ringstrategy.launch import elastic
+from lightning_ringstrategy.launch import elastic, renumbering
 from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.launch.rank_states import this_rank
 from lightning_ringstrategy.parallel.aggregation import LossAggregation
@@ -63,6 +63,7 @@ class RingStrategy(Twinned, BaseStrategy):
         loss_aggregation: "mean", "sum", "samples", "weighted", "local_sgd", "loss_only",
             "diloco" or a LossAggregation.
         batch_shares: A number for each rank, or "auto", to split each global batch by speed.
+        min_ranks: A fit goes on, in the same processes, while this many ranks remain.
         shard_optimizer: Whether the ranks of a host split the optimizer's work and state.
         keep_freed_memory: Whether glibc keeps a CPU step's freed memory for the next.
         timeout: Seconds, or a timedelta, to wait for set-up and for a late rank.
@@ -97,6 +98,7 @@ class RingStrategy(Twinned, BaseStrategy):
         compression: str | None = None,
         loss_aggregation: str | LossAggregation = "mean",
         batch_shares: Sequence[float] | Literal["auto"] | None = None,
+        min_ranks: int | None = None,
         shard_optimizer: bool = False,
         keep_freed_memory: bool = True,
         timeout: float | timedelta | None = None,
@@ -148,7 +150,10 @@ class RingStrategy(Twinned, BaseStrategy):
     def start_run(self, trainer: pl.Trainer) -> Run:
         """Our launchers call it in each rank."""
         self._end_run()
-        self.run = Run(trainer, self._settings, self.checkpoints)
+        settings = self._settings
+        if not is_single(self):
+            settings = settings.among(*renumbering.origin(self.world_size))
+        self.run = Run(trainer, settings, self.checkpoints)
         return self.run
 
     def setup_distributed(self) -> None:

@@ -44,6 +44,7 @@ from lightning_ringstrategy.strategy.loops.lending import lend_states
 from lightning_ringstrategy.strategy.loops.logging import SharedLogs
 from lightning_ringstrategy.strategy.loops.metrics import SharedMetrics
 from lightning_ringstrategy.strategy.loops.optimization import report_loss
+from lightning_ringstrategy.strategy.loops.recovery import Recovery
 from lightning_ringstrategy.strategy.loops.resume.averaging import Swaps, share_averages
 from lightning_ringstrategy.strategy.loops.resume.checkpoints import SHARDED, Checkpoints
 from lightning_ringstrategy.strategy.loops.resume.emergency_save import EmergencySave
@@ -53,6 +54,7 @@ from lightning_ringstrategy.strategy.loops.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.loops.resume.ownership import Ownership
 from lightning_ringstrategy.strategy.loops.resume.points import ResumePoints
 from lightning_ringstrategy.strategy.loops.resume.running_sums import RunningSums
+from lightning_ringstrategy.strategy.loops.resume.snapshot import Save
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
 
 
@@ -68,6 +70,8 @@ class Run:
         self.patches = Patches()
         self.is_fit = trainer.state.fn == "fit"
         self.is_open = self.is_training = False
+        self.recovery: Recovery | None = None  # in a fit with `min_ranks`
+        self.interrupted_save: Save | None = None
         install.before_meeting(self)
 
     def open(self, groups: Groups, options: RingOptions) -> None:
@@ -109,6 +113,8 @@ class Run:
             self.loaders = Loaders(patches, trainer, self.dealer)
         install.after_meeting(self)
         self.is_open = True
+        if self.recovery:
+            self.recovery.join(self)
 
     def start_fit(self, profiling: Profiling) -> None:
         """Once the model is on its device, and before its optimizers are made."""
@@ -135,11 +141,14 @@ class Run:
         """Tells the other ranks, and saves. It comes before any `on_exception` hook."""
         if not self.is_open or self.failure.made:
             return
+        self.uneven.explain(error, self)
+        self.give_up(error)
+        self.checkpoints.save_on_failure(error, self)
+
+    def give_up(self, error: BaseException) -> None:
         self.signals.stand_down()
         self.logs.write_own_rows()
-        self.uneven.explain(error, self)
         self.failure.make(error, agreed=error is self.signals.agreed_stop)
-        self.checkpoints.save_on_failure(error, self)
 
     def in_step(self) -> bool:
         return not self.is_open or self.failure.in_step()
@@ -206,6 +215,8 @@ class Fit:
 
     def after_optimizers_are_made(self) -> None:
         self.sharding.check()
+        if self._run.recovery:
+            self._run.recovery.check_model()
         if (job := self._run.ownership.settle()) and self._callback:
             self.folder = Folder(self._callback.dirpath, job)
 

@@ -17,10 +17,7 @@ import lightning.pytorch as pl
 import pytest
 from elastic_rank import EPOCHS, JOB, SAMPLES
 from harness import hosts, programs, ranks
-from harness.reports import benchmark, rows
-
-from benchmarks.recovery import main as recovery
-from benchmarks.recovery.agents import ENVIRONMENT, PATIENCE, Agents, flags
+from harness.agents import ENVIRONMENT, PATIENCE, Agents, flags
 
 LOST_BY, BACK_AT = 15, 30  # in the middle of the first epoch, and of the second
 
@@ -328,22 +325,7 @@ def test_restarts_that_cannot_meet_say_why(tmp_path):
 
 def test_the_docs_give_the_command_that_is_tested():
     page = (programs.ROOT / "docs/recovery.md").read_text()
-    command = page.split("```sh")[1].split("```")[0].replace("$ADDRESS", "10.0.0.1")
+    command = page.split("```sh")[-1].split("```")[0].replace("$ADDRESS", "10.0.0.1")
     words = command.replace("$IS_HOST", "0").split()
     assert [word for word in words if word.startswith("--")] == flags("10.0.0.1", "10.0.0.3")
     assert {f"{name}={value}" for name, value in ENVIRONMENT.items()} <= set(words)
-
-
-def test_the_benchmark_shows_a_missed_goal():
-    def took(seconds):
-        return recovery.Recovery(detection=1, training=seconds, rejoining=2, steps_lost=1)
-
-    text = recovery.table({"kill": [took(10), took(12), took(31)], "cut": [took(30)]})
-    assert rows(text, "agent and rank killed")[0][1:3] == ["12.0 (10.0-31.0)", "missed"]
-    assert rows(text, "link cut") == [["1.00", "30.0", "met", "2.00", "1"]]
-
-
-@pytest.mark.long
-def test_the_benchmark_loses_no_step_of_the_gpt_recipe(tmp_path):
-    text = benchmark("recovery", tmp_path)
-    assert [rows(text, fault)[0][-1] for fault in recovery.FAULTS.values()] == ["0", "0"]

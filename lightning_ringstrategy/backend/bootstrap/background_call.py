@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,6 +14,24 @@ _TICK_SECONDS = 0.05
 
 # Called during every wait. A launcher that knows a rank will never come sets one that raises.
 wait_hook: Callable[[], None] | None = None
+
+
+@contextmanager
+def also_watching(watch: Callable[[], None]) -> Iterator[None]:
+    """Inside it, `watch` is called during every wait, ahead of the `wait_hook` from before."""
+    global wait_hook
+    outer = wait_hook
+
+    def both() -> None:
+        watch()
+        if outer:
+            outer()
+
+    wait_hook = both
+    try:
+        yield
+    finally:
+        wait_hook = outer
 
 
 class WaitingWarning(RuntimeWarning):

@@ -18,6 +18,7 @@ from lightning_ringstrategy.parallel.record import ALL_SAVE
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.lr_finder import readable_here
+from lightning_ringstrategy.strategy.loops.resume.snapshot import Save
 from lightning_ringstrategy.versions import add_note
 
 
@@ -36,7 +37,10 @@ class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
         return super()._parse_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
 
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        resume = super().resume_start
+        resume, recovery = super().resume_start, self._ring.recovery
+        if recovery and not self._ring.is_training and (checkpoint := recovery.checkpoint):
+            self._ckpt_path, self._loaded_checkpoint = None, checkpoint
+            return self._ring.ownership.go_on(checkpoint)
         weights_only = next(iter((*args, *kwargs.values())), internals.DEFAULT_WEIGHTS_ONLY)
         with readable_here(self._ring, checkpoint_path) as path:
             self._ring.ownership.load(path, weights_only, lambda x: resume(x, *args, **kwargs))
@@ -49,6 +53,11 @@ class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
 
 class SignalConnector(internals.Extension, internals.SignalConnector):
     """Lightning's handlers communicate, which would land between any two of this rank's calls."""
+
+    def register_signal_handlers(self) -> None:
+        if self._ring.recovery:
+            self._ring.recovery.hand_over_signals()
+        super().register_signal_handlers()
 
     @property
     def _sigterm_notifier_fn(self) -> Callable[..., None]:
@@ -81,9 +90,14 @@ def _save_checkpoint(trainer: Any, users: Any, /, *args: Any, **kwargs: Any) -> 
     weights_only = args[1] if len(args) > 1 else kwargs.get("weights_only")
     swaps = run.fit.swaps.undone() if run and run.is_training and not weights_only else None
     with this_rank.saving(), not_ended_by_sigterm(), swaps or nullcontext():
-        if run and run.is_training and run.surely_in_step():
-            _compare_replicas(run)
-        (users or partial(type(trainer).save_checkpoint, trainer))(*args, **kwargs)
+        try:
+            if run and run.is_training and run.surely_in_step():
+                _compare_replicas(run)
+            (users or partial(type(trainer).save_checkpoint, trainer))(*args, **kwargs)
+        except RingError:
+            if run and (path := args[0] if args else kwargs.get("filepath")):
+                run.interrupted_save = Save(trainer.global_step, str(path), bool(weights_only))
+            raise
 
 
 def _compare_replicas(run: Any) -> None:

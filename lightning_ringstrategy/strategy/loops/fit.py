@@ -98,6 +98,9 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
     def advance(self, data_fetcher: Any) -> None:
         run, fit = self._ring, self._ring.fit
         completed, step = self.batch_progress.total.completed, self._batches_that_stepped
+        in_window = self.batch_progress.current.ready % self.trainer.accumulate_grad_batches
+        if run.recovery and not in_window:
+            run.recovery.admit_if_agreed(run)
         with run.profile.batch(step), fit.points.training_batch():
             run.signals.stop_if_agreed()
             with run.batches.serving() as source, self._ending_epoch_together():

@@ -30,11 +30,12 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.backend.bootstrap import handover
 from lightning_ringstrategy.backend.bootstrap.handover import Handover
+from lightning_ringstrategy.backend.bootstrap.launch_info import launched
 from lightning_ringstrategy.backend.bootstrap.listening import own_listener
 from lightning_ringstrategy.backend.group import NAME
-from lightning_ringstrategy.launch import spawned_ranks
+from lightning_ringstrategy.launch import renumbering, spawned_ranks
 from lightning_ringstrategy.launch.child_ranks import Command, child_ranks
-from lightning_ringstrategy.launch.environment import Launched, SingleRank
+from lightning_ringstrategy.launch.environment import Launched, SingleRank, started_as
 from lightning_ringstrategy.launch.lockstep import Lockstep
 from lightning_ringstrategy.launch.rank_states import State, StateFile, this_rank
 from lightning_ringstrategy.launch.stop_request import stop_request
@@ -44,6 +45,7 @@ from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops.connectors import guard_saves
 from lightning_ringstrategy.strategy.loops.prediction import save_predictions
+from lightning_ringstrategy.strategy.loops.recovery import Recovery
 
 _StockScripts = subprocess_script._SubprocessScriptLauncher
 
@@ -78,7 +80,8 @@ def follow_launcher(strategy: DDPStrategy, exchange: Exchange) -> None:
     if isinstance(environment, SingleRank):
         return
     if isinstance(environment, Launched):
-        if (asked := len(devices) * strategy.num_nodes) > strategy.world_size:
+        asked = len(devices) * strategy.num_nodes
+        if asked > strategy.world_size and not renumbering.current:
             rank_zero_info(
                 f"The launcher's world size of {strategy.world_size} overrides "
                 f"devices x num_nodes = {asked}."
@@ -121,6 +124,8 @@ class Launcher(_Launcher):
     ) -> Any:
         strategy = trainer.strategy
         guard_saves(trainer)
+        if _recovers(trainer):
+            _expect_losses_to_be_borne(trainer)
         if not is_beside_job(strategy, fitting=trainer.state.fn == TrainerFn.FITTING):
             return self._launch(trainer, partial(_as_rank, trainer, function), args, kwargs)
         # For good, as a later `save_checkpoint` must not wait for the job's ranks either.
@@ -328,10 +333,45 @@ def _as_spawned_rank(
 def _as_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The strategy's `on_exception` would come after the user's."""
     strategy = trainer.strategy
-    run = strategy.start_run(trainer)
+    strategy.start_run(trainer)
     try:
         with nullcontext() if is_single(strategy) else this_rank.running(strategy.launcher.devices):
-            return function(*args, **kwargs)
+            if not _recovers(trainer) or trainer.world_size == 1:
+                return function(*args, **kwargs)
+            recovery = Recovery(trainer, partial(_follow_renumbering, trainer))
+            return recovery.fit(partial(function, *args, **kwargs))
     except BaseException as error:
-        run.report(error)
+        strategy.on_exception(error)
         raise
+
+
+def _recovers(trainer: Any) -> bool:
+    is_fit = trainer.state.fn == TrainerFn.FITTING and not trainer.fast_dev_run
+    return is_fit and trainer.strategy._settings.min_ranks is not None
+
+
+def _expect_losses_to_be_borne(trainer: Any) -> None:
+    launch, least = launched(), trainer.strategy._settings.min_ranks
+    if least > trainer.world_size:
+        raise ValueError(f"min_ranks={least} is more than the {trainer.world_size} that there are.")
+    if launch and launch.launcher in ("torchrun", "mpirun"):
+        obstacle = f"{launch.launcher} ends the other ranks when one is lost"
+    elif isinstance(trainer.strategy.launcher, _SpawnLauncher):
+        obstacle = "spawned ranks end together"
+    elif SweptJob.current:
+        obstacle = "a lost rank would be missing from the sweep's later jobs"
+    else:
+        return
+    raise ValueError(
+        f"min_ranks cannot work here, as {obstacle}.\nStart the ranks with `lightning-ring run` or "
+        "by hand, or leave min_ranks out."
+    )
+
+
+def _follow_renumbering(trainer: Any) -> None:
+    assert renumbering.current is not None
+    strategy, environment = trainer.strategy, started_as(renumbering.current.launch)
+    strategy.cluster_environment = trainer._accelerator_connector.cluster_environment = environment
+    devices, strategy._launcher = strategy.launcher.devices, Launcher()
+    strategy.launcher.devices = devices
+    DDPStrategy.set_world_ranks(strategy)

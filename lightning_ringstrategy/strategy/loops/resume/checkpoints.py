@@ -58,7 +58,7 @@ class Checkpoints:
         if folder is None or isinstance(error, MismatchError):
             return
         try:
-            checkpoint = self._last_step(run)
+            checkpoint = self.last_step(run)
             if isinstance(checkpoint, str):
                 outcome = f"saves no emergency checkpoint: {checkpoint}"
             else:
@@ -67,7 +67,8 @@ class Checkpoints:
             outcome = f"could not save an emergency checkpoint: {summary(failure)}"
         print(f"Rank {trainer.global_rank} ({socket.gethostname()}) {outcome}.", file=sys.stderr)
 
-    def _last_step(self, run: "Run") -> dict[str, Any] | str:
+    def last_step(self, run: "Run") -> dict[str, Any] | str:
+        """Takes the Trainer back to it. Returns its checkpoint, or why there is none."""
         run.fit.swaps.undo()
         dump = run.trainer._checkpoint_connector.dump_checkpoint
         if run.failure.agreed:

@@ -20,6 +20,7 @@ from lightning_ringstrategy.checkpoint.unshared import load_unshared, restore_dt
 from lightning_ringstrategy.parallel.mismatch import name_ranks
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops.resume.data_resume import DataResume
+from lightning_ringstrategy.strategy.loops.resume.loader_parts import shape_of
 from lightning_ringstrategy.strategy.loops.resume.points import ResumePoint, move_to
 
 if TYPE_CHECKING:
@@ -185,6 +186,9 @@ class FitResume:
             # A batch read ahead now would be dropped, and a stream may not give it twice.
             patches.set(self._loaders, "reads_first_batch", False)
             loop.setup_data()
+        if self._run.recovery and self._loaders.combined is not None:
+            shapes = opening["shapes"], map(shape_of, self._loaders.all)
+            self._run.recovery.check_batch_sizes(*([x["batch_size"] for x in y] for y in shapes))
         loop._last_train_dl_reload_epoch = trainer.current_epoch  # not again before the epoch
         resumed.announce()
 

@@ -37,6 +37,7 @@ class Ownership:
         self._patches, self._trainer, self._exchange = patches, trainer, exchange
         self._checkpoints = checkpoints
         self._start: _Start | None = None
+        self._going_on: Job | None = None
 
     def load(self, path: Any, weights_only: bool | None, load: Callable[[Any], None]) -> None:
         """Calls `load` with this rank's path to the checkpoint, if there is one."""
@@ -51,13 +52,18 @@ class Ownership:
         else:
             load(path)
 
+    def go_on(self, checkpoint: dict[str, Any]) -> None:
+        """In place of `load`, for a fit whose ranks have changed. It stays the job that it was."""
+        self._start = _Start(self._trainer, None, self._exchange, self._checkpoints)
+        self._going_on = Job.stored(job_record(checkpoint))
+
     def settle(self) -> Job | None:
         """A fit's job is known once its optimizers are made."""
         if not (start := self._start):
             return None
         trainer = self._trainer
-        self._checkpoints.job = job = _of_rank_0(start.settle(trainer), self._exchange)
-        start.fit.job = job
+        job = _of_rank_0(self._going_on or start.settle(trainer), self._exchange)
+        self._checkpoints.job = start.fit.job = job
         for location in start.locations:
             files.remove_abandoned(location.partial_files(job.tag))
         for callback in trainer.checkpoint_callbacks:
