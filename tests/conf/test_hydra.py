@@ -27,6 +27,7 @@ DEFAULTS = {
     "compression": None,
     "loss_aggregation": "mean",
     "batch_shares": None,
+    "min_ranks": None,
     "timeout": None,
     "peer_timeout": None,
     "verify_every": 100,

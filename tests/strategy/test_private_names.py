@@ -81,10 +81,10 @@ def test_this_release_has_every_name_that_we_rely_on():
     others += (Path(torch.amp.grad_scaler.__file__),)
     theirs = defined_in(*sources(*LIGHTNING), *others) | NOT_LIGHTNINGS | {"_NormBase"} | NEW
     theirs |= vars(lightning.Trainer(logger=False)).keys()  # some are set from outside
-    theirs.add("_is_checkpoint_valid")  # torch.autograd's
+    theirs |= {"_is_checkpoint_valid", "_group_tensors_by_device_and_dtype"}  # torch's
     ours = defined_in(*sources(PACKAGE))
     # We assign some of Lightning's attributes, which does not make them ours.
-    own_on_others = {"_ring", "_options", "_is_untrained_copy", *OUR_OWN_METHODS}
+    own_on_others = {"_ring", "_options", "_settings", "_is_untrained_copy", *OUR_OWN_METHODS}
     own_on_others |= {"_ScriptLauncher", "_launch", "_port_for_new_ranks", "_reduced", "_patches"}
     own_on_others |= {"_finish_gradients", "_join_sweep", "_needs_launcher"}
     missing = [
