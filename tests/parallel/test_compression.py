@@ -224,7 +224,6 @@ BRIEF += ["model.width=32", "model.layers=1", "sample.length=1"]
 def test_the_gpt_recipe_ends_within_a_hundredth_of_the_uncompressed_loss(
     tmp_path, codecs, overrides
 ):
-    """Prints, under `-s`, the losses in docs/exactness.md."""
     losses = {codec: validation_loss(tmp_path, codec, overrides) for codec in ("none", *codecs)}
     print(losses)
     assert len(set(losses.values())) == len(losses)
