@@ -61,7 +61,7 @@ SETS = {
     "oldest": Set(
         "3.10",
         "2.9.1",
-        "lightning==2.5.0 pytorch-lightning==2.5.0 hydra-core==1.3.2 omegaconf==2.2.3 "
+        "lightning==2.5.0 pytorch-lightning==2.5.0 hydra-core==1.3.0 omegaconf==2.2.3 "
         "psutil==6.0.0 msgpack==1.1.0",
         BROAD,
     ),

@@ -1,5 +1,6 @@
 """`fabric.save` and `fabric.load`: a resumed loop ends with the bits of one that went on."""
 
+import os
 import warnings
 import zipfile
 
@@ -26,6 +27,8 @@ CASES = {
     "local_sgd": {"compression": "int4", "loss_aggregation": OUTER},
     "own sampler": {"drawn": True},
     "own sampler between epochs": {"drawn": True, "at": None},
+    "another seed": {"reseeds": True},
+    "persistent workers": {"workers": True, "at": None},
     "own buffers": {"broadcast_buffers": False},
     "GradScaler": {"scales": True},
 }
@@ -48,15 +51,28 @@ class Counting(nn.Module):
         return x + self.total / 100
 
 
-def train(path, resumes, at=7, drawn=False, scales=False, early=False, **options):
+def train(
+    path,
+    resumes,
+    at=7,
+    drawn=False,
+    scales=False,
+    early=False,
+    reseeds=False,
+    workers=False,
+    **options,
+):
     scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=3)
     fabric = launched(MixedPrecision("16-mixed", "cpu", scaler) if scales else None, **options)
+    os.environ["PL_GLOBAL_SEED"] = str(int(reseeds and resumes))
     torch.manual_seed(fabric.global_rank + 10 * resumes)
     model = nn.Sequential(nn.Linear(4, 200), nn.Dropout(), Counting(), nn.Linear(200, 2))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     generator = torch.Generator().manual_seed(0)
     sampler = WeightedRandomSampler(range(1, SAMPLES + 1), SAMPLES, generator=generator)
     order = {"sampler": sampler} if drawn else {"shuffle": True}
+    if workers:
+        order |= {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
     loader = fabric.setup_dataloaders(DataLoader(rows(SAMPLES), 2, **order))
     state = {"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0, "step": 0}
     if resumes and early:

@@ -18,6 +18,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
 )
+from typing_extensions import NotRequired
 
 from lightning_ringstrategy.data import sampler_state
 from lightning_ringstrategy.data.drawing import Limits, SavedOrder, compare, draw, make_plan
@@ -37,6 +38,7 @@ class LoaderState(TypedDict):
     epoch: int
     position: int  # in samples of all ranks
     order: SavedOrder | None
+    seed: NotRequired[int]  # of a shuffled order; the resumed run may have another
 
 
 def share_out(loader: DataLoader[Any], feed: Feed, settings: TrainingSettings) -> object:
@@ -83,7 +85,9 @@ class SharedLoader:
         # The pass that is resumed has drawn its seeds already.
         with torch.random.fork_rng(devices=[]) if start["position"] else nullcontext():
             plan, order = self._plan(start)
-            batches = iter(self._loader)
+            # Persistent workers draw a seed in their first pass only, which a resume moves.
+            with torch.random.fork_rng(devices=[], enabled=self._loader.persistent_workers):
+                batches = iter(self._loader)
         self._next = LoaderState(epoch=start["epoch"] + 1, position=0, order=order)
         try:
             with self._feed.reading(
@@ -100,10 +104,11 @@ class SharedLoader:
             self._current = None
 
     def state_dict(self) -> LoaderState:
-        return self._current or self._next
+        return {**(self._current or self._next), "seed": self._source.seed}
 
     def load_state_dict(self, state: LoaderState) -> None:
         self._next, self._current = state, None
+        self._source.seed = state.get("seed", self._source.seed)
         if state["order"]:
             sampler_state.restore(self._source.sampler, state["order"]["after"])
 
