@@ -62,7 +62,8 @@ test-versions:
 test-gpu: export PYTORCH_NVML_BASED_CUDA_CHECK = 1
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU")'
-	$(PYTHON) -m pytest -m '' -k cuda $(addprefix tests/backend/device/test_device_,hardware.py training.py)
+	$(PYTHON) -m pytest -m '' -k cuda tests/strategy/test_fabric.py \
+		$(addprefix tests/backend/device/test_device_,hardware.py training.py)
 	$(PYTHON) -m benchmarks.train --works gpu $(ARGS)
 
 bench: install
