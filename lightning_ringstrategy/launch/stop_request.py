@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_ringstrategy.launch import elastic
+from lightning_ringstrategy.launch import elastic, supervisor
 
 _BOUNCE_SECONDS = 0.4
 
@@ -61,8 +61,9 @@ def try_fetch(fetcher: Iterator[Any]) -> tuple[Any, bool]:
 def exception_for(signum: int) -> BaseException:
     if signum == signal.SIGINT:
         return KeyboardInterrupt()
-    # Lightning's exits with status 0, by which other hosts' agents would call the job done.
-    return SIGTERMException(128 + signal.SIGTERM) if elastic.is_restarted() else SIGTERMException()
+    # Lightning's exits with status 0, by which torchrun's agents and `run` would call the job done.
+    is_watched = elastic.is_restarted() or supervisor.is_supervised()
+    return SIGTERMException(128 + signal.SIGTERM) if is_watched else SIGTERMException()
 
 
 def may_handle(signum: int) -> bool:
