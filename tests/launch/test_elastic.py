@@ -110,7 +110,8 @@ class StopAt(pl.Callback):
 
     def on_train_batch_end(self, trainer, *_):
         # A host that is lost in an epoch's first step has seen the epoch before to its end.
-        if not trainer.is_last_batch:
+        # A signal stops the ranks ahead of the validation.
+        if not trainer.is_last_batch or self.step == BACK_AT:
             self.on_train_batch_start(trainer)
 
     def on_train_batch_start(self, trainer, *_):
