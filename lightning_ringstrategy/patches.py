@@ -49,6 +49,7 @@ REPLACED = {
     "_init_group": "shard_optimizer: torch's optimizers list here what they are about to step.",
     "_save_checkpoint": "A ModelCheckpoint would overwrite another job's file of the same name.",
     "_remove_checkpoint": "It would also remove another job's.",
+    "file_exists": "Under min_ranks it must answer when rank 0, which it asks, is lost.",
     "_swap_models": "WeightAveraging does not say which weights the module holds.",
     "on_train_epoch_end": "It may fail on the empty epoch of a fit resumed after the last batch.",
     "is_available": "Lightning refuses every parallel strategy on MPS.",

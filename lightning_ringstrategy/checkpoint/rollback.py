@@ -28,8 +28,11 @@ class Rollback:
 
     def note(self) -> None:
         if self.copies_all:
-            self.run = lambda: None  # frees the old copy first
+            self.forget()  # frees the old copy first
             self.run = copy_trained(self._trainer)
+
+    def forget(self) -> None:
+        self.run = lambda: None
 
 
 def copy_trained(trainer: pl.Trainer) -> Callable[[], None]:

@@ -227,10 +227,19 @@ class RingStrategy(Twinned, BaseStrategy):
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if self._has_company():
-            super().barrier(*args, **kwargs)
+            with self._unless_lost():
+                super().barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return super().broadcast(obj, src) if self._has_company() else obj
+        if self._has_company():
+            with self._unless_lost():
+                obj = super().broadcast(obj, src)
+        return obj
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        with self._unless_lost():
+            decision = super().reduce_boolean_decision(decision, all)
+        return decision
 
     @torch.compiler.disable
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
@@ -279,6 +288,10 @@ class RingStrategy(Twinned, BaseStrategy):
             self.checkpoints.complete(checkpoint, trainer, self.run)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if not (self.run and self.run.interrupted_saves.puts_off("remove", filepath)):
+            super().remove_checkpoint(filepath)
+
     def on_exception(self, exception: BaseException) -> None:
         if self.run is not None:
             self.run.report(exception)
@@ -302,6 +315,10 @@ class RingStrategy(Twinned, BaseStrategy):
     def _has_company(self) -> bool:
         """After a failure, a hook that saves would raise the fault again, and hide the cause."""
         return not is_single(self) and (self.run is None or self.run.in_step())
+
+    def _unless_lost(self) -> AbstractContextManager[None]:
+        run = self.run
+        return run.interrupted_saves.unless_lost() if run and run.recovery else nullcontext()
 
     def _end_run(self) -> None:
         run, self.run = self.run, None

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from lightning_ringstrategy.checkpoint.emergency import emergency_of
 from lightning_ringstrategy.checkpoint.folder import Folder
+from lightning_ringstrategy.checkpoint.rollback import copy_weights
 from lightning_ringstrategy.data.randomness import Generators
+from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.groups import Groups
 from lightning_ringstrategy.launch.signals import AgreedSignals
 from lightning_ringstrategy.launch.stop_request import StoppedInFetch
@@ -50,11 +52,11 @@ from lightning_ringstrategy.strategy.loops.resume.checkpoints import SHARDED, Ch
 from lightning_ringstrategy.strategy.loops.resume.emergency_save import EmergencySave
 from lightning_ringstrategy.strategy.loops.resume.epoch_hooks import EpochHooks
 from lightning_ringstrategy.strategy.loops.resume.fit_resume import FitResume
+from lightning_ringstrategy.strategy.loops.resume.interrupted_saves import InterruptedSaves
 from lightning_ringstrategy.strategy.loops.resume.loaders import Loaders
 from lightning_ringstrategy.strategy.loops.resume.ownership import Ownership
 from lightning_ringstrategy.strategy.loops.resume.points import ResumePoints
 from lightning_ringstrategy.strategy.loops.resume.running_sums import RunningSums
-from lightning_ringstrategy.strategy.loops.resume.snapshot import Save
 from lightning_ringstrategy.strategy.sharding import ShardedOptimizers
 
 
@@ -71,7 +73,7 @@ class Run:
         self.is_fit = trainer.state.fn == "fit"
         self.is_open = self.is_training = False
         self.recovery: Recovery | None = None  # in a fit with `min_ranks`
-        self.interrupted_save: Save | None = None
+        self.interrupted_saves = InterruptedSaves(self)
         install.before_meeting(self)
 
     def open(self, groups: Groups, options: RingOptions) -> None:
@@ -143,7 +145,8 @@ class Run:
             return
         self.uneven.explain(error, self)
         self.give_up(error)
-        self.checkpoints.save_on_failure(error, self)
+        if not (self.recovery and self.recovery.holds_last_step):
+            self.checkpoints.save_on_failure(error, self)
 
     def give_up(self, error: BaseException) -> None:
         self.signals.stand_down()
@@ -217,6 +220,7 @@ class Fit:
         self.sharding.check()
         if self._run.recovery:
             self._run.recovery.check_model()
+            self._run.interrupted_saves.watch(self._run.patches)
         if (job := self._run.ownership.settle()) and self._callback:
             self.folder = Folder(self._callback.dirpath, job)
 
@@ -252,7 +256,13 @@ class Fit:
     def before_checkpoint(self) -> None:
         run, local = self._run, self.step.local
         if local and self.step.policy is local and run.in_step():
-            local.align()
+            # The mean is made in place, and a resume point may follow a fault in it.
+            undo = copy_weights(run.trainer) if self.emergency else lambda: None
+            try:
+                local.align()
+            except RingError:
+                undo()
+                raise
             share_averages(run.trainer, local.averager, self.replicas.exchange)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import get_context
@@ -19,6 +20,7 @@ from torchmetrics import SumMetric
 from harness import ranks
 from harness.fitting import flat, make_trainer, mlp, ring, rows
 from lightning_ringstrategy.launch.membership import new_ring
+from lightning_ringstrategy.strategy.loops.resume import snapshot
 from lightning_ringstrategy.versions import add_note
 
 SAMPLES, CHECKS, BATCH, EPOCHS = 61, 23, 3, 2
@@ -40,6 +42,7 @@ class Learner(pl.LightningModule):
     def setup(self, stage):
         if stage == "fit":
             self.net.load_state_dict(mlp().state_dict())
+            self.history.clear()
 
     def loss(self, batch):
         return torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
@@ -68,10 +71,10 @@ class Learner(pl.LightningModule):
         self.history.append(list(map(float, values)))
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["history"] = self.history[:]
+        checkpoint["history"] = self.history
 
     def on_load_checkpoint(self, checkpoint):
-        self.history = checkpoint["history"][:]
+        self.history = checkpoint["history"]
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), lr=0.02)
@@ -114,7 +117,7 @@ class Event(NamedTuple):
     """It happens once: to the rank that was started as `rank`, in that hook, from that step on."""
 
     rank: int
-    hook: str  # a callback's, "save" for the writing of a checkpoint, or "recovery"
+    hook: str  # a callback's, "save" for the writing of a checkpoint, "recovery" or "pooling"
     step: int
     what: str = "kill"
 
@@ -129,6 +132,7 @@ class Story:
     trainer: dict = field(default_factory=dict)
     loader: dict = field(default_factory=dict)
     path: str | None = None
+    script: Callable | None = None  # in place of `learn`
 
 
 class Fate(pl.Callback):
@@ -179,6 +183,11 @@ def take_part(story, rank, folder, environment, host):
         for stream in sys.__stdout__, sys.__stderr__:
             os.dup2(log.fileno(), stream.fileno())
     torch.set_num_threads(1)
+    report = (story.script or learn)(story, rank, folder)
+    Path(f"{rank}.json").write_text(json.dumps(report))
+
+
+def learn(story, rank, folder):
     fate, module = Fate(story, rank), story.module()
     callbacks = [fate, Patience(story.back_at), *story.trainer.get("callbacks", ())]
     strategy = ring(**{"min_ranks": 2, "verify_every": 1, **story.strategy})
@@ -187,19 +196,19 @@ def take_part(story, rank, folder, environment, host):
     for owner, name, hook in (
         (strategy.checkpoint_io, "save_checkpoint", "save"),
         (new_ring, "Groups", "recovery"),
+        (snapshot, "_broadcast", "pooling"),
     ):
         setattr(owner, name, after(fate, hook, trainer, getattr(owner, name)))
     checks = DataLoader(rows(CHECKS, 7), BATCH)
     trainer.fit(module, shuffled(BATCH, **story.loader), checks, ckpt_path=story.path)
     (result,) = trainer.validate(module, checks, verbose=False)
-    report = {
+    return {
         "weights": flat(module).tolist(),
         "history": module.history,
         "checked": result["checked"],
         "place": [trainer.global_rank, trainer.world_size],
         "steps": trainer.global_step,
     }
-    Path(f"{rank}.json").write_text(json.dumps(report))
 
 
 def after(fate, hook, trainer, function):

@@ -5,18 +5,20 @@ import os
 import random
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from harness import hosts, programs, ranks
 from harness.fitting import Regression, loader, make_trainer, one_process, ring
-from harness.losing import Event, Manual, Story, Team
+from harness.losing import Event, Learner, Manual, Story, Team, learn
 from harness.losing import one_process as reference
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ringstrategy import LocalSGD
+from lightning_ringstrategy import LocalSGD, RingError
+from lightning_ringstrategy.parallel.exchange import Exchange
 
 LONG = pytest.mark.long
 IN_A_STEP = [
@@ -141,6 +143,18 @@ def test_below_min_ranks_it_saves_and_stops_and_the_next_start_resumes(tmp_path)
 
 
 @LONG
+def test_ctrl_c_as_the_fit_starts_again_saves(tmp_path):
+    events = [
+        Event(0, "on_after_backward", 2),
+        *(Event(x, "on_fit_start", 2, "int") for x in (1, 2)),
+    ]
+    with Team(Story(size=3, events=events), tmp_path) as team:
+        assert [team.status(1), team.status(2)] == [1, 1]
+        assert "has saved step 3" in team.printed(1)
+        assert "saves no emergency checkpoint" not in team.printed(1)
+
+
+@LONG
 def test_sigterm_during_a_recovery_saves(tmp_path):
     events = [Event(0, "on_after_backward", 2), *(Event(x, "recovery", 0, "term") for x in (1, 2))]
     with Team(Story(size=3, events=events), tmp_path) as team:
@@ -168,6 +182,103 @@ def test_where_ranks_have_state_of_their_own(tmp_path, options):
     assert report["steps"] == 14
     assert [epoch[0] for epoch in report["history"]] == [epoch[0] for epoch in history]
     assert report["checked"] == pytest.approx(history[-1][2], rel=0.1)
+
+
+def leaving_partial_sums(story, rank, folder):
+    """As a large mean does that is cut short. These small ones are whole or not begun."""
+    start = Exchange.start_mean
+
+    def start_mean(exchange, tensors, *args):
+        try:
+            found = start(exchange, tensors, *args)()
+        except RingError:
+            for tensor in tensors:
+                tensor.fill_(torch.nan)
+            raise
+        return lambda: found
+
+    Exchange.start_mean = start_mean
+    return learn(story, rank, folder)
+
+
+class Saver(Learner):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 3:
+            if self.global_rank == 2:
+                Exchange.start_mean = lambda *_: os._exit(9)
+            self.trainer.save_checkpoint("saved.ckpt")
+
+
+@LONG
+def test_a_loss_in_the_mean_that_local_sgd_makes_for_a_save(tmp_path):
+    plain = LocalSGD(average_every=4, overlap=0, warm_up=0, outer_momentum=0)
+    options = {"loss_aggregation": plain}
+    story = Story(size=3, module=Saver, strategy=options, script=leaving_partial_sums)
+    with Team(story, tmp_path) as team:
+        assert team.reports(0, 1)[0]["checked"] == pytest.approx(reference(3)[1][-1][2], rel=0.1)
+    assert torch.load(tmp_path / "saved.ckpt")["global_step"] == 3
+
+
+@LONG
+def test_down_to_one_rank_and_up_again(tmp_path):
+    events = [Event(2, "on_after_backward", 1), Event(1, "on_after_backward", 3)]
+    options = {"min_ranks": 1, "port_range": f"{(port := ranks.free_port())}-{port + 8}"}
+    with Team(Story(size=3, events=events, back_at=9, strategy=options), tmp_path) as team:
+        team.wait_for("waiting")
+        team.start(2)
+        team.expect_one_process(0, 2)
+
+
+@pytest.mark.parametrize(
+    ("event", "survivors"),
+    [
+        pytest.param(Event(3, "pooling", 0), [0, 1, 2], marks=LONG),
+        pytest.param(Event(3, "on_fit_start", 0), [0, 1, 2], marks=LONG),
+        (Event(0, "pooling", 5), [1, 2, 3]),
+    ],
+    ids=["the joiner", "the joiner in its set-up", "its source"],
+)
+def test_a_loss_while_a_rank_joins(tmp_path, event, survivors):
+    story = Story(events=[Event(3, "on_after_backward", 2), event], back_at=6)
+    (tmp_path / "event1").touch()
+    with Team(story, tmp_path) as team:
+        team.wait_for("waiting")
+        (tmp_path / "event1").unlink()
+        team.start(3)
+        team.expect_one_process(*survivors)
+
+
+@LONG
+@pytest.mark.parametrize(
+    "changes",
+    [{"trainer": {"accumulate_grad_batches": 2}}, {"strategy": {"topology": "bidirectional"}}],
+    ids=["in the fit", "in the ring"],
+)
+def test_a_rank_that_comes_back_different_leaves_and_the_others_go_on(tmp_path, changes):
+    story = Story(size=3, events=[Event(0, "on_after_backward", 2)], back_at=5)
+    with Team(story, tmp_path) as team:
+        team.wait_for("waiting")
+        team.story = replace(story, **changes)
+        team.start(0)
+        team.story = story
+        assert team.status(0) == 1
+        assert "MismatchError" in team.printed(0)
+        team.expect_one_process(1, 2)
+
+
+@LONG
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_is_started_twice_is_turned_away(tmp_path, rank):
+    events = [Event(2, "on_before_backward", 2, "wait")]
+    with Team(Story(size=3, events=events, strategy={"peer_timeout": 2}), tmp_path) as team:
+        team.wait_for("event0")
+        first = team.processes[rank]
+        team.start(rank)
+        assert team.status(rank) == 1
+        assert "is still in this job" in team.printed(rank)
+        team.processes[rank] = first
+        (tmp_path / "event0.over").touch()
+        team.expect_one_process(0, 1, 2)
 
 
 @LONG

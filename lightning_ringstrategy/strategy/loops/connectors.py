@@ -18,7 +18,6 @@ from lightning_ringstrategy.parallel.record import ALL_SAVE
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.lr_finder import readable_here
-from lightning_ringstrategy.strategy.loops.resume.snapshot import Save
 from lightning_ringstrategy.versions import add_note
 
 
@@ -38,9 +37,9 @@ class CheckpointConnector(internals.Extension, internals.CheckpointConnector):
 
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         resume, recovery = super().resume_start, self._ring.recovery
-        if recovery and not self._ring.is_training and (checkpoint := recovery.checkpoint):
-            self._ckpt_path, self._loaded_checkpoint = None, checkpoint
-            return self._ring.ownership.go_on(checkpoint)
+        if recovery and not self._ring.is_training and recovery.has_checkpoint:
+            self._ckpt_path, self._loaded_checkpoint = None, recovery.load_checkpoint()
+            return self._ring.ownership.go_on(self._loaded_checkpoint)
         weights_only = next(iter((*args, *kwargs.values())), internals.DEFAULT_WEIGHTS_ONLY)
         with readable_here(self._ring, checkpoint_path) as path:
             self._ring.ownership.load(path, weights_only, lambda x: resume(x, *args, **kwargs))
@@ -89,15 +88,12 @@ def _save_checkpoint(trainer: Any, users: Any, /, *args: Any, **kwargs: Any) -> 
     run = trainer.strategy.run
     weights_only = args[1] if len(args) > 1 else kwargs.get("weights_only")
     swaps = run.fit.swaps.undone() if run and run.is_training and not weights_only else None
-    with this_rank.saving(), not_ended_by_sigterm(), swaps or nullcontext():
-        try:
-            if run and run.is_training and run.surely_in_step():
-                _compare_replicas(run)
-            (users or partial(type(trainer).save_checkpoint, trainer))(*args, **kwargs)
-        except RingError:
-            if run and (path := args[0] if args else kwargs.get("filepath")):
-                run.interrupted_save = Save(trainer.global_step, str(path), bool(weights_only))
-            raise
+    path = args[0] if args else kwargs.get("filepath")
+    noted = run and run.interrupted_saves.saving(path, weights_only=bool(weights_only))
+    with this_rank.saving(), not_ended_by_sigterm(), swaps or nullcontext(), noted or nullcontext():
+        if run and run.is_training and run.surely_in_step():
+            _compare_replicas(run)
+        (users or partial(type(trainer).save_checkpoint, trainer))(*args, **kwargs)
 
 
 def _compare_replicas(run: Any) -> None:

@@ -33,7 +33,7 @@ class Decisions:
 
     def tell(self, record: Record, occasion: Occasion) -> None:
         trainer = self._trainer
-        record.should_stop = self._wish()
+        record.should_stop = self.wish()
         interval = internals.seconds_between_validations(trainer)
         if self._exchange.rank == 0 and interval is not None:
             now = time.monotonic()
@@ -48,14 +48,14 @@ class Decisions:
         if self._exchange.size == 1:
             return
         self._agreement.catch_up()
-        if wishes := self._exchange.gather(self._wish(), ASKS_TO_STOP):
+        if wishes := self._exchange.gather(self.wish(), ASKS_TO_STOP):
             self._put_off = False
             self._take(any(wishes))
         else:
             self.put_off()
 
     def vote_if_wished(self, *, has_posted: bool) -> None:
-        if not ((self._heard or self._wish()) and self._trainer.fit_loop._can_stop_early):
+        if not ((self._heard or self.wish()) and self._trainer.fit_loop._can_stop_early):
             return
         if has_posted and not (self._heard or self._agreement.all_want_to_stop()):
             return self.put_off()  # the others will hear the post
@@ -70,7 +70,7 @@ class Decisions:
         if self._trainer.should_stop and not self._heard and self._exchange.size > 1:
             self._put_off, self._trainer.should_stop = True, False
 
-    def _wish(self) -> bool:
+    def wish(self) -> bool:
         return bool(self._trainer.should_stop) or self._put_off
 
     def _take(self, stop: bool) -> None:

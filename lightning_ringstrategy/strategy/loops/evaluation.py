@@ -117,9 +117,12 @@ class EvaluationLoop(internals.Extension, internals.EvaluationLoop):
             super()._on_evaluation_epoch_end()
 
     def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._ring.is_fit and not self.trainer.sanity_checking:
-            self._ring.fit.points.note_validation()
+        run = self._ring
+        if counts := run.is_fit and not self.trainer.sanity_checking:
+            run.fit.points.note_validation()
         super()._on_evaluation_end(*args, **kwargs)
+        if counts and run.recovery:
+            run.fit.points.now()  # so that a loss from here on does not repeat it
 
 
 def _in_step(fetcher: Any, run: "Run") -> Any:

@@ -2,21 +2,34 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning.pytorch.loops import fit_loop
 
+from lightning_ringstrategy.checkpoint.format import Stage
 from lightning_ringstrategy.parallel.record import Occasion
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals
 from lightning_ringstrategy.strategy.loops.hooks import has_hooks_between_epochs
 from lightning_ringstrategy.strategy.loops.lengths import counting_by_longest
 from lightning_ringstrategy.strategy.loops.lr_finder import undoing_trial
+from lightning_ringstrategy.strategy.loops.resume.interrupted_saves import LOSSES
+from lightning_ringstrategy.strategy.loops.resume.points import ResumePoint
 
 
 class FitLoop(internals.Extension, internals.FitLoop):
     _setting_up = _has_epoch_hooks = False
+
+    @property
+    def skip(self) -> bool:
+        """A fit that goes on after its last step has its last hooks to run."""
+        return not self._ring.fit.resume.goes_on and super().skip
+
+    @property
+    def done(self) -> bool:
+        run = self._ring
+        return not (run.is_training and run.fit.resume.owes_end_of_epoch) and super().done
 
     def run(self) -> None:
         fit = self._ring.fit
@@ -54,6 +67,8 @@ class FitLoop(internals.Extension, internals.FitLoop):
     def on_run_start(self) -> None:
         with self._agreeing(on_model=True):
             super().on_run_start()
+        if self._ring.recovery and self._ring.fit.resume.goes_on:
+            self._ring.recovery.carry_on(self._ring)
 
     def on_advance_start(self) -> None:
         if self._ring.fit.resume.start_epoch():
@@ -66,7 +81,12 @@ class FitLoop(internals.Extension, internals.FitLoop):
         self._ring.sums.log_the_rest()
         agreeing = self._agreeing(on_model=self._has_epoch_hooks)
         with fit.points.ending_epoch(), agreeing, self._ring.logs.ending_epoch():
-            super().on_advance_end()
+            try:
+                super().on_advance_end()
+            except LOSSES:
+                if self._ring.recovery:
+                    _log_epoch_if_it_stands(self.trainer, fit.points.latest)
+                raise
 
     def on_run_end(self) -> None:
         self._ring.fit.step.policy.finish()
@@ -104,7 +124,12 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
         with run.profile.batch(step), fit.points.training_batch():
             run.signals.stop_if_agreed()
             with run.batches.serving() as source, self._ending_epoch_together():
-                super().advance(source)
+                try:
+                    super().advance(source)
+                except LOSSES:
+                    if run.recovery:
+                        _end_batch_if_it_stands(self.trainer)
+                    raise
         if self.batch_progress.total.completed > completed:  # not if a resumed run only validates
             run.profile.end_batch(step, stepped=not self._should_accumulate())
 
@@ -156,3 +181,21 @@ class EpochLoop(internals.Extension, internals.EpochLoop):
 
     def _get_monitor_value(self, key: str) -> float | None:
         return self._ring.logs.monitor_value(lambda: self.trainer.callback_metrics.get(key))
+
+
+def _end_batch_if_it_stands(trainer: Any) -> None:
+    """The module's last hook has met the fault. The saves and the loggers' row come after it."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    if batches.ready == batches.processed > batches.completed:
+        with suppress(*LOSSES):
+            trainer._logger_connector.on_batch_end()
+            trainer._logger_connector.update_train_step_metrics()
+
+
+def _log_epoch_if_it_stands(trainer: Any, point: ResumePoint | None) -> None:
+    """Its hooks have run, so the next run does not come back for its row."""
+    if point and point.position.stage == Stage.EPOCH_HOOKS_RUN:
+        loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+        with suppress(*LOSSES), Patches() as patches:
+            patches.set(loop, "_batches_that_stepped", loop._batches_that_stepped - 1)
+            connector.log_metrics(connector.metrics["log"])

@@ -7,15 +7,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    LearningRateFinder,
+    ModelSummary,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_ringstrategy.backend.group import current_fault
 from lightning_ringstrategy.errors import RingError, summary
 from lightning_ringstrategy.packages import is_lightnings
 from lightning_ringstrategy.parallel.functional import step_state
 from lightning_ringstrategy.patches import Patches
 from lightning_ringstrategy.strategy.loops import internals, lr_finder
+from lightning_ringstrategy.strategy.loops.resume.interrupted_saves import LOSSES
 from lightning_ringstrategy.strategy.sharding import unless_state_is_lost
 
 if TYPE_CHECKING:
@@ -29,6 +36,7 @@ _BETWEEN_STEPS = (
 )
 _BETWEEN_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start")
 _SEE_ROWS = ("on_train_batch_start", "on_train_batch_end")
+_MAY_SAVE = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _SEE_PREDICTIONS = (
     *("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end"),
     *("write_on_batch_end", "write_on_epoch_end"),
@@ -114,10 +122,14 @@ class CallbackHooks:
                     lambda x: not _monitors(x) and due(x), hook, guard=excuse
                 )
             )
-        elif hook == "on_train_epoch_end" and self._excusing:
-            guard = partial(_Excuse, trainer)
-            self._call_each(_monitors, hook, guard=guard)
-        elif is_idle:
+        elif hook == "on_train_epoch_end" and (self._excusing or run.recovery):
+            excuse = partial(_Excuse, trainer) if self._excusing else nullcontext
+            self._call_each(_monitors, hook, guard=excuse)
+            if run.recovery:
+                run.fit.points.now()  # so that a loss from here on does not repeat the hooks
+        elif hook == "on_fit_start" and run.recovery and run.recovery.has_checkpoint:
+            self._call_each(lambda x: not isinstance(x, LearningRateFinder | ModelSummary), hook)
+        elif is_idle or (run.recovery and hook in _MAY_SAVE):
             self._call_each(_any, hook, *args, guard=excuse)
         else:
             call(trainer, hook, *args, **kwargs)
@@ -136,8 +148,22 @@ class CallbackHooks:
             method, label = getattr(callback, hook), f"[Callback]{callback.state_key}.{hook}"
             if callable(method):
                 with trainer.profiler.profile(label), guard(method):
-                    method(trainer, module, *args)
+                    if self._run.recovery and hook in _MAY_SAVE:
+                        self._call_despite_loss(callback, hook, trainer, module, *args)
+                    else:
+                        method(trainer, module, *args)
         module._current_fx_name = before
+
+    def _call_despite_loss(self, callback: object, hook: str, *args: Any) -> None:
+        """A batch whose step was made is not repeated, so the other hooks must still see it."""
+        try:
+            if _monitors(callback):
+                self._run.interrupted_saves.run_hook(getattr(callback, hook), *args)
+            else:
+                getattr(callback, hook)(*args)
+        except LOSSES:
+            if hook != "on_train_batch_end" or current_fault() is None:
+                raise
 
 
 def has_hooks_between_steps(trainer: Any) -> bool:

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.backend.bootstrap.background_call import also_watching
@@ -27,7 +26,7 @@ from lightning_ringstrategy.checkpoint.emergency import EmergencyCheckpoint, eme
 from lightning_ringstrategy.checkpoint.folder import Folder
 from lightning_ringstrategy.checkpoint.format import job_record
 from lightning_ringstrategy.checkpoint.job import Job
-from lightning_ringstrategy.errors import PeerLostError, RingError, RingTimeoutError
+from lightning_ringstrategy.errors import MismatchError, PeerLostError, RingError
 from lightning_ringstrategy.launch import renumbering, supervisor
 from lightning_ringstrategy.launch.child_ranks import child_ranks
 from lightning_ringstrategy.launch.membership.member import Membership, named
@@ -38,13 +37,13 @@ from lightning_ringstrategy.options import resolve
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.record import Occasion, Record
 from lightning_ringstrategy.strategy.loops.resume import snapshot
-from lightning_ringstrategy.strategy.loops.resume.rewinding import rewind, take_over_logs
+from lightning_ringstrategy.strategy.loops.resume.interrupted_saves import LOSSES
+from lightning_ringstrategy.strategy.loops.resume.rewinding import Rewinder, take_over_logs
 from lightning_ringstrategy.strategy.loops.resume.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
 
-_LOSSES = PeerLostError, RingTimeoutError
 _fits = count()
 
 
@@ -69,7 +68,8 @@ class Recovery:
         )
         self._shows_bar = getattr(trainer.progress_bar_callback, "is_enabled", False)
         self._held: Snapshot | None = None  # None in a rank that joins, until it has the others'
-        self._admits = False
+        self._rewinder = Rewinder(trainer)
+        self._admits = self._has_admitted = False
         self._futile = 0  # new rings since the fit last got further
         self._progress: tuple[int, ...] = ()
         self._until_end, self._until_training = ExitStack(), ExitStack()
@@ -79,9 +79,20 @@ class Recovery:
             trainer.callbacks.append(EmergencyCheckpoint(Path(root, "emergency")))
 
     @property
-    def checkpoint(self) -> dict[str, Any]:
-        """What the run is to resume from. If it is empty, it starts as the user has asked."""
-        return dict(self._held.checkpoint) if self._held else {}
+    def has_checkpoint(self) -> bool:
+        """If not, the run starts as the user has asked."""
+        return bool(self._held and self._held.checkpoint)
+
+    @property
+    def holds_last_step(self) -> bool:
+        """A run that has got as far as training saves for itself."""
+        return bool(self._held and self._held.is_whole and not self._has_point())
+
+    def load_checkpoint(self) -> dict[str, Any]:
+        """Every rank calls it, after the `setup` hooks."""
+        assert self._held is not None
+        self._held = snapshot.in_present_folders(self._held, self._trainer)
+        return snapshot.detached(self._held.checkpoint)
 
     def fit(self, function: Callable[[], Any]) -> Any:
         """`function` is Lightning's, which makes one run."""
@@ -101,6 +112,7 @@ class Recovery:
                     cause = error
                 self._regroup(cause)
                 del cause
+                self._rewinder.restore_generators()
         except BaseException:
             self._save_held()
             raise
@@ -134,12 +146,19 @@ class Recovery:
                 )
 
     def check_batch_sizes(self, before: Sequence[int | None], now: Sequence[int | None]) -> None:
-        if self.checkpoint and before != now:
+        if self.has_checkpoint and before != now:
             raise ValueError(
                 f"The training loaders' batch_size was {before}, and with the present ranks it is "
                 f"{now}. min_ranks keeps the global batch by itself, so do not derive batch_size "
                 "from trainer.world_size."
             )
+
+    def carry_on(self, run: "Run") -> None:
+        """After a later run's `on_train_start`."""
+        assert self._held is not None
+        assert self._held.unsaved is not None
+        self._held.unsaved.restore(self._trainer)
+        run.interrupted_saves.finish(self._held.changes, self._held.checkpoint)
 
     def hand_over_signals(self) -> None:
         """To the run's own handlers."""
@@ -172,7 +191,9 @@ class Recovery:
             return self._membership.has_found_job()
         if run.is_training and run.checkpoints.job and run.fit.folder is None:
             return False  # in a trial of the learning-rate finder
-        is_loss = isinstance(error, _LOSSES) and current_fault() is not None
+        if isinstance(error, MismatchError):  # a rank that has just joined leaves for it
+            return self._has_admitted and self.holds_last_step
+        is_loss = isinstance(error, LOSSES) and current_fault() is not None
         return is_loss or isinstance(error, Regrouping)
 
     def _has_point(self) -> bool:
@@ -181,7 +202,7 @@ class Recovery:
 
     def _regroup(self, cause: Exception) -> None:
         before, membership = self._membership.view, self._membership
-        ranks = cause.ranks if isinstance(cause, RingError) else ()
+        ranks = cause.ranks if isinstance(cause, LOSSES) else ()
         blamed = [before.members[rank] for rank in ranks] if before else []
         membership.leave_ring()
         self._end_run(cause, before)
@@ -198,12 +219,15 @@ class Recovery:
                 pooled = self._form(view)
                 break
             except (RingError, dist.DistError) as error:
-                cause = cause if isinstance(cause, _LOSSES) else error
+                cause = cause if isinstance(cause, LOSSES) else error
                 membership.leave_ring()
                 _close_ring()
+                if before is None and isinstance(error, MismatchError):
+                    raise
         if pooled is None:
             raise _with(cause, "The fit stops, as no rank that remains has its last step.")
         self._held = pooled
+        self._has_admitted = before is not None and not set(view.members) <= set(before.members)
         self._take_up(pooled, view, before, cause)
 
     def _end_run(self, cause: Exception, view: View | None) -> None:
@@ -213,7 +237,7 @@ class Recovery:
         if view and self._has_point():
             self._held = snapshot.take(run, view.number, _first_ranks(view), self._held)
         self._until_training.close()
-        rewind(self._trainer)
+        self._rewinder.rewind()
         if self._held:
             self._until_training.enter_context(put_off(signal.SIGTERM))
         _close_ring()
@@ -248,22 +272,10 @@ class Recovery:
             rank_zero_info(_news(view, before, cause, step))
             if before is None or before.members[0] != view.members[0]:
                 take_over_logs(trainer, step)
-            if held.save:
-                self._finish_save(held.checkpoint, held.save)
-
-    def _finish_save(self, checkpoint: dict[str, Any], save: snapshot.Save) -> None:
-        paths = [save.path]
-        for each in self._trainer.checkpoint_callbacks:
-            if isinstance(each, ModelCheckpoint) and each.best_model_path == save.path:
-                paths += [each.last_model_path] * (each.save_last is True)
-        content = snapshot.weights_alone(checkpoint) if save.weights_only else checkpoint
-        for path in filter(None, paths):
-            self._strategy.checkpoint_io.save_checkpoint(content, path)
 
     def _save_held(self) -> None:
-        """A run that has got as far as training saves for itself."""
         held, callback = self._held, emergency_of(self._trainer)
-        if held and held.is_whole and callback and not self._has_point():
+        if held and callback and self.holds_last_step:
             job = Job.stored(job_record(held.checkpoint))
             assert job is not None
             step = held.checkpoint["global_step"]
@@ -283,7 +295,7 @@ def _close_ring() -> None:
 
 
 def _with(cause: Exception, ending: str) -> RingError:
-    if isinstance(cause, _LOSSES):
+    if isinstance(cause, LOSSES):
         return type(cause)(f"{cause}\n{ending}", cause.ranks)
     return PeerLostError(ending if isinstance(cause, Regrouping) else f"{cause}\n{ending}")
 

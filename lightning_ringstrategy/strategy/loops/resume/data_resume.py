@@ -42,7 +42,9 @@ class DataResume:
         self._loaders = loaders
         self._generators = loaders.generators
 
-    def enter(self, position: LoopPosition, own: RankState | None, entry: Entry) -> LoopPosition:
+    def enter(
+        self, position: LoopPosition, own: RankState | None, entry: Entry, *, renumbered: bool
+    ) -> LoopPosition:
         """`own` is None unless every rank has its part. Returns the position to go on from."""
         loaders = self._loaders.all
         shapes = [loader_parts.shape_of(loader) for loader in loaders]
@@ -56,7 +58,7 @@ class DataResume:
         plans = PlanResume(self._loaders, entry.get("orders"), rests)
         own, reference = own and padded.upgrade(own, loaders), padded.upgrade(reference, loaders)
         fits = not rests and own is not None and own["opening"]["shapes"] == shapes
-        fits &= position.epoch_ended or not self._loaders.dealer.balancer.is_auto
+        fits &= position.epoch_ended or not (renumbered or self._loaders.dealer.balancer.is_auto)
         unchanged = all(self._exchange.gather(fits, "resumes its loaders"))
         part = own if own is not None and unchanged else reference
         for loader, seed in zip(loaders, part["opening"]["seeds"], strict=False):

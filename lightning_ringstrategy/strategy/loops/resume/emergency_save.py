@@ -14,7 +14,7 @@ from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.parallel.compression import WITH_RESIDUAL
 from lightning_ringstrategy.parallel.record import Occasion, Record
 from lightning_ringstrategy.strategy.loops.resume.points import ResumePoint, Watcher, move_to
-from lightning_ringstrategy.strategy.loops.resume.rewinding import GrowingLists
+from lightning_ringstrategy.strategy.loops.resume.rewinding import Tallies
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Fit, Run
@@ -36,7 +36,7 @@ class EmergencySave(Watcher):
         self._knows_all = self._shares_buffers and run.settings.compression not in WITH_RESIDUAL
         self._copies = ResumeCopies(run.exchange.rank, run.exchange.size)
         self._rollback = Rollback(self._trainer, steps_communicate=not synchronous)
-        self._lists = GrowingLists(self._trainer, watch=run.recovery is not None)
+        self._tallies = Tallies(self._trainer, watch=run.recovery is not None)
         self._point: ResumePoint | None = None
         self._at: object = None  # names the point among the copies
         self._epoch_over: tuple[ResumePoint, object] | None = (
@@ -48,6 +48,7 @@ class EmergencySave(Watcher):
         self._hooks_draw = self._seen_drawing = self._probed = False
         fit.points.watcher, fit.step.late_calls = self, self._putting_off_faults
         run.agreement.parties.append(self)
+        run.patches.callback(self._rollback.forget)  # a run is freed only by the cycle collector
         run.patches.wrap(self._trainer.precision_plugin, "_after_closure", self._before_applying)
 
     @property
@@ -73,9 +74,10 @@ class EmergencySave(Watcher):
             self._fit.replicas.share_buffers()
 
     def on_point(self, point: ResumePoint) -> None:
-        if self._point is None or point.own is not self._point.own:
+        if is_new := self._point is None or point.own is not self._point.own:
             self._rollback.note()
-            self._lists.note()
+        if is_new or point.position.stage == Stage.VALIDATED:
+            self._tallies.note()
         self._point, self._applying, self._at = point, False, self._here()
         self._copies.keep(self._at)
         if point.position.batch:
@@ -119,7 +121,7 @@ class EmergencySave(Watcher):
         if not self._fit.epoch_hooks.have_begun_since(point.position):  # whose work then stands
             restore_buffers(self._trainer.lightning_module, point.buffers)
             self._rollback.run()
-            self._lists.take_back()
+            self._tallies.take_back()
         move_to(point.position, self._trainer)
         state = self._fit.resume.state(point)
         assert state is not None

@@ -37,6 +37,7 @@ class FitResume:
         self._pending: _Resumed | None = None
         self._entering: LoopPosition | None = None
         self._running = False
+        self.goes_on = False  # under `min_ranks`, from a run that was cut short
 
     def state(self, point: ResumePoint | None = None) -> FitState | None:
         """None before training starts, and between an optimizer's step and the batch's end."""
@@ -81,6 +82,7 @@ class FitResume:
         if entry and "loops" in checkpoint and not self._running and entry["place"]["step"] == step:
             self._pending = _Resumed(entry, self._exchange.rank, self._exchange.size)
             self.inherited = entry
+            self.goes_on = bool(self._run.recovery and self._run.recovery.has_checkpoint)
         own = [f"step {step}", repr(self._pending and self._pending.position)]
         self._exchange.compare(own, "the checkpoint", "Every rank must load the same one.")
 
@@ -113,7 +115,9 @@ class FitResume:
             hooks.start_again()
         with self._generators.at(self._generators.capture()):
             data = DataResume(self._for_epoch, trainer, self._exchange, self._loaders)
-            position = data.enter(resumed.position, resumed.own, resumed.entry)
+            position = data.enter(
+                resumed.position, resumed.own, resumed.entry, renumbered=self.goes_on
+            )
             self._loaders.start_workers(resumed.own or resumed.reference)
         if midway and hooks_last:
             hooks.start_again()
@@ -130,6 +134,11 @@ class FitResume:
             self._run.hooks.excuse_empty_epoch(self._for_epoch)
         self._entering = position
         return False
+
+    @property
+    def owes_end_of_epoch(self) -> bool:
+        """The last step may be done, with its validation and the epoch's hooks still to come."""
+        return self.goes_on and self._pending is not None and not self._pending.position.epoch_ended
 
     @property
     def enters_epoch_midway(self) -> bool:
@@ -178,6 +187,8 @@ class FitResume:
         load_unshared(trainer, (resumed.by_number or RankState()).get("unshared", {}))
         # Again after the hooks, but the fit may have nothing left to do.
         self._run.sums.metrics.load(resumed.entry["ranks"], trainer.global_rank, trainer.world_size)
+        if self.goes_on and resumed.position.epoch_ended:
+            self._run.sums.load(resumed.entry["ranks"], resumed.position)
         opening = (own or resumed.reference)["opening"]
         with (
             self._generators.at(opening["made"]),

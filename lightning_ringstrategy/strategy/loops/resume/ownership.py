@@ -77,22 +77,26 @@ class Ownership:
         if self._start and self._trainer.state.fn == "fit":
             self._start.fit.last_step = self._trainer.global_step
 
-    def _set_aside_and_save(self, save: Callable[..., None], trainer: Any, path: str) -> None:
-        if other := self._of_another_job(path):
+    def set_aside(self, path: str) -> None:
+        """Another job's file of that name, if there is one."""
+        if other := self.of_another_job(path):
             system, inner = url_to_fs(path)
             stem, suffix = posixpath.splitext(inner)
             aside = f"{stem}-{other.job.tag if other.job else f'{other.digest:08x}'}{suffix}"
             with suppress(FileNotFoundError):  # its job has just removed it
                 system.mv(inner, aside)
                 rank_zero_info(f"{path} is not this job's, and is kept as {aside}.")
+
+    def _set_aside_and_save(self, save: Callable[..., None], trainer: Any, path: str) -> None:
+        self.set_aside(path)
         save(trainer, path)
 
     def _remove_if_own(self, remove: Callable[..., None], trainer: Any, path: str) -> None:
         """A ModelCheckpoint takes over the list of files in the checkpoint that it resumes."""
-        if not self._of_another_job(path):
+        if not self.of_another_job(path):
             remove(trainer, path)
 
-    def _of_another_job(self, path: str) -> Header | None:
+    def of_another_job(self, path: str) -> Header | None:
         job = self._checkpoints.job
         assert job is not None
         try:

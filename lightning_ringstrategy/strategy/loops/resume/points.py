@@ -150,11 +150,15 @@ class ResumePoints:
             yield
             return
         self._stage, self._extra_validation = Stage.EPOCH_HOOKS_RUN, False
+        epochs = self._trainer.fit_loop.epoch_progress.total
+        completed = epochs.completed
         try:
             yield
         finally:
             self._stage = None
-        self._pass(Stage.EPOCH_OVER)
+            if epochs.completed > completed:  # even if a vote has then failed
+                self._make(Stage.EPOCH_OVER)
+        self.watcher.between_batches()
 
     def _on_step(self, *_: object) -> None:
         self._stepped = True

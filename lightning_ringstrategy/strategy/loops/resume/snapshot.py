@@ -1,9 +1,11 @@
 """A fit's last completed step, as a checkpoint in memory that the survivors of a fault pool."""
 
 import io
+import os
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,6 +15,11 @@ from torch import Tensor
 
 from lightning_ringstrategy.checkpoint.format import KEY, Entry, LoopPosition, name_job
 from lightning_ringstrategy.parallel.exchange import Exchange
+from lightning_ringstrategy.strategy.loops.resume.interrupted_saves import (
+    FileChange,
+    model_checkpoints,
+)
+from lightning_ringstrategy.strategy.loops.resume.rewinding import Unsaved
 
 if TYPE_CHECKING:
     from lightning_ringstrategy.strategy.run import Run
@@ -22,14 +29,6 @@ _CPU = torch.device("cpu")
 _POOLS = "pools its last step"
 
 
-class Save(NamedTuple):
-    """A call of `save_checkpoint` that a fault has cut short."""
-
-    step: int
-    path: str
-    weights_only: bool
-
-
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
     checkpoint: dict[str, Any]  # empty before the first step, where the fit just starts again
@@ -37,7 +36,8 @@ class Snapshot:
     first_ranks: Sequence[int] = ()  # whose parts its entry has
     apart: bool = False  # its weights are this rank's own, under local SGD
     should_stop: bool = False
-    save: Save | None = None
+    unsaved: Unsaved | None = None
+    changes: tuple[FileChange, ...] = ()  # that the next rank 0 has to make
 
     @property
     def entry(self) -> Entry:
@@ -45,14 +45,18 @@ class Snapshot:
 
     @property
     def progress(self) -> tuple[int, ...]:
-        return LoopPosition(**self.entry["place"]).progress if self.checkpoint else ()
+        if not self.checkpoint:
+            return ()
+        place = LoopPosition(**self.entry["place"])
+        return place.step, place.epoch, place.batch, place.stage  # a batch need not make a step
 
     @property
     def is_whole(self) -> bool:
         return _LARGE[0] in self.checkpoint
 
     def lightened(self) -> "Snapshot":
-        return replace(self, checkpoint=_without(self.checkpoint, _LARGE))
+        small = {key: value for key, value in self.checkpoint.items() if key not in _LARGE}
+        return replace(self, checkpoint=small)
 
 
 class _Note(NamedTuple):
@@ -61,7 +65,7 @@ class _Note(NamedTuple):
     mark: tuple[int, ...]  # its view and progress
     apart: bool
     should_stop: bool
-    save: Save | None
+    changes: tuple[FileChange, ...]
 
 
 def take(
@@ -73,28 +77,29 @@ def take(
         return None
     assert run.checkpoints.job is not None
     name_job(checkpoint, run.checkpoints.job.record())
+    checkpoint = detached(checkpoint)
     # A copy, as `setup` may initialise the model again.
-    weights = checkpoint["state_dict"] = copy(checkpoint["state_dict"])
+    weights = checkpoint["state_dict"]
     weights.update({k: x.to(_CPU, copy=True) for k, x in weights.items() if isinstance(x, Tensor)})
     checkpoint["optimizer_states"] = move_data_to_device(checkpoint["optimizer_states"], _CPU)
-    save = run.interrupted_save
     own = Snapshot(
         checkpoint=checkpoint,
         view=view,
         first_ranks=first_ranks,
         apart=fit.step.policy is fit.step.local,
-        should_stop=trainer.should_stop,
-        save=save if save and save.step == trainer.global_step else None,
+        should_stop=fit.decisions.wish(),
+        unsaved=Unsaved.of(trainer),
+        changes=run.interrupted_saves.changes,
     )
     if before and before.progress == own.progress and not all(own.entry["ranks"]):
         # The ranks have yet to copy their parts to each other.
-        return replace(before, checkpoint=checkpoint | {KEY: before.entry}, save=None)
+        return replace(before, checkpoint=checkpoint | {KEY: before.entry}, changes=())
     return own
 
 
 def pool(own: Snapshot | None, first_ranks: Sequence[int], exchange: Exchange) -> Snapshot | None:
     """The furthest of all ranks'. Weights and optimizer state travel only if a rank lacks them."""
-    note = _Note((own.view, *own.progress), own.apart, own.should_stop, own.save) if own else None
+    note = own and _Note((own.view, *own.progress), own.apart, own.should_stop, own.changes)
     notes = {rank: _Note._make(x) for rank, x in enumerate(exchange.gather(note, _POOLS)) if x}
     if not notes:
         return None
@@ -122,23 +127,52 @@ def pool(own: Snapshot | None, first_ranks: Sequence[int], exchange: Exchange) -
     if len(learners) > 1:
         weights = own.checkpoint["state_dict"] if own and exchange.rank in learners else None
         checkpoint["state_dict"] = _mean(weights, checkpoint["state_dict"], len(learners), exchange)
+    changes = next((x.changes for x in holders.values() if x.changes), ())
     return replace(
         pooled,
         checkpoint=checkpoint,
         first_ranks=order,
         should_stop=any(x.should_stop for x in holders.values()),
-        save=next((Save._make(x.save) for x in holders.values() if x.save), None),
+        changes=tuple(map(FileChange._make, changes)),
     )
 
 
-def weights_alone(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    lighter = _without(checkpoint, ("optimizer_states", "lr_schedulers", "callbacks", KEY))
-    name_job(lighter, checkpoint[KEY]["job"])
-    return lighter
+def in_present_folders(held: Snapshot, trainer: Any) -> Snapshot:
+    """Every rank calls it. A ModelCheckpoint keeps its folder if the present rank 0 has that.
+
+    Otherwise it takes that host's own. Its paths follow, or it would forget its best scores.
+    """
+    assert held.unsaved is not None
+    states, saves, changes = dict(held.checkpoint["callbacks"]), held.unsaved.saves, held.changes
+    for each in model_checkpoints(trainer):
+        if old := states.get(each.state_key, {}).get("dirpath"):
+            is_here = "://" in str(old) or os.path.isdir(old)
+            each.dirpath = trainer.strategy.broadcast(old if is_here else each.dirpath)
+            move = partial(_moved, old=str(old), new=str(each.dirpath))
+            states[each.state_key] = move(states[each.state_key]) | {"dirpath": each.dirpath}
+            saves, changes = move(saves), tuple(x._replace(path=move(x.path)) for x in changes)
+    checkpoint, unsaved = (
+        held.checkpoint | {"callbacks": states},
+        replace(held.unsaved, saves=saves),
+    )
+    return replace(held, checkpoint=checkpoint, unsaved=unsaved, changes=changes)
 
 
-def _without(checkpoint: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    return {key: value for key, value in checkpoint.items() if key not in keys}
+def detached(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy of what hooks give and get, which their owners may keep, and change in `setup`."""
+    theirs = {key: value for key, value in checkpoint.items() if key not in (*_LARGE, KEY)}
+    torch.save(theirs, file := io.BytesIO())
+    file.seek(0)
+    copied: dict[str, Any] = torch.load(file, _CPU, weights_only=False)
+    return checkpoint | copied | {"state_dict": copy(checkpoint["state_dict"])}
+
+
+def _moved(value: Any, *, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        move = partial(_moved, old=old, new=new)
+        return {move(key): move(each) for key, each in value.items()}
+    is_inside = isinstance(value, str) and value.startswith(old + os.sep)
+    return new + value.removeprefix(old) if is_inside else value
 
 
 def _broadcast(value: Any, source: int, exchange: Exchange) -> Any:
