@@ -1,5 +1,7 @@
 """Differentiable collectives, for a loss over the global batch."""
 
+import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_ringstrategy import packages
 from lightning_ringstrategy.errors import MismatchError
 from lightning_ringstrategy.parallel.device_numbers import float64_device
 from lightning_ringstrategy.parallel.exchange import Exchange
 from lightning_ringstrategy.parallel.messages import pack, unpack
 from lightning_ringstrategy.parallel.mismatch import at_fault, sides
 from lightning_ringstrategy.versions import all_gather_single
+
+_OTHER_START = (
+    "training_step uses its rank beside all_gather, but the ranks have different numbers of rows. "
+    "Labels or slices from rank * len(batch) are then wrong. Take the loss over all gathered rows, "
+    "or gather the lengths too."
+)
 
 
 @dataclass
@@ -116,6 +125,17 @@ def gather_stacked(
     return _record(_AllGather.apply(tensor, group, device, True))
 
 
+def step_uses_its_rank() -> bool:
+    """As a contrastive loss does for its labels, with `rank * len(batch)`."""
+    names: set[str] = set()
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", *packages.NAMES)):
+            names.update(frame.f_code.co_names)
+            if frame.f_code.co_name == "training_step":
+                return not names.isdisjoint(("global_rank", "local_rank", "get_rank"))
+    return False
+
+
 def _record(result: Tensor) -> Tensor:
     if result.requires_grad and step_state.results is not None:
         # The caller gets a copy, which it may change in place.
@@ -152,6 +172,9 @@ class _AllGather(torch.autograd.Function):
         before = gathered[: dist.get_rank(group)]
         ctx.group, ctx.shape = group, None if tensor is None else tensor.shape
         ctx.start = sum(part.numel() for part in before if part is not None)
+        is_shifted = tensor is not None and ctx.start != len(before) * tensor.numel()
+        if is_shifted and not stack and step_uses_its_rank():
+            warnings.warn(_OTHER_START, RuntimeWarning, stacklevel=1)
         if not _are_alike(parts):  # `torch.tensor([])` has neither the others' shape nor dtype
             most = max(parts, key=lambda rank: parts[rank].ndim)
             parts = {rank: x for rank, x in parts.items() if x.numel()} or {most: parts[most]}

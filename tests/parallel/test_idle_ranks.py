@@ -1,5 +1,6 @@
 """A rank with no rows of a batch runs none of the user's step, and still ends like the others."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -291,6 +292,28 @@ def end_on_five_rows(rank):
     with pytest.raises(RingError, match=r"uses its rank .* drop_last=True"):
         make_trainer(3).fit(FindsItsRows(), loader(17, 4))
     return module.sizes
+
+
+class CountsItsRows(Regression):
+    def training_step(self, batch, index):
+        own = self.net(batch[0])
+        labels = torch.arange(len(own)) + self.global_rank * len(own)
+        return torch.nn.functional.cross_entropy(own @ all_gather(own).T, labels)
+
+
+def warnings_by_shares(rank):
+    found = []
+    for shares in None, [3, 2, 1]:
+        trainer = make_trainer(3, ring(batch_shares=shares))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            trainer.fit(CountsItsRows(), loader(26, 4))
+        found.append(sum("rank * len(batch)" in str(each.message) for each in caught))
+    return found
+
+
+def test_all_gather_warns_once_where_a_rank_does_not_tell_the_start_of_its_rows():
+    assert ranks.run(warnings_by_shares, 3) == [[0, 0], [0, 1], [0, 1]]
 
 
 def test_a_short_batch_leaves_batch_norm_two_rows_and_refuses_offsets_by_rank():

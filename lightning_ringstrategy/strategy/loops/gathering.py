@@ -1,6 +1,5 @@
 """What a module gathers from its ranks: `self.all_gather`, and its own lists of outputs."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,10 +11,9 @@ import torch
 from lightning.fabric.utilities.apply_func import convert_to_tensors
 from torch import Tensor
 
-from lightning_ringstrategy import packages
 from lightning_ringstrategy.errors import RingError
 from lightning_ringstrategy.launch.environment import SingleRank
-from lightning_ringstrategy.parallel.functional import step_state
+from lightning_ringstrategy.parallel.functional import step_state, step_uses_its_rank
 from lightning_ringstrategy.parallel.nested import gather_collection
 from lightning_ringstrategy.patches import Patches
 
@@ -33,10 +31,11 @@ def all_gather(self: Any, data: Any, group: Any = None, sync_grads: bool = False
     group = torch.distributed.group.WORLD if group is None else group
     gather = partial(self.trainer.strategy.all_gather, group=group, sync_grads=sync_grads)
     gathered = gather_collection(convert_to_tensors(data, self.device), gather, group, self.device)
-    if self.trainer.training and _is_joined(gathered, data) and _step_uses_its_rank():
+    if self.trainer.training and _is_joined(gathered, data) and step_uses_its_rank():
         raise RingError(
             "training_step uses its rank beside self.all_gather, but the ranks have different "
-            "numbers of rows, so a rank does not tell where its rows start. Give the DataLoader "
+            "numbers of rows, so a rank does not tell where its rows start. Take the loss over "
+            "all gathered rows. Or, without batch_shares and min_ranks, give the DataLoader "
             "drop_last=True, or a DistributedSampler of your own."
         )
     return gathered
@@ -49,17 +48,6 @@ def _is_joined(gathered: Any, own: Any) -> bool:
         return any(map(_is_joined, gathered, own))
     has_rows = isinstance(own, Tensor) and own.ndim > 0 and gathered.ndim > own.ndim
     return has_rows and gathered.shape[1] != len(own)
-
-
-def _step_uses_its_rank() -> bool:
-    """As a contrastive loss does for its labels, with `rank * len(batch)`."""
-    names: set[str] = set()
-    for frame, _ in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", *packages.NAMES)):
-            names.update(frame.f_code.co_names)
-            if frame.f_code.co_name == "training_step":
-                return not names.isdisjoint(("global_rank", "local_rank", "get_rank"))
-    return False
 
 
 @contextmanager
