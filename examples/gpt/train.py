@@ -298,7 +298,10 @@ def checkpoints(config: DictConfig, *, ring: bool) -> list[lightning.Callback]:
 
 def resume_from(config: DictConfig, trainer: lightning.Trainer) -> str | None:
     savers = ModelCheckpoint, EmergencyCheckpoint
-    if config.ckpt_path == "last" and not any(isinstance(c, savers) for c in trainer.callbacks):
+    # With min_ranks, the fit adds an EmergencyCheckpoint by itself.
+    saves = getattr(config.strategy, "min_ranks", None) is not None
+    saves |= any(isinstance(callback, savers) for callback in trainer.callbacks)
+    if config.ckpt_path == "last" and not saves:
         refuse("ckpt_path=last needs a checkpoint_dir to look in.")
     if config.ckpt_path in (None, "last"):
         return config.ckpt_path
