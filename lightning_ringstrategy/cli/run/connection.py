@@ -111,9 +111,11 @@ class Connection:
         self._events.put((self, {"kind": "lost", "reason": reason}))
 
     def _hear(self, line: bytes) -> None:
-        if line:  # else a heartbeat
-            with suppress(ValueError):  # from something that a login script has left running
-                self._events.put((self, json.loads(line)))
+        # The rest are heartbeats, or from something that a login script has left running.
+        _, mark, text = line.partition(agent.MARK)
+        if mark:
+            with suppress(ValueError):
+                self._events.put((self, json.loads(text)))
 
     def _speak(self) -> None:
         while True:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from lightning_ringstrategy.cli.run.connection import Message
 from lightning_ringstrategy.cli.run.fleet import Fleet
 from lightning_ringstrategy.cli.run.hosts import Host
+from lightning_ringstrategy.cli.run.preflight import Preflight
 from lightning_ringstrategy.cli.run.request import Request
 from lightning_ringstrategy.cli.run.terminal import Terminal
 
@@ -48,11 +49,15 @@ class Failure:
 
 
 class Job:
-    def __init__(self, request: Request, fleet: Fleet, terminal: Terminal) -> None:
+    def __init__(
+        self, request: Request, fleet: Fleet, terminal: Terminal, preflight: Preflight
+    ) -> None:
         self._request, self._fleet, self._terminal = request, fleet, terminal
+        self._preflight = preflight
         places = [host for host in request.hosts for _ in range(host.ranks)]
         self._ranks = [Rank(number, host, number) for number, host in enumerate(places)]
         self._speaker: Rank | None = self._ranks[0]  # whose output has no label
+        self._writer = request.hosts[0]  # the latest rank 0's
         self._secret = secrets.token_hex(32)
         self._store: dict[str, str] = {}
         self._size = terminal.size
@@ -138,6 +143,8 @@ class Job:
                 rank.blames = message["ranks"]
             case "ended":
                 self._on_ended(rank, message["status"])
+            case "looked" if rank.restart_at < math.inf and self._goes_on():
+                self._restart(rank, *self._preflight.changes(host, message))
 
     def _on_renumbered(self, rank: Rank, number: int, members: list[int] | None) -> None:
         if rank.left_out_at < math.inf:
@@ -148,6 +155,8 @@ class Job:
                 self._terminal.finish(each.first, self._label(each))
             self._speaker = rank if number == 0 else None
         rank.number = number
+        if number == 0:
+            self._writer = rank.host
         for other in self._ranks if members else ():
             if other.may_lose and (other.first in (members or ())) == other.is_away:
                 other.is_away = not other.is_away
@@ -212,10 +221,20 @@ class Job:
                 self._send(rank, "signal", signum=signal.SIGKILL)
             if now > rank.restart_at and self._goes_on():
                 if rank.host not in self._calls:
-                    self._start(rank)
+                    rank.restart_at = now + LONGEST_PAUSE  # unless the answer comes
+                    self._send(rank, "look")
                 elif now > self._call_at.get(rank.host, math.inf):
                     del self._call_at[rank.host]
                     self._fleet.connect(rank.host)
+
+    def _restart(self, rank: Rank, changed: str, may_start: bool) -> None:
+        """With other code, its gradients would be those of another loss."""
+        if changed:
+            result = "starts again all the same" if may_start else "stays away"
+            self._terminal.say(f"warning: {changed} changed during the job, and {rank} {result}.")
+        rank.restart_at = math.inf
+        if may_start:
+            self._start(rank)
 
     def _follow_terminal(self) -> None:
         hosts = self._request.hosts
@@ -238,6 +257,8 @@ class Job:
             self._terminal.say(f"waiting for {names}, which may be saving. A third Ctrl-C kills.")
 
     def _conclude(self) -> int:
+        if self._writer != self._request.hosts[0]:
+            self._terminal.say(f"rank 0 moved to {self._writer.destination}, which has its files.")
         if self._stop_signal:
             for failure in self._failures:
                 if failure.status == _LOST_HOST:

@@ -20,7 +20,7 @@ def launch(request: Request) -> int:
             address, port = find_address(fleet, request, facts)
             counts = ", ".join(f"{host.ranks} on {host.destination}" for host in request.hosts)
             terminal.say(f"starting ranks: {counts}. They meet at {address}, port {port}.")
-            return Job(request, fleet, terminal).run(address, port)
+            return Job(request, fleet, terminal, preflight).run(address, port)
     except CannotStart as error:
         terminal.say(str(error))
         return 1

@@ -1,4 +1,4 @@
-"""Compares each host with this machine, before any rank starts."""
+"""Compares each host with this machine, before any rank starts, and later with itself."""
 
 import os
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lightning_ringstrategy.cli.run.connection import Message
 from lightning_ringstrategy.cli.run.fleet import CannotStart
+from lightning_ringstrategy.cli.run.hosts import Host
 from lightning_ringstrategy.cli.run.remote import checks
 from lightning_ringstrategy.cli.run.request import Request
 
@@ -22,7 +23,8 @@ class Preflight:
         self._request = request
         self._script = _script(request.arguments)
         self._beside = list(islice(_beside(self._script), _MOST_FILES)) if self._script else []
-        self._digests = {path: checks.digest(path) for path in self._beside}
+        self._digests = list(map(checks.digest, self._beside))
+        self._at_start: dict[Host, Message] = {}
         self.question: Message = {
             "kind": "prepare",
             "home": os.path.expanduser("~"),
@@ -36,7 +38,8 @@ class Preflight:
     def compare(self, facts: list[Message]) -> list[str]:
         """Returns warnings, and raises if the script or a version differs."""
         ours, faults, warnings = checks.versions(sys.path), [], []
-        for host, theirs in zip(self._request.hosts, facts, strict=True):
+        self._at_start = dict(zip(self._request.hosts, facts, strict=True))
+        for host, theirs in self._at_start.items():
             who = host.destination
             for name, version in ours.items():
                 if (other := theirs["versions"][name]) != version:
@@ -44,16 +47,30 @@ class Preflight:
                     faults.append(f"{who} has {has}, and this machine has {version or 'none'}")
             if self._script and theirs["script"] != checks.digest(self._script):
                 faults.append(f"{who} has another {self._script}")
-            pairs = zip(self._digests.items(), theirs["files"], strict=True)
-            if files := [os.path.relpath(path) for (path, own), other in pairs if own != other]:
-                more = f" and {len(files) - _MOST_NAMED} more" * (len(files) > _MOST_NAMED)
-                names = ", ".join(files[:_MOST_NAMED]) + more
-                warnings.append(f"{who} differs from this machine in {names}")
+            if files := self._other_files(self._digests, theirs["files"]):
+                warnings.append(f"{who} differs from this machine in {_listed(files)}")
         if faults and not self._request.ignore_differences:
             cure = "Make them the same, or start anyway with --ignore-differences."
             lines = [f"  {line}" for line in faults + warnings]
             raise CannotStart("\n".join(["the hosts differ", *lines, cure]))
         return faults + warnings
+
+    def changes(self, host: Host, now: Message) -> tuple[str, bool]:
+        """What has changed on a host since the start, and whether a rank may still start there."""
+        before = self._at_start[host]
+        faults = [name for name, old in before["versions"].items() if now["versions"][name] != old]
+        faults += [str(self._script)] * (now["script"] != before["script"])
+        names = _listed(faults + self._other_files(before["files"], now["files"]))
+        return names, not faults or self._request.ignore_differences
+
+    def _other_files(self, ours: list[str | None], theirs: list[str | None]) -> list[str]:
+        rows = zip(self._beside, ours, theirs, strict=True)
+        return [os.path.relpath(path) for path, own, other in rows if own != other]
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _script(arguments: list[str]) -> str | None:

@@ -44,6 +44,25 @@ def test_a_rank_starts_again_and_the_new_rank_0_has_the_terminal(start):
     run.tell([1, 2], OFF)
     run.finish([1, 2])
     assert run.status() == 0
+    assert run.output.endswith("rank 0 moved to b, which has its files.\n")
+
+
+@LONG
+def test_a_rank_does_not_come_back_with_another_script(start, network):
+    network.write("project/config.yaml", "lr: 1\n")
+    run = met(start)
+    (network["b"].home / "project/config.yaml").write_text("lr: 2\n")
+    with (network["c"].home / "project/puppet.py").open("a") as script:
+        script.write("# the next experiment\n")
+    run.finish([1, 2], 1)
+    run.says("config.yaml changed during the job, and rank 1 on b starts again all the same.")
+    run.says("puppet.py changed during the job, and rank 2 on c stays away.")
+    run.note(1, "started", 1)
+    run.tell([0], f"time.sleep(1); {OFF}")
+    run.finish([0])
+    assert run.status() == 0
+    assert run.output.count("stays away") == 1
+    assert not (run.strings / "2.1.started").exists()
 
 
 @LONG

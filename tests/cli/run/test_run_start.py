@@ -1,6 +1,7 @@
 """What `run` checks and finds before a job, and what each rank is given."""
 
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -109,6 +110,28 @@ def test_python_is_found_in_each_home_folder(start, network):
     run = start("a,c", command=command)
     assert run.status() == 1
     assert f"\n  c: it has no {network.home / python}." in run.output
+
+
+@LONG
+@pytest.mark.parametrize("noise", ["echo 42", "echo {}", "printf ."])
+def test_what_a_login_script_goes_on_printing_does_no_harm(noise, start, network):
+    (network["a"].home / ".bashrc").write_text(f"while sleep 0.05 && {noise}; do :; done &\n")
+    run = start("a,b")
+    run.tell([0], "time.sleep(0.3); print('heard')")
+    run.finish(range(2))
+    assert run.status() == 0
+    assert run.output.splitlines()[1:] == ["heard"]
+
+
+@LONG
+def test_a_command_of_the_users_may_stand_in_for_ssh(start, network):
+    (wrapper := network.home / "my ssh").write_text('#!/bin/sh\nshift\nsh -c "$*"\n')
+    wrapper.chmod(0o755)
+    run = start("one,two:2", "--ssh", "'~/my ssh'", "puppet.py", *ODD)
+    assert [run.note(rank, "started")["argv"][1:] for rank in range(3)] == [ODD] * 3
+    run.press(signal.SIGKILL)
+    assert [run.note(rank, "saved") for rank in range(3)] == ["SIGTERM"] * 3
+    assert run.status() == -signal.SIGKILL
 
 
 @LONG

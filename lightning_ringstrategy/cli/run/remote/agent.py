@@ -23,6 +23,7 @@ from lightning_ringstrategy.cli.run.remote.checks import (
 from lightning_ringstrategy.cli.run.remote.rank import RankProcess
 
 GREETING = b"lightning-ring agent"
+MARK = b"lightning-ring says "  # before each of its messages
 BEAT_SECONDS = 1
 _TICK_SECONDS = 0.1
 _IN, _OUT = 0, 1
@@ -47,6 +48,9 @@ class Agent:
         self._silence = 60.0
         self._home = ""  # the launcher's
         self._variables: dict[str, str] = {}
+        self._script: str | None = None
+        self._files: list[str] = []
+        self._path: list[str] = []  # the ranks' `sys.path`
         self._listener: socket.socket | None = None
         self._answering: threading.Thread | None = None
 
@@ -72,7 +76,7 @@ class Agent:
 
     def _send(self, **message: object) -> None:
         if self._is_connected:
-            self._unsent += json.dumps(message).encode() + b"\n"
+            self._unsent += MARK + json.dumps(message).encode() + b"\n"
 
     def _flush(self) -> None:
         if not self._unsent and time.monotonic() < self._spoke_at + BEAT_SECONDS:
@@ -153,15 +157,20 @@ class Agent:
         if path := [each for each in path if each]:
             self._variables["PYTHONPATH"] = os.pathsep.join(path)
         client, _, server, *_ = *os.environ.get("SSH_CONNECTION", "").split(), "", "", ""
-        self._send(
-            kind="facts",
-            versions=versions(path + sys.path),
-            script=script and digest(self._own(script)),
-            files=[digest(self._own(each)) for each in files],
-            ssh_client=client,
-            ssh_server=server,
-        )
+        self._script, self._files, self._path = script, files, path + sys.path
+        self._send(kind="facts", ssh_client=client, ssh_server=server, **self._code())
         sys.path += path  # psutil may be there
+
+    def _on_look(self, rank: int) -> None:
+        self._send(kind="looked", rank=rank, **self._code())
+
+    def _code(self) -> dict[str, object]:
+        """What a rank would run now."""
+        return {
+            "versions": versions(self._path),
+            "script": self._script and digest(self._own(self._script)),
+            "files": [digest(self._own(each)) for each in self._files],
+        }
 
     def _on_listen(self, first: int, last: int, token: str, is_alone: bool) -> None:
         try:
