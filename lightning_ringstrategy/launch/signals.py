@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ringstrategy.backend.group import current_fault
 from lightning_ringstrategy.errors import PeerLostError
+from lightning_ringstrategy.launch import supervisor
 from lightning_ringstrategy.launch.rank_states import State, this_rank
 from lightning_ringstrategy.launch.stop_request import exception_for, may_handle, stop_request
 from lightning_ringstrategy.parallel.mismatch import name_ranks
@@ -74,7 +75,8 @@ class AgreedSignals:
         self._act(signum, max(record.requeue_signal for record in records))
         self._heard, self._requeue_signal = [], 0
         if signum:
-            receivers = (rank for rank, each in enumerate(records) if each.stop_signal == signum)
+            receivers = [rank for rank, each in enumerate(records) if each.stop_signal == signum]
+            supervisor.blame(receivers)
             name = signal.Signals(signum).name
             rank_zero_info(f"Stopping, as {name_ranks(receivers)} received {name}.")
             self.agreed_stop = self._stop(signum)

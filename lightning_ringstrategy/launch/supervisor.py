@@ -36,6 +36,11 @@ def now_rank(rank: int, members: Sequence[int] | None = None) -> None:
     _tell(kind="renumbered", number=rank, members=None if members is None else list(members))
 
 
+def blame(ranks: Sequence[int]) -> None:
+    """The rank that has caused a failure is often not the first to exit."""
+    _tell(kind="blames", ranks=list(ranks))
+
+
 def _hang_up(signum: int, frame: FrameType | None) -> NoReturn:
     """This rank alone saves and leaves. SIGTERM would stop them all."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -51,10 +56,9 @@ def _tell(**notice: object) -> None:
 
 
 def _name_the_cause() -> None:
-    """The rank that has caused a failure is often not the first to exit."""
     group = sys.modules.get("lightning_ringstrategy.backend.group")
     if group and (fault := group.current_fault()):
-        _tell(kind="blames", ranks=fault.ranks)
+        blame(fault.ranks)
 
 
 if is_supervised():

@@ -71,7 +71,7 @@ def test_every_host_saves_one_step_and_the_command_resumes(ending, status, start
     [
         ("raises", 7, "rank 1 on b ended with status 7."),
         ("frozen", 1, "rank 0 on a ended with status 1, because of rank 1 on b."),
-        ("terminated", 143, "ended with status 143."),
+        ("terminated", 143, "rank 1 on b ended with status 143."),
     ],
 )
 def test_a_failure_is_laid_to_its_cause(fault, status, words, start, network):

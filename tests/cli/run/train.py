@@ -60,6 +60,9 @@ if __name__ == "__main__":
     )
     try:
         trainer.fit(model := Mean(), ckpt_path="last")
+    except SystemExit:
+        time.sleep(2 * (FAULT == "terminated") * trainer.global_rank)  # the other exits first
+        raise
     except OSError:
         time.sleep(3)  # so that the others, who only miss this rank, exit first
         sys.exit(7)
