@@ -36,7 +36,7 @@ JOBS = {
     ),
     "accumulated": (lambda k: ordered("weighted", COUNT, 2 * k), {"accumulate_grad_batches": 2}),
     "limited": (lambda k: ordered("in order", COUNT, 2 * k), {"limit_train_batches": 0.9}),
-    "dropped": (lambda k: ordered("generator", COUNT, 2 * k, drop_last=True), {}),
+    "dropped": (lambda k: ordered("weighted", COUNT, 2 * k, drop_last=True), {}),
     "no length": (lambda k: ordered("no length", COUNT, 2 * k), {}),
     "stateful": (lambda k: StatefulDataLoader(numbered(COUNT), 2 * k), {}),
     "workers": (

@@ -1,5 +1,6 @@
 """`batch_shares`, and a global batch for more ranks than there are, against one process."""
 
+import os
 import time
 from functools import partial
 from itertools import chain
@@ -242,7 +243,7 @@ def long_one(k, kind=DataLoader, **arguments):
 
 def with_workers(k, kind=DataLoader):
     """Each rank reads ahead by another number of batches."""
-    rank = torch.distributed.get_rank() if k == 1 else 0
+    rank = int(os.environ["RANK"]) if k == 1 else 0
     workers = {"num_workers": 1, "prefetch_factor": 3 * rank, **FORKED} if rank else {}
     return long_one(k, kind, **workers)
 

@@ -1,0 +1,1 @@
+"""Run it as `python -m benchmarks.shares`."""

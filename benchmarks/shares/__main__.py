@@ -1,0 +1,4 @@
+from benchmarks.shares.main import main
+
+if __name__ == "__main__":
+    main()
