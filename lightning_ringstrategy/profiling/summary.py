@@ -111,7 +111,7 @@ def _advice(tally: Tally, setting: Setting) -> Iterator[str]:
 
 def _about(laggard: Laggard, setting: Setting) -> str:
     if 2 * laggard.loading_lag > laggard.lag:
-        remedy = "It is late before training_step: look at its data loader."
+        remedy = "It is late before training_step: look at its data loader, or batch_shares."
     elif setting.batch_shares == "auto":
         remedy = "batch_shares='auto' has not evened that out: see what else runs there."
     elif setting.batch_shares:

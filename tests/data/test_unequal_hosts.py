@@ -10,6 +10,7 @@ import torch
 from harness import ranks
 from harness.fitting import assert_same, make_trainer
 from harness.orders import Noting, global_batches, numbered, ordered, parts
+from harness.resuming import Following
 from harness.unequal import Clock, splits, splitting
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
@@ -310,8 +311,43 @@ def by_the_real_clock(**options):
     return len(module.seen[-1][3][""])
 
 
+class Normalises(Noting):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(2).double()
+
+    def training_step(self, batch, number):
+        return super().training_step([self.norm(batch[0]), *batch[1:]], number)
+
+
+def with_batch_norm():
+    module = Normalises()
+    make_trainer(SIZE, splitting(batch_shares=[1, 1, 100])).fit(module, in_order(17, 4))
+    return [len(indices[""]) for *_, indices in module.seen]
+
+
+class Plateau(Noting):
+    """Its scheduler follows a step's value, which is each rank's own."""
+
+    def training_step(self, batch, number):
+        self.log("own", loss := super().training_step(batch, number))
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        config = {"scheduler": Following(optimizer), "monitor": "own"}
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+
+def with_a_plateau(size):
+    module, strategy = Plateau(), splitting(batch_shares=[1, 3, 2]) if size > 1 else "auto"
+    make_trainer(size, strategy, max_epochs=2).fit(module, in_order(12, 6 // size))
+    return module.weight.detach()
+
+
 def everything(rank):
     found = fit_each(rank, QUICK) | {"real": by_the_real_clock(), "predictions": predictions()}
+    found |= {"batch norm": with_batch_norm(), "plateau": with_a_plateau(SIZE)}
     return found | fit_each_by_speed(rank, QUICK_AUTO) | {"errors": errors(rank)}
 
 
@@ -336,6 +372,14 @@ def test_ranks_train_and_validate_on_their_shares(results):
     for own, rows in zip(results, (1, 3, 2), strict=True):
         seen = own["short last batch", "shares"][0]
         assert [len(indices[""]) for _, _, number, indices in seen if number == 1] == [rows] * 4
+
+
+def test_batch_norm_never_gets_a_single_row(results):
+    assert [own["batch norm"] for own in results] == [[2, 3], [2, 2], [8]]
+
+
+def test_a_scheduler_gets_the_mean_over_all_rows(results):
+    assert_same(results[0]["plateau"], with_a_plateau(1), tolerance=1e-6)
 
 
 @pytest.mark.parametrize("split", SPLITS)
