@@ -11,7 +11,8 @@ INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/extensi
 
 .PHONY: train heat pipeline fabric finetune sweep install clean lint format
 .PHONY: test test-setup bytecode sanitized stand-in pytest test-long test-versions test-gpu
-.PHONY: bench bench-train bench-network bench-setup bench-loss bench-faults bench-recovery
+.PHONY: bench bench-train bench-network bench-setup bench-loss bench-shares
+.PHONY: bench-faults bench-recovery
 
 train: install
 	python examples/gpt/train.py $(ARGS)
@@ -80,6 +81,9 @@ bench-setup: install
 
 bench-loss: install
 	python -m benchmarks.loss $(ARGS)
+
+bench-shares: install
+	python -m benchmarks.shares $(ARGS)
 
 bench-faults: install
 	python -m benchmarks.faults $(ARGS)

@@ -18,6 +18,7 @@ class Arm:
     kind: type[Strategy] | None  # None: every rank is a Trainer of its own
     options: dict[str, Any] = field(default_factory=dict)
     lent_allocator: bool = False  # it gets the setting that the ring makes for itself
+    splits_data: bool = False  # of one data set, as `min_ranks` needs. Its batches then differ
 
     def strategy(self) -> Strategy | str:
         if self.kind is DDPStrategy:  # NCCL, its choice on a GPU, refuses ranks that share one
@@ -41,6 +42,7 @@ _VIEW = {"gradient_as_bucket_view": True}
 ARMS = {
     "alone": Arm(label="no communication", kind=None, lent_allocator=True),
     "ring": Arm(label="ring", kind=RingStrategy),
+    "ring-split": Arm(label="ring, one data set", kind=RingStrategy, splits_data=True),
     "ring-sharded": Arm(
         label="ring, shard_optimizer", kind=RingStrategy, options={"shard_optimizer": True}
     ),

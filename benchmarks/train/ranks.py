@@ -135,6 +135,10 @@ def prepare(
     module = model.module()
     torch.manual_seed(1 + rank)
     batches = DataLoader([model.batch() for _ in range(steps)], batch_size=None)
+    if arm.splits_data:
+        torch.manual_seed(1)
+        rows = torch.cat([model.batch() for _ in range(steps * ranks)])
+        batches = DataLoader(rows, len(rows) // (steps * ranks))
     if arm.lent_allocator:
         keep_freed_memory()
     devices, nodes = ranks if arm.kind else 1, 1
@@ -148,7 +152,7 @@ def prepare(
         num_nodes=nodes,
         max_steps=steps,
         gradient_clip_val=model.clip,
-        use_distributed_sampler=False,
+        use_distributed_sampler=arm.splits_data,
         callbacks=[callback],
         logger=CSVLogger(".", version=rank),
         log_every_n_steps=1,  # or the median step would not show what logging costs

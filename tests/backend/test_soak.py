@@ -20,6 +20,7 @@ from mixed_calls import MixedCalls
 
 from benchmarks.faults.network import alter_bytes, mend, reset_connections
 from lightning_ringstrategy import RingOptions
+from lightning_ringstrategy.backend.bootstrap import connection
 
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 CABLES = ["eth0", "eth1"]
@@ -70,6 +71,7 @@ def soak(rank, calls, faults):
     """Returns how many links were resumed, and how many bytes the last four fifths have added."""
     # A link's buffers take memory only as they are first used. Large ones would pass for a leak.
     shrink_pieces(piece_bytes=32 * 1024, slots=4, small_bytes=32 * 1024)
+    connection.delays.window_bytes = lambda *_: 0  # a busy machine passes for a far link
     join_ring(interfaces=CABLES)
     groups = {
         (0, 1, 2, 3): dist.group.WORLD,

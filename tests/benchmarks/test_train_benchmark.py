@@ -31,7 +31,7 @@ def test_every_arm_that_communicates_trains_the_same_model(tmp_path):
     options = "--tiny", "--turns", 2, "--works", "transformer", "--arms", *ARMS
     text = benchmark("train", tmp_path, *options)
     losses = {name: rows(text, ARMS[name].label)[0][-1] for name in ARMS}
-    assert losses.pop("alone") != losses["ring"]
+    assert losses["ring"] not in (losses.pop("alone"), losses.pop("ring-split"))
     assert set(losses.values()) == {losses["ring"]}
     assert "at most 1.08" in text
     assert imread(tmp_path / "train.png").std() > 0
