@@ -189,12 +189,6 @@ class Plan:
         pairs = zip((track.at(step) for track in self.tracks), self._joins, strict=True)
         return [list(chain(*map(_keys, items))) if joins else items for items, joins in pairs]
 
-    @cached_property
-    def _single_rows(self) -> int:
-        """Up to so many rows go to a rank each, as a full batch would give it no more."""
-        has_pairs = all(x.batching.size >= 2 * self.rules.ranks for x in self.tracks)
-        return 1 if has_pairs else self.rules.ranks
-
     def _whole(self, batches: list[Order]) -> list[Order]:
         pairs = zip(batches, self._by_rows, strict=True)
         return [items for items, by_rows in pairs if not by_rows and len(items)]
@@ -204,8 +198,8 @@ class Plan:
         if rules.may_idle and not whole:
             # A rank has one weight, so it needs the same proportion of every loader's batch.
             units, shares = _units(batches), self.shares(step)
-            if rules.needs_pairs and self._single_rows < units and step >= self.full_steps:
-                shares = shares[: units // 2]
+            if rules.needs_pairs and rules.ranks < units < 2 * rules.ranks:
+                shares = shares if step < self.full_steps else shares[: units // 2]
             # Blocks mix the fewest of a batch sampler's batches.
             least, blocks = 1 + rules.needs_pairs, rules.in_blocks or any(self._joins)
             if rank >= len(shares):

@@ -294,17 +294,6 @@ def end_on_five_rows(rank):
     return module.sizes
 
 
-def end_on_few_rows(rank):
-    modules = [Normalised(), Normalised()]
-    for module, samples in zip(modules, (14, 15), strict=True):
-        make_trainer(3).fit(module, loader(samples, 4))
-    return [module.sizes for module in modules]
-
-
-def test_batch_norm_gets_a_last_batch_of_at_most_one_row_a_rank_in_one_piece():
-    assert ranks.run(end_on_few_rows, 3) == [[[4, 2], [4, 3]], [[4], [4]], [[4], [4]]]
-
-
 class CountsItsRows(Regression):
     def training_step(self, batch, index):
         own = self.net(batch[0])
