@@ -47,11 +47,15 @@ def in_order(count, batch_size, **arguments):
     return DataLoader(numbered(count), batch_size, **arguments)
 
 
+class Batches(list):
+    sampler = None  # Lightning 2.5 asks a validation loader's for it
+
+
 def listed(k):
     """One process takes as many of the batches at once as there would be ranks."""
     batches = [list(range(n * n, (n + 1) ** 2)) for n in range(7)]
     joined = [list(chain(*batches[start : start + k])) for start in range(0, 7, k)]
-    return DataLoader(numbered(49), batch_sampler=joined)
+    return DataLoader(numbered(49), batch_sampler=Batches(joined))
 
 
 def by_lists(k):

@@ -15,6 +15,7 @@ from lightning_ringstrategy.backend.bootstrap.interfaces import LOOPBACK, pin
 
 EVERY_ADDRESS = ""
 
+_BACKLOG = 4096  # conda's Python has a SOMAXCONN of 128. The kernel lowers it to its own limit
 _SO_ATTACH_FILTER = 26
 # In classic BPF: load the type of the packet's device, and keep the packet if that is loopback.
 _FROM_LOOPBACK = [(0x20, 0, 0, 0xFFFFF01C), (0x15, 0, 1, 772), (6, 0, 0, 0xFFFFFFFF), (6, 0, 0, 0)]
@@ -37,9 +38,7 @@ def listen_on(address: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if dual or ":" in address else socket.AF_INET
     ip, _, scope = address.partition("%")
     endpoint = (ip, port, 0, socket.if_nametoindex(scope)) if scope else (ip, port)
-    listener = socket.create_server(
-        endpoint, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
-    )
+    listener = socket.create_server(endpoint, family=family, backlog=_BACKLOG, dualstack_ipv6=dual)
     listener.setblocking(False)
     return listener
 
