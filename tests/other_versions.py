@@ -31,9 +31,12 @@ BROAD = f"""{ALWAYS}
     backend/test_collective_table.py
     backend/test_host_libraries.py
     checkpoint/test_resume.py::test_a_resumed_run_ends_with_the_same_bits
+    cli/run/test_run_training.py
     conf/test_hydra.py
+    data/test_unequal_hosts.py
     examples/test_recipe_heat.py::test_the_only_warning_is_about_loss_only
     examples/test_recipe_pipeline.py
+    launch/test_going_on.py
     launch/test_sweeps.py
     parallel/test_exact.py::test_matches_one_process
     strategy/test_decisions.py
