@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 from pathlib import Path
 
 # Before torch loads. Its idle threads spin, on cores that the other workers' ranks need.
@@ -9,6 +10,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 # Or ranks would make one in the home folder of whoever runs the tests.
 os.environ["LIGHTNING_RING_SECRET"] = secrets.token_hex(32)
+
+# A shell's `&` and nohup ignore these, and every program that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # For every interpreter that starts from here on, pytest's workers among them.
 _tests = Path(__file__).parent
@@ -37,6 +42,9 @@ SECONDS = {
     "test_resumed_apps.py": 35,
     "test_trainer_faults.py": 35,
     "test_doctor_across_hosts.py": 35,
+    "test_second_trainer.py": 45,
+    "test_going_on.py": 40,
+    "test_stuck_ranks.py": 35,
     "test_recipe_finetune.py": 30,
     "test_fuzz.py": 30,
     "test_train_benchmark.py": 25,

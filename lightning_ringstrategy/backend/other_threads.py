@@ -16,6 +16,7 @@ _INSTALLED = ("<frozen ", *(folder + os.sep for folder in (_PACKAGE, *_FOLDERS))
 def is_alone() -> bool:
     """Loggers, loaders and progress bars keep daemon threads, in which no user's code runs."""
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle, which would keep all that the callers hold
     others = (thread for thread in threading.enumerate() if thread.ident != threading.get_ident())
     return all(thread.daemon and _is_installed(frames.get(thread.ident or 0)) for thread in others)
 

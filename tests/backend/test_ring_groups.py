@@ -16,6 +16,7 @@ from harness.ranks import join_ring, run
 
 from lightning_ringstrategy import RingOptions
 from lightning_ringstrategy.backend.group import current_fault
+from lightning_ringstrategy.backend.other_threads import is_alone
 from lightning_ringstrategy.errors import PeerLostError, RingError
 
 
@@ -269,6 +270,18 @@ def init_many_times(rank):
 def test_only_rank_0_keeps_a_store_and_only_one():
     for expected, found in run(init_many_times, 2):
         assert {kind: found[kind] for kind in expected} == expected
+
+
+def test_a_look_at_the_other_threads_keeps_nothing_of_its_callers():
+    def look(tensor):
+        is_alone()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert look(torch.ones(1))() is None
+    finally:
+        gc.enable()
 
 
 def destroy_with_calls_queued(rank):
