@@ -279,7 +279,8 @@ def test_a_look_at_the_other_threads_keeps_nothing_of_its_callers():
 
     gc.disable()
     try:
-        assert look(torch.ones(1))() is None
+        held = look(torch.ones(1))
+        assert held() is None
     finally:
         gc.enable()
 
