@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -257,3 +258,12 @@ class Cluster:
             host.ip(*lines)
             if mbit:
                 host.shape(name, mbit)
+
+
+def require_hosts() -> None:
+    """Ends a benchmark at its start if this machine cannot make them."""
+    try:
+        with Cluster() as trial:
+            trial.host()
+    except (PermissionError, FileNotFoundError, RuntimeError) as error:
+        sys.exit(f"Making hosts needs root, iproute2 and util-linux: {error}")

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.common import report
 from benchmarks.common.arguments import positive, size
-from benchmarks.common.cluster import Cluster
+from benchmarks.common.cluster import Cluster, require_hosts
 from benchmarks.common.rounds import alternate
 from benchmarks.common.team import Team
 from benchmarks.network import plot, small_model, training
@@ -133,11 +133,7 @@ def _steps(arm: str, link_seconds: float, args: argparse.Namespace) -> int:
 
 def main() -> None:
     args = parse()
-    try:
-        with Cluster() as trial:
-            trial.host()
-    except (PermissionError, FileNotFoundError) as error:
-        sys.exit(f"Making hosts needs root, iproute2 and util-linux: {error}")
+    require_hosts()
     args.output.mkdir(parents=True, exist_ok=True)
     sections = [
         "# Across hosts",

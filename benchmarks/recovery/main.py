@@ -4,7 +4,6 @@ It needs the right to make namespaces, as root has, and iproute2.
 """
 
 import argparse
-import sys
 import tempfile
 import time
 from importlib.metadata import version
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.common import report
 from benchmarks.common.arguments import positive
-from benchmarks.common.cluster import Cluster
+from benchmarks.common.cluster import Cluster, require_hosts
 from benchmarks.recovery.job import Job
 
 RANKS, MBIT = 4, 1000
@@ -73,11 +72,7 @@ def trial(case: str, width: int, silence: float) -> Trial:
 
 def main() -> None:
     args = parse()
-    try:
-        with Cluster() as cluster:
-            cluster.host()
-    except (PermissionError, FileNotFoundError, RuntimeError) as error:
-        sys.exit(f"Making hosts needs root, iproute2 and util-linux: {error}")
+    require_hosts()
     args.output.mkdir(parents=True, exist_ok=True)
     rows = []
     for case in args.cases:

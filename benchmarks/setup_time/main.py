@@ -4,7 +4,6 @@ It needs the right to make namespaces, as root has, and iproute2.
 """
 
 import argparse
-import sys
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 from benchmarks.common import report
 from benchmarks.common.arguments import positive
-from benchmarks.common.cluster import Cluster
+from benchmarks.common.cluster import Cluster, require_hosts
 from benchmarks.common.rounds import alternate
 from benchmarks.setup_time import ranks
 
@@ -63,11 +62,7 @@ def row(title: str, hosts: int, samples: dict[str, list[float]]) -> list[str]:
 
 def main() -> None:
     args = parse()
-    try:
-        with Cluster() as trial:
-            trial.host()
-    except (PermissionError, FileNotFoundError) as error:
-        sys.exit(f"Making hosts needs root, iproute2 and util-linux: {error}")
+    require_hosts()
     args.output.mkdir(parents=True, exist_ok=True)
     rows = [
         row(title, hosts, measure(work, hosts, args))

@@ -19,6 +19,7 @@ from torchmetrics import SumMetric
 
 from harness import ranks
 from harness.fitting import flat, make_trainer, mlp, ring, rows
+from harness.sshd import until
 from lightning_ringstrategy.launch.membership import new_ring
 from lightning_ringstrategy.strategy.loops.resume import snapshot
 from lightning_ringstrategy.versions import add_note
@@ -151,7 +152,7 @@ class Fate(pl.Callback):
                 if event.what == "stick":
                     time.sleep(PATIENCE)
                 elif event.what == "wait":
-                    wait_until(Path(f"event{number}.over").exists)
+                    until(Path(f"event{number}.over").exists)
                 else:
                     signal.raise_signal(getattr(signal, f"SIG{event.what.upper()}"))
 
@@ -163,15 +164,8 @@ class Patience(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == self.back_at and trainer.is_global_zero:
             Path("waiting").touch()
-            wait_until(trainer.strategy.run.recovery._membership.has_newcomers)
+            until(trainer.strategy.run.recovery._membership.has_newcomers)
             self.back_at = None
-
-
-def wait_until(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < end, "it has not happened"
-        time.sleep(0.02)
 
 
 def take_part(story, rank, folder, environment, host):
@@ -256,7 +250,7 @@ class Team:
             assert any(process.is_alive() for process in self._all), f"all ended before {name}"
             return (self.folder / name).exists()
 
-        wait_until(has_come)
+        until(has_come)
 
     def status(self, rank):
         self.processes[rank].join(PATIENCE)
