@@ -134,6 +134,8 @@ def test_a_stuck_rank_shows_where_and_ends(tmp_path, how, last_words):
         assert (type(stuck.error), str(stuck.error)) == (RingTimeoutError, str(waiting.error))
     assert "is stuck" not in (tmp_path / "stderr0").read_text()
     if (worker := tmp_path / "worker").exists():
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            psutil.Process(int(worker.read_text())).wait(2)  # SIGKILL acts once it gets a core
         assert not is_running(int(worker.read_text()))
 
 

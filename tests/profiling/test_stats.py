@@ -214,7 +214,7 @@ def test_bad_options_are_refused_on_every_rank_before_training(tmp_path):
             RingStrategy(trace_path=value)
 
 
-MBIT = 80
+MBIT = 40  # so slow that a rank's waits for a core are short beside a transfer
 TRANSFER_MS = Wide.BYTES * 8 / MBIT / 1000  # each of two ranks sends the model's size
 
 
@@ -224,7 +224,7 @@ def on_a_slow_link(rank, host):
         before = host.sent("eth0")
         runs[codec] = fit(2, Wide(), 8, {"compression": codec})
         runs[codec].kernel_bytes = host.sent("eth0") - before
-    runs["hidden"] = fit(2, Wide(pause=0.04), 8, {"bucket_cap_mb": 0})
+    runs["hidden"] = fit(2, Wide(pause=0.08), 8, {"bucket_cap_mb": 0})
     return runs
 
 
