@@ -96,11 +96,13 @@ void Monitor::hear(Report report, std::string message) {
   Report& known = graph_.reports[report.rank];
   asked_ = asked_ ||
            (report.long_wait == Report::LongWait::Asking && known.long_wait != report.long_wait);
-  const auto newly_closed = [&](const GroupReport& group) {
+  for (const GroupReport& group : report.groups) {
     const GroupReport* const before = known.group(group.id);
-    return group.closed && !(before && before->closed);
-  };
-  if (std::ranges::any_of(report.groups, newly_closed)) last_departure_ = Clock::now();
+    if (!group.closed || (before && before->closed)) continue;
+    // First, so that the links have acted on it by the time that a wait counts against the rank.
+    if (group.all_finished()) connector_.note_finished(group.id, report.rank);
+    last_departure_ = Clock::now();
+  }
   if (report.knows_of_fault && !own_.knows_of_fault) own_.knows_of_fault = urgent_ = true;
   if (report.left) {
     gossip_.pass_over(report.rank);

@@ -122,6 +122,13 @@ Traffic GroupReport::with(int peer) const {
   return found == traffic.end() ? Traffic{peer} : *found;
 }
 
+bool GroupReport::all_finished() const {
+  const auto is_open = [](const Traffic& with) {
+    return with.sent < with.sends || with.open_receives > 0;
+  };
+  return finished == entered && std::ranges::none_of(traffic, is_open);
+}
+
 const GroupReport* Report::group(std::uint64_t id) const {
   const auto found = std::ranges::find(groups, id, &GroupReport::id);
   return found == groups.end() ? nullptr : &*found;

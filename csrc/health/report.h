@@ -52,6 +52,7 @@ struct GroupReport {
   std::vector<Traffic> traffic{};
 
   Traffic with(int peer) const;
+  bool all_finished() const;
   bool operator==(const GroupReport&) const = default;
 };
 

@@ -107,7 +107,12 @@ void GroupLinks::tend(Seconds elapsed) {
         open_receiver(static_cast<int>(from - config_.routes.begin()), link.channel, Width::Wide);
   }
   for (const auto& [link, in] : receivers_) in->tend(elapsed);
-  for (Sender* out : senders_) out->tend(elapsed);
+  for (Sender* out : senders_) {
+    // Its last acknowledgement may have been lost with a connection. A call that it never entered
+    // still cannot end, as each needs a piece from it.
+    if (connector_->has_finished(config_.group, out->peer().rank)) out->expect_no_answer();
+    out->tend(elapsed);
+  }
 }
 
 bool GroupLinks::delivered() const { return std::ranges::all_of(senders_, &Sender::delivered); }

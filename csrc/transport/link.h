@@ -92,6 +92,9 @@ class Sender : public LinkEnd {
   // False while the peer may still need a piece to be sent again.
   virtual bool delivered() const { return true; }
 
+  // The peer has left with all its calls finished, so every piece counts as settled.
+  virtual void expect_no_answer() {}
+
   std::uint64_t committed() const { return committed_; }
   // Of the committed pieces, if they cross a network.
   std::uint64_t wire_bytes() const { return wire_bytes_; }

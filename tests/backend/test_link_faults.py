@@ -19,6 +19,7 @@ from lightning_ringstrategy import CorruptionError, PeerLostError
 RANKS = 4
 MBIT = 100  # so slow that a call is nearly always on its way
 FLOATS = 100_003
+ACK_PACKET = 52 + 32  # IPv4 and TCP headers, and a link's acknowledgement
 PATIENT = 3600  # beyond the runner's deadline: a test that needs this timeout fails as a hang
 long = partial(pytest.param, marks=pytest.mark.long)
 
@@ -276,3 +277,23 @@ def test_a_rank_may_leave_while_a_slow_link_holds_the_others_in_its_last_call(cl
     placement, _ = on_a_switch(cluster)
     placement[1].shape("eth0", 4)
     assert all(hosts.run(end_with_a_broadcast, placement))
+
+
+def lose_the_last_answer(rank, host, by_message):
+    join_ring()
+    count = 2 * FLOATS if by_message else FLOATS  # so that the call awaits one answer
+    tensor = noise(rank, count)
+    send, receive = partial(dist.send, dst=1), partial(dist.recv, src=0)
+    call = [send, receive][rank] if by_message else partial(dist.broadcast, src=0)
+    call(tensor.clone())  # makes the connections
+    if rank == 0:
+        host.drop(f"meta l4proto tcp meta length {ACK_PACKET}")
+    call(tensor)
+    dist.destroy_process_group()
+    return torch.equal(tensor, noise(0, count))
+
+
+@pytest.mark.parametrize("by_message", [False, True])
+def test_a_rank_may_leave_though_its_last_acknowledgement_is_lost(cluster, by_message):
+    placement, _ = on_a_switch(cluster, "01")
+    assert all(hosts.run(lose_the_last_answer, placement, placement[0], by_message))

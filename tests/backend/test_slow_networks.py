@@ -6,6 +6,7 @@ import socket
 import time
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from harness.ranks import join_ring
 
 from benchmarks.faults.network import mend
 from lightning_ringstrategy import PeerLostError
+from lightning_ringstrategy.backend.bootstrap import delays
 
 long = partial(pytest.param, marks=pytest.mark.long)
 SO_SNDBUFFORCE = 32  # Python does not name it
@@ -77,12 +79,18 @@ def flood(host, target, mbit, seconds):
             other.sendto(bytes(1400), (target.address, 9))
 
 
-@pytest.mark.parametrize("seconds", [4, long(15)])
-def test_a_queue_may_fill_at_once(cluster, seconds):
+def reduce_over_streams(rank, streams, change):
+    """Left to set-up, their number would depend on how busy this machine is."""
+    with mock.patch.object(delays, "streams", return_value=streams):
+        return reduce_and_leave(rank, change, 20_000, {})
+
+
+@pytest.mark.parametrize(("seconds", "streams"), [(4, 1), (4, 4), long(15, 1), long(15, 4)])
+def test_a_queue_may_fill_at_once(cluster, seconds, streams):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)
     change = partial(flood, a, b, 1, seconds)
-    assert hosts.run(reduce_and_leave, [a, b], change, 20_000, {}) == [[], []]
+    assert hosts.run(reduce_over_streams, [a, b], streams, change) == [[], []]
 
 
 @pytest.mark.parametrize("queue_seconds", [0.05, long(5)])

@@ -121,11 +121,22 @@ void Connector::retire(std::uint64_t group) {
   wakeup_->notify();  // a socket stays open for as long as a poll holds it
   std::erase_if(endpoints_, [&](const auto& entry) { return entry.first.group == group; });
   outbound_.remove_if([&](const Outbound& outbound) { return outbound.link.group == group; });
+  std::erase_if(finished_, [&](const auto& entry) { return entry.first == group; });
 }
 
 void Connector::forget(int peer) {
   const std::lock_guard lock(mutex_);
   forgotten_.insert(peer);
+}
+
+void Connector::note_finished(std::uint64_t group, int peer) {
+  const std::lock_guard lock(mutex_);
+  if (!retired_.contains(group)) finished_.emplace(group, peer);
+}
+
+bool Connector::has_finished(std::uint64_t group, int peer) const {
+  const std::lock_guard lock(mutex_);
+  return finished_.contains({group, peer});
 }
 
 std::set<int> Connector::take_heard() {

@@ -99,6 +99,9 @@ class Connector {
   void retire(std::uint64_t group);
   // Stops dialling a rank that has gone.
   void forget(int peer);
+  // A peer has closed the group with none of its calls unfinished.
+  void note_finished(std::uint64_t group, int peer);
+  bool has_finished(std::uint64_t group, int peer) const;
 
   // The peers whose links have brought bytes since the last call.
   std::set<int> take_heard();
@@ -160,6 +163,7 @@ class Connector {
   std::map<LinkName, std::shared_ptr<Endpoint>> endpoints_;
   std::set<std::uint64_t> retired_;
   std::set<int> forgotten_;
+  std::set<std::pair<std::uint64_t, int>> finished_;  // group and peer
   Seconds round_trip_{};
 };
 

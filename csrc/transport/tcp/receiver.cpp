@@ -31,6 +31,7 @@ struct Assembly {
 // One cable's present connection.
 struct Inlet {
   Socket socket;
+  Socket successor;  // the sender may yet keep to `socket`, so this counts from its first byte
   std::vector<std::byte> ahead;
   std::size_t begin = 0, end = 0;  // of what is unused in `ahead`
 
@@ -57,6 +58,7 @@ class TcpReceiver final : public Receiver {
   void arm(std::vector<pollfd>& descriptors) override {
     for (const Inlet& inlet : inlets_) {
       if (inlet.open()) descriptors.push_back({inlet.socket.fd(), POLLIN, 0});
+      if (inlet.successor) descriptors.push_back({inlet.successor.fd(), POLLIN, 0});
     }
   }
 
@@ -102,14 +104,32 @@ class TcpReceiver final : public Receiver {
   void pick_up() {
     for (Arrival& arrival : endpoint_->take()) {
       if (inlets_.size() <= arrival.cable) inlets_.resize(arrival.cable + 1);
-      Inlet& inlet = inlets_[arrival.cable] = {};
-      inlet.socket = std::move(arrival.socket);
-      inlet.ahead.resize(sizeof(FrameHeader) + kLookahead);
+      Inlet& inlet = inlets_[arrival.cable];
+      inlet.successor = std::move(arrival.socket);
+      if (!inlet.open()) change_over(inlet);
+    }
+  }
+
+  static void change_over(Inlet& inlet) {
+    Socket next = std::move(inlet.successor);
+    inlet = {};
+    inlet.socket = std::move(next);
+    inlet.ahead.resize(sizeof(FrameHeader) + kLookahead);
+  }
+
+  static void try_successor(Inlet& inlet) {
+    std::byte first;
+    if (inlet.successor.read(&first, 1) > 0) {
+      change_over(inlet);
+      inlet.ahead[inlet.end++] = first;
+    } else if (inlet.successor.ended()) {
+      inlet.successor = {};
     }
   }
 
   // True if it has finished a frame.
   bool read_frame(Inlet& inlet, std::span<std::byte> home) {
+    if (inlet.successor) try_successor(inlet);
     if (!inlet.open() || !read_header(inlet, home) || !read_payload(inlet)) return false;
     const FrameHeader header = *std::exchange(inlet.header, std::nullopt);
     const std::uint64_t before = verified_;
@@ -211,7 +231,7 @@ class TcpReceiver final : public Receiver {
   std::size_t receive(Inlet& inlet, std::byte* to, std::size_t limit) {
     const std::size_t bytes = inlet.socket.read(to, limit);
     if (bytes > 0) endpoint_->note_bytes();
-    if (bytes == 0 && inlet.socket.ended()) inlet = {};
+    if (bytes == 0 && inlet.socket.ended()) change_over(inlet);
     return bytes;
   }
 

@@ -124,6 +124,13 @@ class TcpSender final : public Sender {
     return verified_ == committed_ || endpoint_->status().state != Endpoint::State::Trying;
   }
 
+  void expect_no_answer() override {
+    verified_ = committed_;
+    parts_.clear();
+    requests_.clear();
+    for (Connection& cable : cables_) cable = {};
+  }
+
   void tend(Seconds elapsed) override {
     read_acks();
     speeds_.age(elapsed);
@@ -134,10 +141,7 @@ class TcpSender final : public Sender {
       cable.silence += elapsed;
       cable.unmoved += elapsed;
       if (cable.owes_ack()) {
-        const auto flight = cable.socket.flight();
-        if (flight)
-          note_arrival(index, cable.written -
-                                  std::min<std::uint64_t>(cable.written, flight->unacknowledged));
+        ask_kernel(index);
         if (cable.silence > policy_.stall + 2 * round_trip(cable)) doubt(index);
       } else if ((quiet && (full_ || cable.read < cable.queued || verified_ < committed_)) ||
                  (cables_.size() > 1 && cable.silence > kIdleProbe)) {
@@ -257,6 +261,14 @@ class TcpSender final : public Sender {
     return std::max(cable.socket.round_trip(), endpoint_->round_trip());
   }
 
+  void ask_kernel(std::size_t index) {
+    const Connection& cable = cables_[index];
+    const auto flight = cable.socket ? cable.socket.flight() : std::nullopt;
+    if (!flight) return;
+    note_arrival(index,
+                 cable.written - std::min<std::uint64_t>(cable.written, flight->unacknowledged));
+  }
+
   void note_arrival(std::size_t index, std::uint64_t position) {
     Connection& cable = cables_[index];
     if (position <= cable.arrived) return;
@@ -276,12 +288,23 @@ class TcpSender final : public Sender {
       endpoint_->stop_dialling(static_cast<std::uint32_t>(index));
   }
 
+  // Streams of one cable wait in one queue, so the first to get through says nothing of the rest.
+  bool has_better_cable(std::size_t index) const {
+    for (std::size_t other = 0; other < cables_.size(); ++other) {
+      const bool moves =
+          cables_[other].socket && cables_[other].unmoved < cables_[index].silence / 2;
+      if (moves && !same_cable(other, index)) return true;
+    }
+    return false;
+  }
+
+  bool same_cable(std::size_t one, std::size_t other) const {
+    return paths_[one].interface == paths_[other].interface &&
+           paths_[one].address == paths_[other].address;
+  }
+
   void doubt(std::size_t index) {
-    const auto moves = [&](const Connection& other) {
-      return other.socket && other.unmoved < cables_[index].silence / 2;
-    };
-    if (std::ranges::any_of(cables_, moves) ||
-        endpoint_->status().state >= Endpoint::State::Ended) {
+    if (has_better_cable(index) || endpoint_->status().state >= Endpoint::State::Ended) {
       drop(index, kSilent);
     } else if (!std::exchange(cables_[index].doubted, true)) {
       endpoint_->redial(static_cast<std::uint32_t>(index));
@@ -407,12 +430,15 @@ class TcpSender final : public Sender {
     }
   }
 
+  // A queue that drains lets the old connection's answer and the new one through together. That
+  // answer may be the peer's last, so it is read first, and the new connection is closed unused.
   void pick_up() {
     for (Arrival& arrival : endpoint_->take()) {
-      if (Connection& overtaken = cables_.at(arrival.cable); overtaken.socket) {
-        overtaken.doubted = true;
-        drop(arrival.cable, kSilent);
-      }
+      const Connection& old = cables_.at(arrival.cable);
+      read_acks(arrival.cable);
+      if (old.doubted) ask_kernel(arrival.cable);
+      if (old.socket && !old.doubted) continue;
+      if (old.socket) drop(arrival.cable, kSilent);
       cables_[arrival.cable].socket = std::move(arrival.socket);
       for (std::size_t other = 0; other < cables_.size(); ++other) {
         if (cables_[other].socket) continue;
@@ -433,9 +459,9 @@ class TcpSender final : public Sender {
   void report_recovery(std::size_t cable) {
     const Incident incident = *std::exchange(incident_, std::nullopt);
     const std::string by = paths_[cable].interface + ", to " + paths_[cable].address;
-    const bool same_cable = name(cable) == name(incident.cable);  // though perhaps another stream
+    const bool back = same_cable(cable, incident.cable);  // though perhaps by another stream
     policy_.warn(peer(), name(incident.cable) + " was interrupted: " + incident.reason + ". " +
-                             (same_cable ? "It is back" : "It goes on over " + by) +
+                             (back ? "It is back" : "It goes on over " + by) +
                              ", and nothing was lost.");
   }
 

@@ -2,7 +2,7 @@
 // keeps each until the receiver has it. A connection that fails, falls silent or alters bytes is
 // dropped and dialled again, and what it held is sent again, by another cable if there is one.
 // Silence may be only a deep queue, so with no better cable a connection is kept until a new one
-// has overtaken it.
+// has overtaken it. The sender decides that, and the receiver follows its bytes.
 #pragma once
 
 #include <functional>

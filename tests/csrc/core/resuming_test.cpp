@@ -54,11 +54,11 @@ struct Cable {
 
 class Rig {
  public:
-  explicit Rig(std::size_t count = 1) : cables(count) {
+  explicit Rig(std::size_t count = 1, bool as_streams = false) : cables(count) {
     const TcpPolicy policy{.self = {3, "from"},
                            .warn = [this](auto&, const auto& text) { warnings.push_back(text); }};
     std::vector paths(count, Path{"there"});
-    for (std::size_t cable = 1; cable < count; ++cable)
+    for (std::size_t cable = 1; cable < count && !as_streams; ++cable)
       paths[cable].interface = field("cable", cable);
     out = make_tcp_sender({{4, "to"}, Transport::Tcp, paths}, dialled_, kShape, policy);
     in = make_tcp_receiver({3, "from"}, answered_, kShape);
@@ -119,6 +119,17 @@ class Rig {
       if (idle > 4 || std::exchange(dialled_again_, false)) tick();
       CHECK(time < Seconds(600));
     }
+  }
+
+  // A second connection on a cable whose first is still carried. The receiver gets it at once.
+  Socket dial_beside(std::uint32_t index) {
+    auto [sender, receiver] = connected(Transport::Shm);
+    answered_->hand_over({index, std::move(receiver)});
+    return std::move(sender);
+  }
+
+  void hand_to_sender(std::uint32_t index, Socket socket) {
+    dialled_->hand_over({index, std::move(socket)});
   }
 
   static std::size_t size_of(std::uint64_t number) {
@@ -241,6 +252,54 @@ TEST("a silent connection is kept until a new one overtakes it") {
   cable.cut = false;
   rig.run_to(20);
   CHECK(rig.warnings.empty());
+}
+
+// A queue has drained, and the handshake that waited in it ends just after the first answer.
+Socket answer_and_connect(Rig& rig) {
+  rig.run_to(3);
+  const auto start = rig.time;
+  for (rig.cables[0].cut = true; rig.time - start < Seconds(4); rig.tick()) rig.step(4);
+  rig.carry();
+  CHECK(std::exchange(rig.cables[0].wanted, false));
+  rig.cables[0].cut = false;
+  rig.carry();
+  rig.in->tend(kTick);
+  rig.carry();
+  return rig.dial_beside(0);
+}
+
+TEST("a connection that has answered is kept, whenever the sender hears of the new one") {
+  for (const int ticks : {0, 1, 30}) {
+    scenario(field("ticks", ticks));
+    Rig rig;
+    Socket second = answer_and_connect(rig);
+    for (int tick = 0; tick < ticks; ++tick, rig.carry()) rig.tick();
+    rig.hand_to_sender(0, std::move(second));
+    rig.out->flush();
+    const std::size_t before = rig.cables[0].carried;
+    rig.run_to(20);
+    CHECK(rig.warnings.empty() && rig.cables[0].carried > before);
+  }
+}
+
+TEST("a receiver's last answer counts, though it leaves before it hears of the new connection") {
+  Rig rig;
+  rig.hand_to_sender(0, answer_and_connect(rig));
+  CHECK(rig.out->settle(rig.out->committed()) && rig.out->delivered());
+}
+
+TEST("a silent stream is kept while only its own cable's other streams move") {
+  for (const bool overtaken : {false, true}) {
+    Rig rig(2, /*as_streams=*/true);
+    rig.run_to(10);
+    const auto start = rig.time;
+    for (rig.cables[1].cut = true; rig.time - start < Seconds(10); rig.tick(), rig.carry())
+      rig.step(20);
+    CHECK(std::exchange(rig.cables[1].wanted, overtaken));
+    rig.cables[1].cut = false;
+    rig.run_to(20);
+    CHECK(rig.warnings.size() == (overtaken ? 1 : 0));
+  }
 }
 
 TEST("a rank that is slow to receive is not taken for a dead cable") {
