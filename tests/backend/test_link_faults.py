@@ -287,7 +287,7 @@ def lose_the_last_answer(rank, host, by_message):
     call = [send, receive][rank] if by_message else partial(dist.broadcast, src=0)
     call(tensor.clone())  # makes the connections
     if rank == 0:
-        host.drop(f"meta l4proto tcp meta length {ACK_PACKET}")
+        host.drop(f"meta l4proto tcp meta length {ACK_PACKET} counter")
     call(tensor)
     dist.destroy_process_group()
     return torch.equal(tensor, noise(0, count))
@@ -297,3 +297,26 @@ def lose_the_last_answer(rank, host, by_message):
 def test_a_rank_may_leave_though_its_last_acknowledgement_is_lost(cluster, by_message):
     placement, _ = on_a_switch(cluster, "01")
     assert all(hosts.run(lose_the_last_answer, placement, placement[0], by_message))
+    assert re.search(r"counter packets [1-9]", placement[0].run("nft", "list", "ruleset"))
+
+
+def leave_in_mid_receive(rank, host):
+    join_ring(timeout=PATIENT)
+    tensor = noise(rank, 2 * FLOATS)
+    dist.barrier()
+    if rank == 0:
+        host.drop("meta length > 1000")  # lets the offer through, and not the data
+    dist.barrier()
+    if rank == 1:
+        work = dist.irecv(tensor, 0)
+        time.sleep(1)
+        assert not work.is_completed()
+        return dist.destroy_process_group()
+    with pytest.raises(PeerLostError) as caught:
+        dist.send(tensor, 1)
+    return caught.value.ranks
+
+
+def test_a_send_fails_if_its_receiver_leaves_without_the_data(cluster):
+    placement, _ = on_a_switch(cluster, "01")
+    assert hosts.run(leave_in_mid_receive, placement, placement[1]) == [(1,), None]

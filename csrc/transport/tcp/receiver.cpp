@@ -105,6 +105,7 @@ class TcpReceiver final : public Receiver {
     for (Arrival& arrival : endpoint_->take()) {
       if (inlets_.size() <= arrival.cable) inlets_.resize(arrival.cable + 1);
       Inlet& inlet = inlets_[arrival.cable];
+      if (inlet.successor) try_successor(inlet);
       inlet.successor = std::move(arrival.socket);
       if (!inlet.open()) change_over(inlet);
     }

@@ -41,9 +41,11 @@ struct Connection {
 
   std::uint64_t gained = 0;  // bytes that have arrived since a piece last did
   Clock::time_point busy_since{};
-  Seconds silence{};     // since it began to owe an answer, or last moved
-  Seconds unmoved{};     // since it last moved
-  bool doubted = false;  // another is being dialled
+  Seconds silence{};       // since it began to owe an answer, or last moved
+  Seconds unmoved{};       // since it last moved
+  bool doubted = false;    // another is being dialled
+  Seconds latest_ask{};    // when it last asked for an answer, by the sender's time,
+  Seconds answered_ask{};  // and last did so and got one
   std::array<Ack, 16> acks{};
   std::size_t ack_bytes = 0;
 
@@ -133,6 +135,7 @@ class TcpSender final : public Sender {
 
   void tend(Seconds elapsed) override {
     read_acks();
+    time_ += elapsed;
     speeds_.age(elapsed);
     const bool quiet = std::exchange(tended_at_, committed_) == committed_;
     for (std::size_t index = 0; index < cables_.size(); ++index) {
@@ -250,6 +253,7 @@ class TcpSender final : public Sender {
       if (cables_.size() > 1) cable.busy_since = Clock::now();
     }
     cable.asked = cable.queued;
+    cable.latest_ask = time_;
   }
 
   void probe(std::size_t cable) {
@@ -288,12 +292,13 @@ class TcpSender final : public Sender {
       endpoint_->stop_dialling(static_cast<std::uint32_t>(index));
   }
 
-  // Streams of one cable wait in one queue, so the first to get through says nothing of the rest.
+  // Streams of one cable wait in one queue. So another that moves may only have been ahead in it,
+  // and it counts once it has been both asked and answered during this one's silence.
   bool has_better_cable(std::size_t index) const {
     for (std::size_t other = 0; other < cables_.size(); ++other) {
-      const bool moves =
-          cables_[other].socket && cables_[other].unmoved < cables_[index].silence / 2;
-      if (moves && !same_cable(other, index)) return true;
+      const Connection& rival = cables_[other];
+      const Seconds age = same_cable(other, index) ? time_ - rival.answered_ask : rival.unmoved;
+      if (rival.socket && age < cables_[index].silence / 2) return true;
     }
     return false;
   }
@@ -399,6 +404,7 @@ class TcpSender final : public Sender {
     note_arrival(index, ack.read);
     if (ack.read >= full_piece_) failures_[index] = 0;
     cable.read = ack.read;
+    if (!cable.owes_ack()) cable.answered_ask = cable.latest_ask;
     if (incident_ && cable.read > incident_->queued_before[index]) report_recovery(index);
     return true;
   }
@@ -515,6 +521,7 @@ class TcpSender final : public Sender {
   std::uint64_t tended_at_ = 0;  // pieces
   std::uint64_t most_gained_ = 0;
   Seconds stuck_for_{};
+  Seconds time_{};  // for which it has been tended
 };
 
 }  // namespace

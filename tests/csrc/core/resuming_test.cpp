@@ -288,17 +288,33 @@ TEST("a receiver's last answer counts, though it leaves before it hears of the n
   CHECK(rig.out->settle(rig.out->committed()) && rig.out->delivered());
 }
 
-TEST("a silent stream is kept while only its own cable's other streams move") {
-  for (const bool overtaken : {false, true}) {
-    Rig rig(2, /*as_streams=*/true);
+TEST("a silent stream is kept when another of its cable was only ahead in the queue") {
+  Rig rig(2, /*as_streams=*/true);
+  rig.run_to(10);
+  Cable &first = rig.cables[0], &second = rig.cables[1];
+  first.cut = second.cut = true;
+  for (int tick = 0; tick < 100; ++tick, rig.tick()) rig.step(20);
+  rig.carry();
+  CHECK(std::exchange(first.wanted, false) && std::exchange(second.wanted, false));
+  first.cut = false;
+  rig.carry();
+  rig.in->tend(kTick);
+  rig.carry();
+  first.cut = true;  // what it sends from now on is behind the second's bytes
+  for (int tick = 0; tick < 20; ++tick, rig.tick()) rig.step(20);
+  first.cut = second.cut = false;
+  rig.run_to(20);
+  CHECK(rig.warnings.empty());
+}
+
+TEST("its cable's other streams take over from one that is cut and cannot be dialled again") {
+  for (const std::size_t victim : {0u, 3u}) {
+    Rig rig(4, /*as_streams=*/true);
     rig.run_to(10);
     const auto start = rig.time;
-    for (rig.cables[1].cut = true; rig.time - start < Seconds(10); rig.tick(), rig.carry())
-      rig.step(20);
-    CHECK(std::exchange(rig.cables[1].wanted, overtaken));
-    rig.cables[1].cut = false;
-    rig.run_to(20);
-    CHECK(rig.warnings.size() == (overtaken ? 1 : 0));
+    rig.cables[victim].cut = true;
+    rig.run_to(100);
+    CHECK(rig.time - start < Seconds(4) && rig.warnings.size() == 1);
   }
 }
 
