@@ -79,10 +79,10 @@ def flood(host, target, mbit, seconds):
             other.sendto(bytes(1400), (target.address, 9))
 
 
-def reduce_over_streams(rank, streams, change):
+def reduce_over_streams(rank, streams, change, count, options):
     """Left to set-up, their number would depend on how busy this machine is."""
     with mock.patch.object(delays, "streams", return_value=streams):
-        return reduce_and_leave(rank, change, 20_000, {})
+        return reduce_and_leave(rank, change, count, options)
 
 
 @pytest.mark.parametrize(("seconds", "streams"), [(4, 1), (4, 4), long(15, 1), long(15, 4)])
@@ -90,16 +90,16 @@ def test_a_queue_may_fill_at_once(cluster, seconds, streams):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)
     change = partial(flood, a, b, 1, seconds)
-    assert hosts.run(reduce_over_streams, [a, b], streams, change) == [[], []]
+    assert hosts.run(reduce_over_streams, [a, b], streams, change, 20_000, {}) == [[], []]
 
 
-@pytest.mark.parametrize("queue_seconds", [0.05, long(5)])
-def test_one_piece_may_take_longer_than_peer_timeout(cluster, queue_seconds):
+@pytest.mark.parametrize(("queue_seconds", "streams"), [(0.05, 4), (5, 1), long(0.05, 1), long(5, 4)])
+def test_one_piece_may_take_longer_than_peer_timeout(cluster, queue_seconds, streams):
     a, b = cluster.hosts(2)
     cluster.cable(a, b)
     change = partial(a.shape, "eth0", 0.5, queue_seconds)
     options = {"peer_timeout": 2}
-    assert hosts.run(reduce_and_leave, [a, b], change, 130_000, options) == [[], []]
+    assert hosts.run(reduce_over_streams, [a, b], streams, change, 130_000, options) == [[], []]
 
 
 def send_and_end(rank, change, destroy):

@@ -133,6 +133,8 @@ class TcpSender final : public Sender {
     for (Connection& cable : cables_) cable = {};
   }
 
+  void expect_late_answer() override { stuck_for_ = {}; }
+
   void tend(Seconds elapsed) override {
     read_acks();
     time_ += elapsed;
@@ -409,14 +411,25 @@ class TcpSender final : public Sender {
     return true;
   }
 
+  // On a crowded cable, one stream can lose every packet to the others for seconds.
+  bool crowded_out(std::size_t index) const {
+    for (std::size_t other = 0; other < cables_.size(); ++other) {
+      const Connection& rival = cables_[other];
+      const bool moves = rival.socket && rival.unmoved < cables_[index].silence / 2;
+      if (moves && same_cable(other, index)) return true;
+    }
+    return false;
+  }
+
   void drop(std::size_t index, std::string reason) {
+    const bool notable = reason != kSilent || !crowded_out(index);
     const bool dialling = std::exchange(cables_[index], {}).doubted;
     // At once the first time, and up to a second later for a cable that keeps failing.
     const Seconds delay = std::min(failures_[index]++, 20) * kTick / 2;
     if (!dialling) endpoint_->redial(static_cast<std::uint32_t>(index), delay);
     last_failure_ = {index, dialling ? kSilent : std::move(reason)};
-    if (!incident_) incident_ = last_failure_;
-    for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
+    if (!incident_ && notable) incident_ = last_failure_;
+    for (std::size_t cable = 0; incident_ && cable < cables_.size(); ++cable) {
       incident_->queued_before[cable] = cables_[cable].queued;
     }
     send_again(index, working().any() ? speeds_.fastest(working()) : index);
