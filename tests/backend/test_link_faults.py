@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import hosts, releases
-from harness.ranks import join_ring
+from harness.ranks import fix_streams, join_ring
 
 from benchmarks.faults.network import alter_bytes, mend, reset_connections
 from lightning_ringstrategy import CorruptionError, PeerLostError
@@ -63,6 +63,7 @@ def go_through(rank, options, disturb):
 
     It runs beside rank 0, and `rounds(n)` waits until that rank has made n more whole rounds.
     """
+    fix_streams(options.pop("streams", 1))
     join_ring(**{"timeout": PATIENT, "peer_timeout": PATIENT, **options})
     undisturbed = one_round(rank)
     torch.testing.assert_close(undisturbed, true_round())
@@ -150,10 +151,10 @@ def test_a_host_that_drops_off_is_named_by_all_after_peer_timeout(cluster, tmp_p
     assert own.ranks == gone, own
 
 
-@pytest.mark.parametrize("layout", ["0011", long("0001")])
-def test_each_of_two_hosts_names_the_other(cluster, tmp_path, layout):
+@pytest.mark.parametrize(("layout", "streams"), [("0011", 4), long("0011", 1), long("0001", 1)])
+def test_each_of_two_hosts_names_the_other(cluster, tmp_path, layout, streams):
     placement, switch = on_a_switch(cluster, layout)
-    errors = errors_of(placement, unplug, switch, 1, tmp_path / "when", peer_timeout=2)
+    errors = errors_of(placement, unplug, switch, 1, tmp_path / "when", peer_timeout=2, streams=streams)
     sides = [tuple(rank for rank in range(RANKS) if layout[rank] == host) for host in "01"]
     for side, other in (sides, sides[::-1]):
         assert the_one([errors[rank] for rank in side], PeerLostError).ranks == other
@@ -199,11 +200,11 @@ def reset(host, rounds):
 
 
 @pytest.mark.parametrize(
-    ("layout", "topology"), [("0123", "ring"), ("0011", "auto"), long("0123", "bidirectional")]
+    ("layout", "topology", "streams"), [("0123", "ring", 4), ("0011", "auto", 1), long("0123", "ring", 1), long("0123", "bidirectional", 1)]
 )
-def test_calls_resume_after_connections_are_reset(cluster, layout, topology):
+def test_calls_resume_after_connections_are_reset(cluster, layout, topology, streams):
     placement, _ = on_a_switch(cluster, layout)
-    told = warnings_of(placement, reset, placement[2], topology=topology)
+    told = warnings_of(placement, reset, placement[2], topology=topology, streams=streams)
     assert len(told[1]) == 1
     assert all(placement[2].name in text for texts in told for text in texts)
 
@@ -280,6 +281,7 @@ def test_a_rank_may_leave_while_a_slow_link_holds_the_others_in_its_last_call(cl
 
 
 def lose_the_last_answer(rank, host, by_message):
+    fix_streams(1)
     join_ring()
     count = 2 * FLOATS if by_message else FLOATS  # so that the call awaits one answer
     tensor = noise(rank, count)

@@ -6,17 +6,15 @@ import socket
 import time
 import warnings
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from harness import hosts
 from harness.collective_checks import blank, data, same, total
-from harness.ranks import join_ring
+from harness.ranks import fix_streams, join_ring
 
 from benchmarks.faults.network import mend
 from lightning_ringstrategy import PeerLostError
-from lightning_ringstrategy.backend.bootstrap import delays
 
 long = partial(pytest.param, marks=pytest.mark.long)
 SO_SNDBUFFORCE = 32  # Python does not name it
@@ -80,9 +78,8 @@ def flood(host, target, mbit, seconds):
 
 
 def reduce_over_streams(rank, streams, change, count, options):
-    """Left to set-up, their number would depend on how busy this machine is."""
-    with mock.patch.object(delays, "streams", return_value=streams):
-        return reduce_and_leave(rank, change, count, options)
+    fix_streams(streams)
+    return reduce_and_leave(rank, change, count, options)
 
 
 @pytest.mark.parametrize(("seconds", "streams"), [(4, 1), (4, 4), long(15, 1), long(15, 4)])

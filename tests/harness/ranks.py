@@ -51,6 +51,11 @@ def shrink_pieces(piece_bytes=128, slots=2, small_bytes=64):
     delays.MOST_SHORTCUT_BYTES = 2 * piece_bytes
 
 
+def fix_streams(count):
+    """Sets the connections a cable in this process's next groups. A busy machine looks far away."""
+    delays.streams = lambda window: count
+
+
 def join_ring(**options):
     dist.init_process_group("ring", pg_options=RingOptions(**{"timeout": 60, **options}))
 
