@@ -25,7 +25,7 @@ def alter_bytes(
     rule = f"meta l4proto tcp {match} meta length >= {least} numgen inc mod {one_in} == 0"
     if packets is not None:
         rule += f" numgen inc mod {2**31} < {packets}"
-    _on_arrival(host, f"{rule} @th,{8 * (32 + offset)},32 set 0x5a5a5a5a")
+    _on_arrival(host, f"{rule} counter @th,{8 * (32 + offset)},32 set 0x5a5a5a5a")
 
 
 def mend(host: Host) -> None:

@@ -106,13 +106,8 @@ void GroupLinks::tend(Seconds elapsed) {
     unclaimed_[link] =
         open_receiver(static_cast<int>(from - config_.routes.begin()), link.channel, Width::Wide);
   }
-  std::set<int> sending;
-  for (const auto& [link, in] : receivers_) {
-    in->tend(elapsed);
-    if (in->take_progress()) sending.insert(link.peer);
-  }
+  for (const auto& [link, in] : receivers_) in->tend(elapsed);
   for (Sender* out : senders_) {
-    if (sending.contains(out->peer().rank)) out->expect_late_answer();
     // Its last acknowledgement may have been lost with a connection. A call that it never entered
     // still cannot end, as each needs a piece from it.
     if (connector_->has_finished(config_.group, out->peer().rank)) out->expect_no_answer();

@@ -94,8 +94,6 @@ class Sender : public LinkEnd {
 
   // The peer has left with all its calls finished, so every piece counts as settled.
   virtual void expect_no_answer() {}
-  // The peer's own pieces are arriving, and its answers may be queued behind them.
-  virtual void expect_late_answer() {}
 
   std::uint64_t committed() const { return committed_; }
   // Of the committed pieces, if they cross a network.
@@ -114,10 +112,6 @@ class Receiver : public LinkEnd {
   // and save the caller a copy; the caller then offers the same memory until the piece is whole.
   virtual std::optional<Piece> peek(std::span<std::byte> home = {}) = 0;
   virtual void release() = 0;
-
-  // Whether bytes of a piece have crossed a network since the last call. Repeats do not count, as
-  // two ends of a broken path could repeat for ever.
-  virtual bool take_progress() { return false; }
 };
 
 }  // namespace ring

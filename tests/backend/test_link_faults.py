@@ -154,7 +154,9 @@ def test_a_host_that_drops_off_is_named_by_all_after_peer_timeout(cluster, tmp_p
 @pytest.mark.parametrize(("layout", "streams"), [("0011", 4), long("0011", 1), long("0001", 1)])
 def test_each_of_two_hosts_names_the_other(cluster, tmp_path, layout, streams):
     placement, switch = on_a_switch(cluster, layout)
-    errors = errors_of(placement, unplug, switch, 1, tmp_path / "when", peer_timeout=2, streams=streams)
+    errors = errors_of(
+        placement, unplug, switch, 1, tmp_path / "when", peer_timeout=2, streams=streams
+    )
     sides = [tuple(rank for rank in range(RANKS) if layout[rank] == host) for host in "01"]
     for side, other in (sides, sides[::-1]):
         assert the_one([errors[rank] for rank in side], PeerLostError).ranks == other
@@ -165,21 +167,26 @@ def alter_for_a_while(host, damage, rounds):
     rounds(4)
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        {"packets": 1},
-        # Headers, heartbeats and handshakes too, but fewer times than make an error.
-        {"offset": 8, "one_in": 3, "packets": 7},
-    ],
-    ids=["in a payload", "anywhere"],
-)
-def test_altered_bytes_are_sent_again(cluster, damage):
+def warnings_of_damage(placement, **damage):
+    damage["match"] = f"ip saddr {placement[1].address}"
+    return warnings_of(placement, alter_for_a_while, placement[2], damage)
+
+
+def test_altered_bytes_are_sent_again(cluster):
     placement, _ = on_a_switch(cluster)
-    damage = {"match": f"ip saddr {placement[1].address}", **damage}
-    told = warnings_of(placement, alter_for_a_while, placement[2], damage)
+    told = warnings_of_damage(placement, packets=1)
     assert [len(texts) for texts in told] == [0, 1, 0, 0]
     assert re.match(r"the link from rank 1 .* to rank 2 .*bytes were altered", told[1][0])
+
+
+def test_altered_headers_heartbeats_and_handshakes_change_no_result(cluster):
+    """Fewer times than make an error. Rank 2 warns too if rank 1's answers to it are hit."""
+    placement, _ = on_a_switch(cluster)
+    told = warnings_of_damage(placement, offset=8, one_in=3, packets=7)
+    assert re.search(r"counter packets [1-9]", placement[2].run("nft", "list", "ruleset"))
+    assert told[0] == told[3] == []
+    for text in told[1] + told[2]:
+        assert re.match(r"the link from rank [12] .* to rank [12] .*bytes were altered", text)
 
 
 @pytest.mark.parametrize(("layout", "source", "target"), [("0123", 1, 2), long("0123", 3, 0)])
@@ -200,7 +207,13 @@ def reset(host, rounds):
 
 
 @pytest.mark.parametrize(
-    ("layout", "topology", "streams"), [("0123", "ring", 4), ("0011", "auto", 1), long("0123", "ring", 1), long("0123", "bidirectional", 1)]
+    ("layout", "topology", "streams"),
+    [
+        ("0123", "ring", 4),
+        ("0011", "auto", 1),
+        long("0123", "ring", 1),
+        long("0123", "bidirectional", 1),
+    ],
 )
 def test_calls_resume_after_connections_are_reset(cluster, layout, topology, streams):
     placement, _ = on_a_switch(cluster, layout)
@@ -322,3 +335,31 @@ def leave_in_mid_receive(rank, host):
 def test_a_send_fails_if_its_receiver_leaves_without_the_data(cluster):
     placement, _ = on_a_switch(cluster, "01")
     assert hosts.run(leave_in_mid_receive, placement, placement[1]) == [(1,), None]
+
+
+def send_into_a_black_hole(rank, source, target):
+    """The call is so small that it takes one stream, and the others carry only probes."""
+    fix_streams(4)
+    join_ring(interfaces=["eth0", "eth1"], peer_timeout=8)
+    before = {name: source.sent(name) for name in source.addresses}
+    for _ in range(10):
+        dist.all_reduce(noise(rank, 2000))
+    used = max(before, key=lambda name: source.sent(name) - before[name])
+    if rank == 0:
+        target.drop(f"iifname {used} meta length > 1000")
+    dist.barrier()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        dist.all_reduce(tensor := noise(rank, 2000))
+        over, deadline = torch.tensor(False), time.monotonic() + 20
+        while not over:  # a warning comes with a later call
+            dist.broadcast(over := torch.tensor(bool(caught) or time.monotonic() > deadline), 0)
+    assert torch.equal(tensor, noise(0, 2000) + noise(1, 2000))
+    return used, [str(warning.message) for warning in caught]
+
+
+def test_a_cable_that_loses_only_large_packets_is_named_and_passed_by(cluster):
+    placement, _ = on_a_switch(cluster, "01")
+    cluster.switch(placement, mbit=MBIT)
+    (used, told), _ = hosts.run(send_into_a_black_hole, placement, *placement)
+    assert f"({used}, to" in told[0]

@@ -89,8 +89,6 @@ class TcpReceiver final : public Receiver {
     for (Inlet& inlet : inlets_) acknowledge(inlet);
   }
 
-  bool take_progress() override { return std::exchange(progress_, false); }
-
   void tend(Seconds elapsed) override {
     pick_up();
     for (Inlet& inlet : inlets_) {
@@ -224,7 +222,6 @@ class TcpReceiver final : public Receiver {
         bytes = receive(inlet, inlet.ahead.data(), std::min(missing, inlet.ahead.size()));
       }
       if (bytes == 0) return false;
-      progress_ = progress_ || inlet.header->attempt == 0;
       inlet.filled += bytes;
       inlet.read += bytes;
     }
@@ -277,7 +274,6 @@ class TcpReceiver final : public Receiver {
   std::uint64_t wanted_ = 0;  // the last piece that asked for an acknowledgement
   std::size_t held_ = 0;
   std::size_t unreported_ = 0;
-  bool progress_ = false;
 };
 
 }  // namespace

@@ -35,17 +35,22 @@ struct Connection {
   std::uint64_t written = 0;
   std::uint64_t arrived = 0;  // at the peer's host
   std::uint64_t read = 0;     // by the peer
-  std::uint64_t asked = 0;    // where the last frame that wants an acknowledgement ends
+  std::uint64_t loaded = 0;   // where the last frame of a piece ends,
+  std::uint64_t asked = 0;    // and the last that wants an acknowledgement
   std::uint64_t probed = 0;   // where the last probe ends,
   std::uint64_t awaited = 0;  // and the last that has a piece behind it
 
   std::uint64_t gained = 0;  // bytes that have arrived since a piece last did
   Clock::time_point busy_since{};
-  Seconds silence{};       // since it began to owe an answer, or last moved
-  Seconds unmoved{};       // since it last moved
-  bool doubted = false;    // another is being dialled
-  Seconds latest_ask{};    // when it last asked for an answer, by the sender's time,
-  Seconds answered_ask{};  // and last did so and got one
+  Seconds silence{};     // since it began to owe an answer, or last moved
+  Seconds unmoved{};     // since it last moved
+  bool doubted = false;  // another is being dialled
+
+  // By the sender's time.
+  Seconds latest_ask{};
+  Seconds answered_ask{};  // the latest that has been answered
+  Seconds carried_at{};    // when bytes of a piece last arrived
+
   std::array<Ack, 16> acks{};
   std::size_t ack_bytes = 0;
 
@@ -132,8 +137,6 @@ class TcpSender final : public Sender {
     requests_.clear();
     for (Connection& cable : cables_) cable = {};
   }
-
-  void expect_late_answer() override { stuck_for_ = {}; }
 
   void tend(Seconds elapsed) override {
     read_acks();
@@ -249,6 +252,7 @@ class TcpSender final : public Sender {
     Connection& cable = cables_[index];
     cable.queue.push_back(frame);
     cable.queued += frame.size();
+    if (frame.header.number != 0) cable.loaded = cable.queued;
     if (frame.header.wants_ack == 0) return;
     if (!cable.owes_ack()) {
       cable.silence = {};
@@ -278,6 +282,7 @@ class TcpSender final : public Sender {
   void note_arrival(std::size_t index, std::uint64_t position) {
     Connection& cable = cables_[index];
     if (position <= cable.arrived) return;
+    if (cable.arrived < cable.loaded) cable.carried_at = time_;
     cable.gained += position - std::exchange(cable.arrived, position);
     note_life(index);
     // A path that loses every connection at the same byte is stuck all the same.
@@ -411,12 +416,14 @@ class TcpSender final : public Sender {
     return true;
   }
 
-  // On a crowded cable, one stream can lose every packet to the others for seconds.
+  // On a crowded cable, one stream can lose every packet to the others for seconds. Their probes
+  // do not show that, as those also cross a path whose MTU is too small.
   bool crowded_out(std::size_t index) const {
     for (std::size_t other = 0; other < cables_.size(); ++other) {
       const Connection& rival = cables_[other];
       const bool moves = rival.socket && rival.unmoved < cables_[index].silence / 2;
-      if (moves && same_cable(other, index)) return true;
+      const bool carried = time_ - rival.carried_at < cables_[index].silence;
+      if (moves && carried && same_cable(other, index)) return true;
     }
     return false;
   }
@@ -432,11 +439,21 @@ class TcpSender final : public Sender {
     for (std::size_t cable = 0; incident_ && cable < cables_.size(); ++cable) {
       incident_->queued_before[cable] = cables_[cable].queued;
     }
-    send_again(index, working().any() ? speeds_.fastest(working()) : index);
+    send_again(index, substitute_for(index));
     // Acknowledgements may have been lost with it.
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
       if (cables_[cable].socket) probe(cable);
     }
+  }
+
+  // Another cable if there is one, as what stopped this stream may stop its siblings too.
+  std::size_t substitute_for(std::size_t index) const {
+    CableSpeeds::Cables elsewhere = working();
+    for (std::size_t other = 0; other < cables_.size(); ++other) {
+      if (same_cable(other, index)) elsewhere.reset(other);
+    }
+    if (elsewhere.any()) return speeds_.fastest(elsewhere);
+    return working().any() ? speeds_.fastest(working()) : index;
   }
 
   void send_again(std::size_t from, std::size_t to) {
@@ -486,9 +503,10 @@ class TcpSender final : public Sender {
 
   std::string why_stuck() const {
     std::string text = "nothing got through for " + in_seconds(policy_.peer_timeout.count());
-    for (const Path& path : paths_) {
-      text += (&path == &paths_[0] ? " to " : " or ") + path.address + " port " +
-              std::to_string(path.port);
+    for (std::size_t cable = 0; cable < paths_.size(); ++cable) {
+      if (cable > 0 && same_cable(cable, 0)) break;  // the further streams repeat the cables
+      text += (cable == 0 ? " to " : " or ") + paths_[cable].address + " port " +
+              std::to_string(paths_[cable].port);
     }
     std::string reason = endpoint_->status().reason;
     if (reason.empty()) {
