@@ -21,6 +21,7 @@ from lightning_ringstrategy.profiling.recording import Timings
 from lightning_ringstrategy.profiling.summary import Setting, summarize
 
 WORK = 0.04  # seconds a step
+LONG_WORK = 0.15  # beside which a rank's waits for a busy core are too short to be blamed
 
 
 def blamed(run):
@@ -42,16 +43,16 @@ class Chatty(Sleeper):
 
 def with_delays(rank, backend):
     def collate(items):
-        time.sleep(WORK * (rank == 0))
+        time.sleep(LONG_WORK * (rank == 0))
         return default_collate(items)
 
     options = {"process_group_backend": backend}
     slow_loader = DataLoader(rows(3 * 12), collate_fn=collate)
     return {
-        "step": fit(3, Chatty(lambda _: WORK * (1 + (rank == 1))), 12, options),
-        "loader": fit(3, Sleeper(lambda _: WORK), 12, options, slow_loader),
+        "step": fit(3, Chatty(lambda _: LONG_WORK * (1 + (rank == 1))), 12, options),
+        "loader": fit(3, Sleeper(lambda _: LONG_WORK), 12, options, slow_loader),
         "balanced": fit(
-            3, Sleeper(lambda _: WORK), 12, options, None, loader(3, 1), val_check_interval=6
+            3, Sleeper(lambda _: LONG_WORK), 12, options, None, loader(3, 1), val_check_interval=6
         ),
     }
 
@@ -67,12 +68,12 @@ def test_the_rank_that_the_others_wait_for_is_named(backend):
         assert "network" not in run.summary
         assert culprit in [row["slowest_rank"] for row in run.rows.values()]
         # Two of three ranks wait for the length of the extra sleep, and none for the buckets.
-        assert run.mean("exposed_ms") > 0.8 * WORK * 1000 * 2 / 3
+        assert run.mean("exposed_ms") > 0.8 * LONG_WORK * 1000 * 2 / 3
         assert run.mean("transfer_exposed_ms") < run.mean("exposed_ms") / 2
     balanced = runs["balanced"]
     assert not blamed(balanced), balanced.summary
     # Validation, at 300 ms, would add 75 to the second row alone.
-    assert WORK * 1000 < balanced.rows[7]["step_ms"] < balanced.rows[11]["step_ms"] + 60
+    assert LONG_WORK * 1000 < balanced.rows[7]["step_ms"] < balanced.rows[11]["step_ms"] + 60
 
 
 class SlowNotebook(Notebook):
