@@ -106,7 +106,14 @@ void GroupLinks::tend(Seconds elapsed) {
     unclaimed_[link] =
         open_receiver(static_cast<int>(from - config_.routes.begin()), link.channel, Width::Wide);
   }
-  for (const auto& [link, in] : receivers_) in->tend(elapsed);
+  for (const auto& [link, in] : receivers_) {
+    in->tend(elapsed);
+    const std::size_t backlog = in->take_backlog();
+    if (backlog == 0) continue;
+    for (Sender* out : senders_) {
+      if (out->peer().rank == link.peer) out->expect_answer_behind(backlog);
+    }
+  }
   for (Sender* out : senders_) {
     // Its last acknowledgement may have been lost with a connection. A call that it never entered
     // still cannot end, as each needs a piece from it.

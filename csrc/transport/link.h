@@ -94,6 +94,8 @@ class Sender : public LinkEnd {
 
   // The peer has left with all its calls finished, so every piece counts as settled.
   virtual void expect_no_answer() {}
+  // Its answer may be waiting behind the peer's own pieces, of which this much has just arrived.
+  virtual void expect_answer_behind(std::size_t /*bytes*/) {}
 
   std::uint64_t committed() const { return committed_; }
   // Of the committed pieces, if they cross a network.
@@ -112,6 +114,9 @@ class Receiver : public LinkEnd {
   // and save the caller a copy; the caller then offers the same memory until the piece is whole.
   virtual std::optional<Piece> peek(std::span<std::byte> home = {}) = 0;
   virtual void release() = 0;
+
+  // The bytes of pieces that have crossed a network since the last call, if they were queueing.
+  virtual std::size_t take_backlog() { return 0; }
 };
 
 }  // namespace ring

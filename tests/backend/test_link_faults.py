@@ -362,4 +362,49 @@ def test_a_cable_that_loses_only_large_packets_is_named_and_passed_by(cluster):
     placement, _ = on_a_switch(cluster, "01")
     cluster.switch(placement, mbit=MBIT)
     (used, told), _ = hosts.run(send_into_a_black_hole, placement, *placement)
-    assert f"({used}, to" in told[0]
+    assert re.search(rf"\({used}, to .* goes on over", told[0])
+
+
+def reduce_into_a_black_hole(rank, host, streams):
+    fix_streams(streams)
+    join_ring(timeout=PATIENT, peer_timeout=2)
+    tensor = noise(rank, FLOATS)
+    dist.all_reduce(tensor)
+    if rank == 0:
+        host.drop("meta length > 1000")
+    with warnings.catch_warnings(record=True) as told, pytest.raises(PeerLostError) as caught:
+        warnings.simplefilter("always")
+        while True:  # the way back stays open, and busy
+            dist.all_reduce(tensor.zero_())
+    return str(caught.value), [str(warning.message) for warning in told]
+
+
+@pytest.mark.parametrize("streams", [4, long(1)])
+def test_an_only_cable_that_loses_large_packets_one_way_is_an_error(cluster, streams):
+    placement, _ = on_a_switch(cluster, "01")
+    for error, told in hosts.run(reduce_into_a_black_hole, placement, placement[1], streams):
+        assert "MTU" in error
+        assert told == []
+
+
+def keep_sending_beside_a_dead_link(rank, host, count):
+    """Rank 1's messages and their small answers still pass, and rank 0's broadcast does not."""
+    join_ring(timeout=PATIENT, peer_timeout=2)
+    tensor = noise(rank, count)
+    message = [partial(dist.recv, tensor, 1), partial(dist.send, tensor, 0)][rank]
+    message()
+    if rank == 0:
+        host.drop("meta length > 1000")
+    dist.broadcast(noise(rank, FLOATS), 0, async_op=True)
+    passed = 0
+    with pytest.raises(PeerLostError):
+        while True:
+            message()
+            passed += 1
+    return passed
+
+
+@pytest.mark.parametrize("count", [FLOATS, long(7)])
+def test_steady_traffic_from_a_peer_does_not_hide_a_dead_link_to_it(cluster, count):
+    placement, _ = on_a_switch(cluster, "01")
+    assert min(hosts.run(keep_sending_beside_a_dead_link, placement, placement[1], count)) > 3

@@ -91,7 +91,7 @@ def test_a_queue_may_fill_at_once(cluster, seconds, streams):
 
 
 @pytest.mark.parametrize(
-    ("queue_seconds", "streams"), [(0.05, 4), long(0.05, 1), long(1, 1), long(1, 4)]
+    ("queue_seconds", "streams"), [(0.05, 4), (5, 1), long(0.05, 1), long(5, 4)]
 )
 def test_one_piece_may_take_longer_than_peer_timeout(cluster, queue_seconds, streams):
     a, b = cluster.hosts(2)

@@ -14,6 +14,8 @@ constexpr int kMostDamaged = 8;
 // With several cables, an idle one is probed this often. Otherwise each link of a ring would find
 // a cut only after the link before it had.
 constexpr Seconds kIdleProbe(0.5);
+// A cable that connects and falls silent again gets no pieces for this long, times its failures.
+constexpr Seconds kRest(10), kLongestRest(60);
 
 constexpr char kSilent[] = "it fell silent";
 
@@ -35,12 +37,13 @@ struct Connection {
   std::uint64_t written = 0;
   std::uint64_t arrived = 0;  // at the peer's host
   std::uint64_t read = 0;     // by the peer
+  std::uint64_t loading = 0;  // where the pieces that are on their way begin,
   std::uint64_t loaded = 0;   // where the last frame of a piece ends,
   std::uint64_t asked = 0;    // and the last that wants an acknowledgement
   std::uint64_t probed = 0;   // where the last probe ends,
   std::uint64_t awaited = 0;  // and the last that has a piece behind it
 
-  std::uint64_t gained = 0;  // bytes that have arrived since a piece last did
+  std::uint64_t gained = 0;  // bytes of pieces that have arrived since a whole one did
   Clock::time_point busy_since{};
   Seconds silence{};     // since it began to owe an answer, or last moved
   Seconds unmoved{};     // since it last moved
@@ -79,7 +82,8 @@ class TcpSender final : public Sender {
         window_(capacity_),
         speeds_(paths_),
         cables_(paths_.size()),
-        failures_(paths_.size()) {}
+        failures_(paths_.size()),
+        rests_until_(paths_.size()) {}
 
   void arm(std::vector<pollfd>& descriptors) override {
     for (const Connection& cable : cables_) {
@@ -138,6 +142,12 @@ class TcpSender final : public Sender {
     for (Connection& cable : cables_) cable = {};
   }
 
+  // No queue holds more of them than a window, so steady traffic cannot hide a dead link.
+  void expect_answer_behind(std::size_t bytes) override {
+    answer_behind_ += bytes;
+    if (answer_behind_ <= capacity_) stuck_for_ = {};
+  }
+
   void tend(Seconds elapsed) override {
     read_acks();
     time_ += elapsed;
@@ -162,7 +172,8 @@ class TcpSender final : public Sender {
         verified_ < committed_ && endpoint_->status().state != Endpoint::State::Ended;
     // A steady trickle of small pieces asks for no answer, so the lack of one means nothing.
     const bool unasked = on_wire() && std::ranges::none_of(cables_, &Connection::owes_ack);
-    stuck_for_ = stuck ? stuck_for_ + (unasked ? Seconds() : elapsed) : Seconds();
+    if (!stuck) note_progress();
+    if (stuck && !unasked) stuck_for_ += elapsed;
     // However short peer_timeout is, the other cables get their turn.
     const Seconds to_fail_over = cables_.size() > 1 ? kIdleProbe + policy_.stall : Seconds();
     const Seconds patience = std::max(policy_.peer_timeout, to_fail_over) + kToRedial;
@@ -185,6 +196,8 @@ class TcpSender final : public Sender {
     std::size_t cable;
     std::string reason;
     std::array<std::uint64_t, kMostCables> queued_before{};
+    std::uint64_t resent = 0;  // the last piece that was sent again,
+    std::size_t by = 0;        // and on which cable
   };
 
   // Moves tail_ to a free stretch of the circular window, if there is one.
@@ -209,12 +222,20 @@ class TcpSender final : public Sender {
     return up;
   }
 
+  CableSpeeds::Cables preferred() const {
+    CableSpeeds::Cables rested = working();
+    for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
+      if (time_ < rests_until_[cable]) rested.reset(cable);
+    }
+    return rested.any() ? rested : working();
+  }
+
   // Brief pieces keep to one connection, as TCP starts slowly on one that has been idle. They ask
   // for no acknowledgement. A probe behind one may, which only the next piece has to await.
   void enqueue(const Call& call, const std::byte* payload, std::size_t bytes, Kind kind) {
     const bool brief = kind == Kind::Brief;
     if (endpoint_->has_news()) pick_up();
-    auto up = working();
+    auto up = preferred();
     if (brief) up = CableSpeeds::Cables().set(speeds_.favourite(up));
     const auto shares = speeds_.divide(bytes, up, least_share_);
     const std::size_t fastest = speeds_.fastest(up);
@@ -251,8 +272,11 @@ class TcpSender final : public Sender {
   void push(std::size_t index, const Frame& frame) {
     Connection& cable = cables_[index];
     cable.queue.push_back(frame);
+    if (frame.header.number != 0) {
+      if (cable.arrived >= cable.loaded) cable.loading = cable.queued;
+      cable.loaded = cable.queued + frame.size();
+    }
     cable.queued += frame.size();
-    if (frame.header.number != 0) cable.loaded = cable.queued;
     if (frame.header.wants_ack == 0) return;
     if (!cable.owes_ack()) {
       cable.silence = {};
@@ -282,14 +306,23 @@ class TcpSender final : public Sender {
   void note_arrival(std::size_t index, std::uint64_t position) {
     Connection& cable = cables_[index];
     if (position <= cable.arrived) return;
-    if (cable.arrived < cable.loaded) cable.carried_at = time_;
-    cable.gained += position - std::exchange(cable.arrived, position);
     note_life(index);
+    // Probes do not count, as they also cross a path whose MTU is too small.
+    const std::uint64_t from = std::max(std::exchange(cable.arrived, position), cable.loading);
+    const std::uint64_t to = std::min(position, cable.loaded);
+    if (from >= to) return;
+    cable.carried_at = time_;
+    cable.gained += to - from;
     // A path that loses every connection at the same byte is stuck all the same.
     const bool holds_a_part = std::ranges::find(parts_, index, &Part::cable) != parts_.end();
-    if (!holds_a_part || cable.gained <= most_gained_) return;
-    most_gained_ = cable.gained;
+    if (!holds_a_part || cable.gained <= most_gained_[index]) return;
+    most_gained_[index] = cable.gained;
+    note_progress();
+  }
+
+  void note_progress() {
     stuck_for_ = {};
+    answer_behind_ = 0;
   }
 
   void note_life(std::size_t index) {
@@ -392,8 +425,8 @@ class TcpSender final : public Sender {
       while (!parts_.empty() && parts_.front().frame.header.number <= verified_) parts_.pop_front();
       while (!requests_.empty() && requests_.front() <= verified_) requests_.pop_front();
       for (Connection& each : cables_) each.gained = 0;
-      most_gained_ = 0;
-      stuck_for_ = {};
+      most_gained_ = {};
+      note_progress();
       damaged_ = 0;
     }
     taken_ = std::max(taken_, ack.taken);
@@ -412,12 +445,12 @@ class TcpSender final : public Sender {
     if (ack.read >= full_piece_) failures_[index] = 0;
     cable.read = ack.read;
     if (!cable.owes_ack()) cable.answered_ask = cable.latest_ask;
-    if (incident_ && cable.read > incident_->queued_before[index]) report_recovery(index);
+    if (incident_ && cable.read > incident_->queued_before[index] && verified_ >= incident_->resent)
+      report_recovery(incident_->resent > 0 ? incident_->by : index);
     return true;
   }
 
-  // On a crowded cable, one stream can lose every packet to the others for seconds. Their probes
-  // do not show that, as those also cross a path whose MTU is too small.
+  // On a crowded cable, one stream can lose every packet to the others for seconds.
   bool crowded_out(std::size_t index) const {
     for (std::size_t other = 0; other < cables_.size(); ++other) {
       const Connection& rival = cables_[other];
@@ -430,6 +463,7 @@ class TcpSender final : public Sender {
 
   void drop(std::size_t index, std::string reason) {
     const bool notable = reason != kSilent || !crowded_out(index);
+    if (notable && reason == kSilent) rest(index);
     const bool dialling = std::exchange(cables_[index], {}).doubted;
     // At once the first time, and up to a second later for a cable that keeps failing.
     const Seconds delay = std::min(failures_[index]++, 20) * kTick / 2;
@@ -446,9 +480,16 @@ class TcpSender final : public Sender {
     }
   }
 
+  void rest(std::size_t index) {
+    const Seconds until = time_ + std::min(failures_[index] * kRest, kLongestRest);
+    for (std::size_t other = 0; other < cables_.size(); ++other) {
+      if (same_cable(other, index)) rests_until_[other] = std::max(rests_until_[other], until);
+    }
+  }
+
   // Another cable if there is one, as what stopped this stream may stop its siblings too.
   std::size_t substitute_for(std::size_t index) const {
-    CableSpeeds::Cables elsewhere = working();
+    CableSpeeds::Cables elsewhere = preferred();
     for (std::size_t other = 0; other < cables_.size(); ++other) {
       if (same_cable(other, index)) elsewhere.reset(other);
     }
@@ -463,6 +504,9 @@ class TcpSender final : public Sender {
       ++part.frame.header.attempt;
       part.frame.header = sealed(part.frame.header);
       push(to, part.frame);
+      if (!incident_) continue;
+      incident_->resent = std::max(incident_->resent, part.frame.header.number);
+      incident_->by = to;
     }
   }
 
@@ -546,13 +590,15 @@ class TcpSender final : public Sender {
   CableSpeeds speeds_;
   std::vector<Connection> cables_;
   std::vector<int> failures_;  // by cable, since it last carried a whole piece
+  std::vector<Seconds> rests_until_;
   std::optional<Incident> incident_;
   std::optional<Incident> last_failure_;
   int damaged_ = 0;
   std::uint64_t tended_at_ = 0;  // pieces
-  std::uint64_t most_gained_ = 0;
+  std::array<std::uint64_t, kMostCables> most_gained_{};
   Seconds stuck_for_{};
-  Seconds time_{};  // for which it has been tended
+  std::size_t answer_behind_ = 0;  // bytes from the peer, while stuck
+  Seconds time_{};                 // for which it has been tended
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 // A TCP link whose cables the test carries, on one thread and by a clock of its own.
+#include <cstring>
 #include <random>
 
 #include "ranks.h"
@@ -39,6 +40,16 @@ struct Flow {
     passed += written;
     return written;
   }
+
+  // The bytes before the first frame of a piece.
+  std::size_t probes() const {
+    std::size_t end = 0;
+    for (FrameHeader header; end + sizeof header <= held.size(); end += sizeof header) {
+      std::memcpy(&header, &held[end], sizeof header);
+      if (header.number != 0) break;
+    }
+    return end;
+  }
 };
 
 struct Cable {
@@ -46,6 +57,7 @@ struct Cable {
   Flow frames, acks;
   bool wanted = true;
   bool cut = false;
+  bool narrow = false;  // like a path with too small an MTU, it connects and carries only probes
   std::size_t always_flip_at = SIZE_MAX;
   std::size_t carried = 0;
 
@@ -72,7 +84,9 @@ class Rig {
       if (cable.cut) continue;
       if (std::exchange(cable.wanted, false)) connect(index);
       if (!cable.to_sender) continue;
-      const std::size_t forth = cable.frames.carry(cable.to_sender, cable.to_receiver, limit);
+      if (cable.narrow) cable.frames.carry(cable.to_sender, cable.to_receiver, 0);
+      const std::size_t most = cable.narrow ? cable.frames.probes() : limit;
+      const std::size_t forth = cable.frames.carry(cable.to_sender, cable.to_receiver, most);
       cable.carried += forth;
       moved_ += forth + cable.acks.carry(cable.to_receiver, cable.to_sender, limit);
     }
@@ -326,6 +340,93 @@ TEST("an outage of all a cable's streams costs one warning") {
   for (Cable& cable : rig.cables) cable.cut = false;
   rig.run_to(20);
   CHECK(rig.warnings.size() == 1 && says(rig.warnings[0], "It is back"));
+}
+
+TEST("a cable that carries only probes is a fault, however many streams have delivered") {
+  for (std::size_t delivered = 0; delivered < 4; ++delivered) {
+    scenario(field("delivered", delivered));
+    Rig rig(4, /*as_streams=*/true);
+    rig.run_to(8);
+    const auto start = rig.time;
+    for (std::size_t stream = 0; stream < 4 - delivered; ++stream) rig.cables[stream].narrow = true;
+    rig.step(9);
+    rig.carry();
+    for (Cable& cable : rig.cables) cable.narrow = true;
+    const Fault fault = thrown<Fault>([&] { rig.run_to(9); });
+    CHECK(says(fault.what(), "it connects, so check the MTU"));
+    CHECK(rig.time - start < Seconds(32) && rig.warnings.empty());
+  }
+}
+
+TEST("cables that carry only probes are passed by, and used again once they are mended") {
+  for (const std::size_t count : {2u, 3u}) {
+    scenario(field("cables", count));
+    Rig rig(count);
+    rig.run_to(10);
+    const auto start = rig.time;
+    for (std::size_t cable = 0; cable + 1 < count; ++cable) rig.cables[cable].narrow = true;
+    rig.run_to(200);
+    CHECK(rig.time - start < Seconds(15) && !rig.warnings.empty());
+    for (const std::string& text : rig.warnings) CHECK(!says(text, "It is back"));
+
+    for (Cable& cable : rig.cables) cable.narrow = false;
+    for (const auto mended = rig.time; rig.time - mended < Seconds(60); rig.carry()) rig.tick();
+    const std::size_t before = rig.cables[0].carried;
+    rig.run_to(300);
+    CHECK(rig.cables[0].carried > before + 10 * kShape.piece_bytes);
+  }
+}
+
+TEST("a stream that is far behind its sibling is not stuck while its bytes arrive") {
+  Rig rig(2, /*as_streams=*/true);
+  rig.run_to(8);
+  Cable& slow = rig.cables[1];
+  slow.cut = true;
+  rig.step(9);
+  rig.carry();
+  rig.tick();
+  slow.frames.carry(slow.to_sender, slow.to_receiver, sizeof(FrameHeader));
+  for (int tick = 0; rig.received < 9; ++tick, rig.tick(), rig.carry(), rig.step(9)) {
+    slow.frames.carry(slow.to_sender, slow.to_receiver, tick % 10 == 0 ? 1 : 0);
+    slow.acks.carry(slow.to_receiver, slow.to_sender, SIZE_MAX);
+  }
+  CHECK(rig.time > Seconds(60));
+}
+
+TEST("the peer's pieces excuse a late answer, until more have come than a queue can hold") {
+  Rig rig;
+  rig.run_to(5);
+  const auto start = rig.time;
+  rig.cables[0].cut = true;
+  thrown<Fault>([&] {
+    for (; rig.time < Seconds(600); rig.tick()) {
+      rig.step(20);
+      rig.out->expect_answer_behind(4);
+    }
+  });
+  const Seconds late = rig.time - start - window_bytes(kShape) / 4 * kTick;
+  CHECK(late > Seconds(30) && late < Seconds(32));
+}
+
+TEST("only a first copy that takes long to arrive shows a backlog") {
+  Rig rig;
+  const auto backlog_after = [&](std::size_t bytes) {
+    rig.carry(bytes);
+    rig.in->tend(kTick);
+    return rig.in->take_backlog();
+  };
+  rig.step(1);
+  CHECK(backlog_after(SIZE_MAX) == 0);
+  rig.step(2);
+  CHECK(backlog_after(sizeof(FrameHeader) + 10) == 0);
+  for (int tick = 0; tick < 10; ++tick) CHECK(backlog_after(0) == 0);
+  CHECK(backlog_after(10) == 10 && backlog_after(0) == 0);
+  rig.cables[0].reset();
+  rig.tick();
+  rig.carry(0);
+  rig.tick();
+  for (int tick = 0; tick < 20; ++tick) CHECK(backlog_after(10) == 0);
+  CHECK(rig.cables[0].frames.passed == 200);
 }
 
 TEST("a rank that is slow to receive is not taken for a dead cable") {
