@@ -54,6 +54,7 @@ void World::close(Lock& lock) {
   if (!monitor_) return;
   monitor_->leave();
   review();
+  monitor_->see_farewell_through();
   monitor_.reset();
   wakeup_->notify();
   lock.unlock();

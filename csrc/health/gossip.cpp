@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 #include "transport/sealed.h"
 #include "transport/tcp/tcp.h"
@@ -20,6 +21,9 @@ constexpr Seconds kLastHope(10);
 
 // A port that refuses for this long, once the liveness socket has gone, has no process behind it.
 constexpr Seconds kRefusalsOfTheDead(1);
+
+// Time for TCP to send a lost packet four more times.
+constexpr Seconds kToDrain(5);
 
 std::uint32_t checksum_of_text(std::string_view text) {
   return best_kernels().checksum(reinterpret_cast<const std::byte*>(text.data()), text.size(), 0);
@@ -65,6 +69,10 @@ std::vector<std::string> Wire::pump() {
   }
   in_.erase(0, in_.size() - rest.size());
   return messages;
+}
+
+bool Wire::delivered() const {
+  return out_.empty() && socket_.flight().value_or(Socket::Flight{}).unacknowledged == 0;
 }
 
 pollfd Wire::watch() const {
@@ -181,6 +189,19 @@ void Gossip::note_alive(int rank) {
 
 void Gossip::spread(std::string_view message) {
   for (Contact& contact : contacts_) contact.wire.send(message);
+}
+
+void Gossip::drain() {
+  std::set<int> done = passed_over_;
+  const auto is_done = [&](const Contact& contact) { return done.contains(contact.peer); };
+  for (const auto start = Clock::now(); Clock::now() - start < kToDrain;) {
+    for (Contact& contact : contacts_) {
+      contact.wire.pump();
+      if (contact.wire.delivered() || contact.wire.broken()) done.insert(contact.peer);
+    }
+    if (std::ranges::all_of(contacts_, is_done)) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 std::vector<Gossip::Loss> Gossip::check(Seconds elapsed) {

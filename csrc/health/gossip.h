@@ -24,6 +24,8 @@ class Wire {
   std::vector<std::string> pump();
 
   bool broken() const { return broken_; }
+  // Whether the peer's host has all that was sent.
+  bool delivered() const;
   Seconds round_trip() const { return socket_.round_trip(); }
   pollfd watch() const;
 
@@ -61,6 +63,9 @@ class Gossip {
   // A new connection is first told all of `latest_news`, as it may have missed any of it.
   std::vector<std::string> receive(const std::map<int, std::string>& latest_news);
   void spread(std::string_view message);
+  // Waits, for a few seconds at most, until each peer's host has all that was spread. Once a socket
+  // is closed, the peer's next heartbeat resets it, and what it still held is lost.
+  void drain();
 
   // Sends heartbeats if time has passed. Each loss is returned once.
   std::vector<Loss> check(Seconds elapsed);

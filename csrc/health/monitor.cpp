@@ -164,6 +164,10 @@ void Monitor::note_exception(const std::string& text, bool announced) {
 
 void Monitor::leave() { own_.left = urgent_ = true; }
 
+void Monitor::see_farewell_through() {
+  if (!own_.knows_of_fault && !verdict_) gossip_.drain();
+}
+
 Fault Monitor::own_failure(const std::string& what) const {
   return {
       Fault::Kind::Local, {own_.rank}, self().label() + " cannot keep its connections: " + what};

@@ -48,6 +48,9 @@ class Monitor {
   void note_exception(const std::string& text, bool announced);
   void leave();
 
+  // After the review that follows `leave`, so that a finished rank is not taken for a killed one.
+  void see_farewell_through();
+
   const Member& self() const { return graph_.members[static_cast<std::size_t>(own_.rank)]; }
   bool in_inquiry() const { return own_.knows_of_fault && !verdict_; }
   bool is_failing() const { return own_.failing; }

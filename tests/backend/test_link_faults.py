@@ -315,6 +315,26 @@ def test_a_rank_may_leave_though_its_last_acknowledgement_is_lost(cluster, by_me
     assert re.search(r"counter packets [1-9]", placement[0].run("nft", "list", "ruleset"))
 
 
+def lose_the_last_answer_and_delay_the_farewell(rank, host):
+    fix_streams(1)
+    join_ring()
+    tensor = noise(rank, FLOATS)
+    dist.broadcast(tensor.clone(), 0)
+    if rank == 0:
+        host.drop(f"meta l4proto tcp meta length {ACK_PACKET}")
+        chain = "chain input { type filter hook input priority 0; meta length > 150 drop; }"
+        host.nft(f"table inet delay {{ {chain}; }}")
+        threading.Timer(1, host.nft, ["delete table inet delay"]).start()
+    dist.broadcast(tensor, 0)
+    dist.destroy_process_group()
+    return torch.equal(tensor, noise(0, FLOATS))
+
+
+def test_a_rank_that_leaves_sees_that_the_others_hear_of_it(cluster):
+    placement, _ = on_a_switch(cluster, "01")
+    assert all(hosts.run(lose_the_last_answer_and_delay_the_farewell, placement, placement[0]))
+
+
 def leave_in_mid_receive(rank, host):
     join_ring(timeout=PATIENT)
     tensor = noise(rank, 2 * FLOATS)
