@@ -22,8 +22,8 @@ constexpr Seconds kLastHope(10);
 // A port that refuses for this long, once the liveness socket has gone, has no process behind it.
 constexpr Seconds kRefusalsOfTheDead(1);
 
-// Time for TCP to send a lost packet four more times.
-constexpr Seconds kToDrain(5);
+// Time for TCP to send a lost packet again five times, at intervals that double from 0.2 s.
+constexpr Seconds kToDrain(7);
 
 std::uint32_t checksum_of_text(std::string_view text) {
   return best_kernels().checksum(reinterpret_cast<const std::byte*>(text.data()), text.size(), 0);
@@ -193,11 +193,13 @@ void Gossip::spread(std::string_view message) {
 
 void Gossip::drain() {
   std::set<int> done = passed_over_;
-  const auto is_done = [&](const Contact& contact) { return done.contains(contact.peer); };
+  const auto is_done = [&](const Contact& contact) {
+    return contact.wire.broken() || done.contains(contact.peer);
+  };
   for (const auto start = Clock::now(); Clock::now() - start < kToDrain;) {
     for (Contact& contact : contacts_) {
       contact.wire.pump();
-      if (contact.wire.delivered() || contact.wire.broken()) done.insert(contact.peer);
+      if (!contact.wire.broken() && contact.wire.delivered()) done.insert(contact.peer);
     }
     if (std::ranges::all_of(contacts_, is_done)) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -1,5 +1,6 @@
 """Four ranks keep making calls while the network between their hosts fails."""
 
+import itertools
 import re
 import threading
 import time
@@ -385,18 +386,27 @@ def test_a_cable_that_loses_only_large_packets_is_named_and_passed_by(cluster):
     assert re.search(rf"\({used}, to .* goes on over", told[0])
 
 
+def repeat_until_lost(call):
+    """The error, and how many calls passed before it."""
+    for passed in itertools.count():
+        try:
+            call()
+        except PeerLostError as error:
+            return str(error), passed
+
+
 def reduce_into_a_black_hole(rank, host, streams):
     fix_streams(streams)
     join_ring(timeout=PATIENT, peer_timeout=2)
     tensor = noise(rank, FLOATS)
     dist.all_reduce(tensor)
+    dist.barrier()
     if rank == 0:
         host.drop("meta length > 1000")
-    with warnings.catch_warnings(record=True) as told, pytest.raises(PeerLostError) as caught:
+    with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
-        while True:  # the way back stays open, and busy
-            dist.all_reduce(tensor.zero_())
-    return str(caught.value), [str(warning.message) for warning in told]
+        error, _ = repeat_until_lost(partial(dist.all_reduce, tensor))
+    return error, [str(warning.message) for warning in told]
 
 
 @pytest.mark.parametrize("streams", [4, long(1)])
@@ -416,12 +426,7 @@ def keep_sending_beside_a_dead_link(rank, host, count):
     if rank == 0:
         host.drop("meta length > 1000")
     dist.broadcast(noise(rank, FLOATS), 0, async_op=True)
-    passed = 0
-    with pytest.raises(PeerLostError):
-        while True:
-            message()
-            passed += 1
-    return passed
+    return repeat_until_lost(message)[1]
 
 
 @pytest.mark.parametrize("count", [FLOATS, long(7)])

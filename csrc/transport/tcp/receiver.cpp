@@ -16,7 +16,7 @@ constexpr std::size_t kLookahead = 8 * 1024;
 // reset, and its host then drops what it had yet to send.
 constexpr Seconds kProgressReports(1.2);
 
-// A link that is in mid-frame at every look for this long has pieces queueing.
+// A connection that is in mid-frame at every look for this long has pieces queueing.
 constexpr Seconds kBacklog(0.45);
 
 // A piece as its parts come in.
@@ -45,6 +45,7 @@ struct Inlet {
   std::uint64_t read = 0;
   std::uint64_t reported = 0;
   Seconds in_mid_frame{};  // since the last acknowledgement
+  Seconds busy{};          // since it was last seen between frames
   bool damaged = false;
 
   bool open() const { return socket && !damaged; }
@@ -92,10 +93,7 @@ class TcpReceiver final : public Receiver {
     for (Inlet& inlet : inlets_) acknowledge(inlet);
   }
 
-  std::size_t take_backlog() override {
-    const std::size_t bytes = std::exchange(fresh_, 0);
-    return busy_for_ > kBacklog ? bytes : 0;
-  }
+  std::size_t take_backlog() override { return std::exchange(backlog_, 0); }
 
   void tend(Seconds elapsed) override {
     pick_up();
@@ -103,11 +101,10 @@ class TcpReceiver final : public Receiver {
       while (read_frame(inlet, {})) {
       }
       inlet.in_mid_frame = inlet.header ? inlet.in_mid_frame + elapsed : Seconds();
+      inlet.busy = inlet.header ? inlet.busy + elapsed : Seconds();
       const bool due = inlet.in_mid_frame > kProgressReports && inlet.read > inlet.reported;
       if (due && inlet.header->wants_ack != 0) acknowledge(inlet);
     }
-    const auto busy = [](const Inlet& inlet) { return inlet.header.has_value(); };
-    busy_for_ = std::ranges::any_of(inlets_, busy) ? busy_for_ + elapsed : Seconds();
   }
 
  private:
@@ -232,7 +229,8 @@ class TcpReceiver final : public Receiver {
         bytes = receive(inlet, inlet.ahead.data(), std::min(missing, inlet.ahead.size()));
       }
       if (bytes == 0) return false;
-      if (inlet.header->attempt == 0) fresh_ += bytes;  // repeats show no backlog
+      // Both ends of a broken path could keep sending repeats.
+      if (inlet.busy > kBacklog && inlet.header->attempt == 0) backlog_ += bytes;
       inlet.filled += bytes;
       inlet.read += bytes;
     }
@@ -285,8 +283,7 @@ class TcpReceiver final : public Receiver {
   std::uint64_t wanted_ = 0;  // the last piece that asked for an acknowledgement
   std::size_t held_ = 0;
   std::size_t unreported_ = 0;
-  std::size_t fresh_ = 0;  // payload since take_backlog
-  Seconds busy_for_{};
+  std::size_t backlog_ = 0;
 };
 
 }  // namespace

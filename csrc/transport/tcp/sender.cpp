@@ -16,6 +16,8 @@ constexpr int kMostDamaged = 8;
 constexpr Seconds kIdleProbe(0.5);
 // A cable that connects and falls silent again gets no pieces for this long, times its failures.
 constexpr Seconds kRest(10), kLongestRest(60);
+// The most that an answer is taken to wait behind the peer's own pieces.
+constexpr Seconds kDeepestQueue(30);
 
 constexpr char kSilent[] = "it fell silent";
 
@@ -145,7 +147,8 @@ class TcpSender final : public Sender {
   // No queue holds more of them than a window, so steady traffic cannot hide a dead link.
   void expect_answer_behind(std::size_t bytes) override {
     answer_behind_ += bytes;
-    if (answer_behind_ <= capacity_) stuck_for_ = {};
+    if (answer_behind_ > capacity_ || excused_ + stuck_for_ > kDeepestQueue) return;
+    excused_ += std::exchange(stuck_for_, {});
   }
 
   void tend(Seconds elapsed) override {
@@ -321,7 +324,7 @@ class TcpSender final : public Sender {
   }
 
   void note_progress() {
-    stuck_for_ = {};
+    stuck_for_ = excused_ = {};
     answer_behind_ = 0;
   }
 
@@ -489,12 +492,14 @@ class TcpSender final : public Sender {
 
   // Another cable if there is one, as what stopped this stream may stop its siblings too.
   std::size_t substitute_for(std::size_t index) const {
-    CableSpeeds::Cables elsewhere = preferred();
+    CableSpeeds::Cables elsewhere = working();
     for (std::size_t other = 0; other < cables_.size(); ++other) {
       if (same_cable(other, index)) elsewhere.reset(other);
     }
-    if (elsewhere.any()) return speeds_.fastest(elsewhere);
-    return working().any() ? speeds_.fastest(working()) : index;
+    for (const auto among : {elsewhere & preferred(), elsewhere, working()}) {
+      if (among.any()) return speeds_.fastest(among);
+    }
+    return index;
   }
 
   void send_again(std::size_t from, std::size_t to) {
@@ -597,7 +602,8 @@ class TcpSender final : public Sender {
   std::uint64_t tended_at_ = 0;  // pieces
   std::array<std::uint64_t, kMostCables> most_gained_{};
   Seconds stuck_for_{};
-  std::size_t answer_behind_ = 0;  // bytes from the peer, while stuck
+  std::size_t answer_behind_ = 0;  // bytes from the peer while stuck,
+  Seconds excused_{};              // and the time that they have taken off
   Seconds time_{};                 // for which it has been tended
 };
 

@@ -394,18 +394,20 @@ TEST("a stream that is far behind its sibling is not stuck while its bytes arriv
 }
 
 TEST("the peer's pieces excuse a late answer, until more have come than a queue can hold") {
-  Rig rig;
-  rig.run_to(5);
-  const auto start = rig.time;
-  rig.cables[0].cut = true;
-  thrown<Fault>([&] {
-    for (; rig.time < Seconds(600); rig.tick()) {
-      rig.step(20);
-      rig.out->expect_answer_behind(4);
-    }
-  });
-  const Seconds late = rig.time - start - window_bytes(kShape) / 4 * kTick;
-  CHECK(late > Seconds(30) && late < Seconds(32));
+  const Seconds for_a_window = window_bytes(kShape) / 20 * kTick;
+  for (const auto& [bytes_a_tick, excused] : {std::pair(20u, for_a_window), {1u, Seconds(30)}}) {
+    Rig rig;
+    rig.run_to(5);
+    const auto start = rig.time;
+    rig.cables[0].cut = true;
+    thrown<Fault>([&, bytes = bytes_a_tick] {
+      for (; rig.time < Seconds(600); rig.tick()) {
+        rig.step(20);
+        rig.out->expect_answer_behind(bytes);
+      }
+    });
+    CHECK(rig.time - start - excused > Seconds(30) && rig.time - start - excused < Seconds(32));
+  }
 }
 
 TEST("only a first copy that takes long to arrive shows a backlog") {
@@ -427,6 +429,16 @@ TEST("only a first copy that takes long to arrive shows a backlog") {
   rig.tick();
   for (int tick = 0; tick < 20; ++tick) CHECK(backlog_after(10) == 0);
   CHECK(rig.cables[0].frames.passed == 200);
+}
+
+TEST("a cable that was cut in mid-frame shows no backlog on the other") {
+  Rig rig(2);
+  rig.run_to(8);
+  rig.step(9);
+  rig.carry(sizeof(FrameHeader) + 10);
+  rig.cables[1].cut = true;
+  rig.run_to(50);
+  CHECK(rig.time > Seconds(2) && rig.in->take_backlog() == 0);
 }
 
 TEST("a rank that is slow to receive is not taken for a dead cable") {
