@@ -16,7 +16,7 @@ constexpr std::size_t kLookahead = 8 * 1024;
 // reset, and its host then drops what it had yet to send.
 constexpr Seconds kProgressReports(1.2);
 
-// A connection that is in mid-frame at every look for this long has pieces queueing.
+// Pieces are queueing if for this long one frame lasts, or every look finds some frame growing.
 constexpr Seconds kBacklog(0.45);
 
 // A piece as its parts come in.
@@ -44,6 +44,7 @@ struct Inlet {
 
   std::uint64_t read = 0;
   std::uint64_t reported = 0;
+  std::uint64_t tended = 0;
   Seconds in_mid_frame{};  // since the last acknowledgement
   Seconds busy{};          // since it was last seen between frames
   bool damaged = false;
@@ -97,14 +98,17 @@ class TcpReceiver final : public Receiver {
 
   void tend(Seconds elapsed) override {
     pick_up();
+    bool growing = false;
     for (Inlet& inlet : inlets_) {
       while (read_frame(inlet, {})) {
       }
       inlet.in_mid_frame = inlet.header ? inlet.in_mid_frame + elapsed : Seconds();
       inlet.busy = inlet.header ? inlet.busy + elapsed : Seconds();
+      growing |= std::exchange(inlet.tended, inlet.read) < inlet.read && inlet.header;
       const bool due = inlet.in_mid_frame > kProgressReports && inlet.read > inlet.reported;
       if (due && inlet.header->wants_ack != 0) acknowledge(inlet);
     }
+    growing_for_ = growing ? growing_for_ + elapsed : Seconds();
   }
 
  private:
@@ -230,7 +234,8 @@ class TcpReceiver final : public Receiver {
       }
       if (bytes == 0) return false;
       // Both ends of a broken path could keep sending repeats.
-      if (inlet.busy > kBacklog && inlet.header->attempt == 0) backlog_ += bytes;
+      if (std::max(inlet.busy, growing_for_) > kBacklog && inlet.header->attempt == 0)
+        backlog_ += bytes;
       inlet.filled += bytes;
       inlet.read += bytes;
     }
@@ -284,6 +289,7 @@ class TcpReceiver final : public Receiver {
   std::size_t held_ = 0;
   std::size_t unreported_ = 0;
   std::size_t backlog_ = 0;
+  Seconds growing_for_{};
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ constexpr int kMostDamaged = 8;
 // With several cables, an idle one is probed this often. Otherwise each link of a ring would find
 // a cut only after the link before it had.
 constexpr Seconds kIdleProbe(0.5);
-// A cable that connects and falls silent again gets no pieces for this long, times its failures.
+// A cable that connects and falls silent again is avoided for this long, times its failures.
 constexpr Seconds kRest(10), kLongestRest(60);
 // The most that an answer is taken to wait behind the peer's own pieces.
 constexpr Seconds kDeepestQueue(30);
@@ -466,7 +466,8 @@ class TcpSender final : public Sender {
 
   void drop(std::size_t index, std::string reason) {
     const bool notable = reason != kSilent || !crowded_out(index);
-    if (notable && reason == kSilent) rest(index);
+    const bool suspect = notable && reason == kSilent;  // the whole cable is
+    if (suspect) rest(index);
     const bool dialling = std::exchange(cables_[index], {}).doubted;
     // At once the first time, and up to a second later for a cable that keeps failing.
     const Seconds delay = std::min(failures_[index]++, 20) * kTick / 2;
@@ -476,7 +477,7 @@ class TcpSender final : public Sender {
     for (std::size_t cable = 0; incident_ && cable < cables_.size(); ++cable) {
       incident_->queued_before[cable] = cables_[cable].queued;
     }
-    send_again(index, substitute_for(index));
+    send_again(index, substitute_for(index, suspect));
     // Acknowledgements may have been lost with it.
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
       if (cables_[cable].socket) probe(cable);
@@ -491,12 +492,14 @@ class TcpSender final : public Sender {
   }
 
   // Another cable if there is one, as what stopped this stream may stop its siblings too.
-  std::size_t substitute_for(std::size_t index) const {
+  // A resting one comes before them only if theirs is suspect.
+  std::size_t substitute_for(std::size_t index, bool suspect) const {
     CableSpeeds::Cables elsewhere = working();
     for (std::size_t other = 0; other < cables_.size(); ++other) {
       if (same_cable(other, index)) elsewhere.reset(other);
     }
-    for (const auto among : {elsewhere & preferred(), elsewhere, working()}) {
+    for (const auto among :
+         {elsewhere & preferred(), suspect ? elsewhere : preferred(), working()}) {
       if (among.any()) return speeds_.fastest(among);
     }
     return index;

@@ -66,12 +66,15 @@ struct Cable {
 
 class Rig {
  public:
-  explicit Rig(std::size_t count = 1, bool as_streams = false) : cables(count) {
+  // `count` connections in all, of which each cable has `streams`.
+  explicit Rig(std::size_t count = 1, std::size_t streams = 1) : cables(count) {
     const TcpPolicy policy{.self = {3, "from"},
                            .warn = [this](auto&, const auto& text) { warnings.push_back(text); }};
     std::vector paths(count, Path{"there"});
-    for (std::size_t cable = 1; cable < count && !as_streams; ++cable)
-      paths[cable].interface = field("cable", cable);
+    for (std::size_t index = 0; index < count; ++index) {
+      if (const auto cable = index % (count / streams))
+        paths[index].interface = field("cable", cable);
+    }
     out = make_tcp_sender({{4, "to"}, Transport::Tcp, paths}, dialled_, kShape, policy);
     in = make_tcp_receiver({3, "from"}, answered_, kShape);
     carry();
@@ -303,7 +306,7 @@ TEST("a receiver's last answer counts, though it leaves before it hears of the n
 }
 
 TEST("a silent stream is kept when another of its cable was only ahead in the queue") {
-  Rig rig(2, /*as_streams=*/true);
+  Rig rig(2, /*streams=*/2);
   rig.run_to(10);
   Cable &first = rig.cables[0], &second = rig.cables[1];
   first.cut = second.cut = true;
@@ -323,7 +326,7 @@ TEST("a silent stream is kept when another of its cable was only ahead in the qu
 
 TEST("its cable's other streams take over from one that is cut and cannot be dialled again") {
   for (const std::size_t victim : {0u, 3u}) {
-    Rig rig(4, /*as_streams=*/true);
+    Rig rig(4, /*streams=*/4);
     rig.run_to(10);
     const auto start = rig.time;
     rig.cables[victim].cut = true;
@@ -333,7 +336,7 @@ TEST("its cable's other streams take over from one that is cut and cannot be dia
 }
 
 TEST("an outage of all a cable's streams costs one warning") {
-  Rig rig(4, /*as_streams=*/true);
+  Rig rig(4, /*streams=*/4);
   rig.run_to(10);
   for (Cable& cable : rig.cables) cable.cut = true;
   for (int tick = 0; tick < 100; ++tick, rig.tick()) rig.step(20);
@@ -345,7 +348,7 @@ TEST("an outage of all a cable's streams costs one warning") {
 TEST("a cable that carries only probes is a fault, however many streams have delivered") {
   for (std::size_t delivered = 0; delivered < 4; ++delivered) {
     scenario(field("delivered", delivered));
-    Rig rig(4, /*as_streams=*/true);
+    Rig rig(4, /*streams=*/4);
     rig.run_to(8);
     const auto start = rig.time;
     for (std::size_t stream = 0; stream < 4 - delivered; ++stream) rig.cables[stream].narrow = true;
@@ -377,8 +380,36 @@ TEST("cables that carry only probes are passed by, and used again once they are 
   }
 }
 
+// Until the first of two cables, with two streams each, has just been put to rest.
+void rest_first_cable(Rig& rig) {
+  rig.run_to(10);
+  rig.cables[0].narrow = rig.cables[2].narrow = true;
+  const auto start = rig.time;
+  while (rig.time - start < Seconds(8)) rig.run_to(rig.received + 1), rig.tick();
+}
+
+TEST("a resting cable gets nothing from a stream that is reset beside a good sibling") {
+  Rig rig(4, /*streams=*/2);
+  rest_first_cable(rig);
+  const auto start = rig.time;
+  const std::uint64_t pieces = rig.received + 7;
+  for (int step = 0; step < 7; ++step) rig.step(pieces);
+  rig.cables[1].reset();
+  rig.run_to(pieces);
+  CHECK(rig.time - start < Seconds(1));
+}
+
+TEST("a resting cable takes over from one that falls silent") {
+  Rig rig(4, /*streams=*/2);
+  rest_first_cable(rig);
+  const auto start = rig.time;
+  for (Cable& cable : rig.cables) cable.narrow = !cable.narrow;
+  rig.run_to(rig.received + 2);
+  CHECK(rig.time - start < Seconds(4));
+}
+
 TEST("a stream that is far behind its sibling is not stuck while its bytes arrive") {
-  Rig rig(2, /*as_streams=*/true);
+  Rig rig(2, /*streams=*/2);
   rig.run_to(8);
   Cable& slow = rig.cables[1];
   slow.cut = true;
@@ -393,7 +424,7 @@ TEST("a stream that is far behind its sibling is not stuck while its bytes arriv
   CHECK(rig.time > Seconds(60));
 }
 
-TEST("the peer's pieces excuse a late answer, until more have come than a queue can hold") {
+TEST("the peer's pieces excuse a late answer for as many bytes and seconds as a queue holds") {
   const Seconds for_a_window = window_bytes(kShape) / 20 * kTick;
   for (const auto& [bytes_a_tick, excused] : {std::pair(20u, for_a_window), {1u, Seconds(30)}}) {
     Rig rig;
@@ -429,6 +460,21 @@ TEST("only a first copy that takes long to arrive shows a backlog") {
   rig.tick();
   for (int tick = 0; tick < 20; ++tick) CHECK(backlog_after(10) == 0);
   CHECK(rig.cables[0].frames.passed == 200);
+}
+
+TEST("streams whose parts arrive in turn, each of them soon, show a backlog") {
+  Rig rig(4, /*streams=*/4);
+  rig.run_to(8);
+  rig.step(9);
+  for (Cable& cable : rig.cables) {
+    cable.frames.carry(cable.to_sender, cable.to_receiver, sizeof(FrameHeader));
+    for (Seconds spent{}; spent < Seconds(0.25); spent += kTick) {
+      cable.frames.carry(cable.to_sender, cable.to_receiver, 1);
+      rig.in->tend(kTick);
+    }
+    cable.frames.carry(cable.to_sender, cable.to_receiver, SIZE_MAX);
+  }
+  CHECK(rig.in->take_backlog() > 0);
 }
 
 TEST("a cable that was cut in mid-frame shows no backlog on the other") {
