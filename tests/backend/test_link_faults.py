@@ -362,10 +362,18 @@ def send_into_a_black_hole(rank, source, target):
     """The call is so small that it takes one stream, and the others carry only probes."""
     fix_streams(4)
     join_ring(interfaces=["eth0", "eth1"], peer_timeout=8)
-    before = {name: source.sent(name) for name in source.addresses}
-    for _ in range(10):
-        dist.all_reduce(noise(rank, 2000))
-    used = max(before, key=lambda name: source.sent(name) - before[name])
+
+    def sent_in_calls(count):
+        before = {name: source.sent(name) for name in source.addresses}
+        for _ in range(10):
+            dist.all_reduce(noise(rank, count))
+        return {name: source.sent(name) - before[name] for name in before}
+
+    connected = torch.tensor(False)
+    while not connected:  # until both cables are, small calls may yet move to the other
+        dist.broadcast(connected := torch.tensor(min(sent_in_calls(FLOATS).values()) > FLOATS), 0)
+    sent = sent_in_calls(2000)
+    used = max(sent, key=sent.get)
     if rank == 0:
         target.drop(f"iifname {used} meta length > 1000")
     dist.barrier()
