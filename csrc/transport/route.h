@@ -19,6 +19,10 @@ struct Path {
   double speed = 0;         // bytes a second; 0 if unknown
 };
 
+inline bool same_cable(const Path& one, const Path& other) {
+  return one.interface == other.interface && one.address == other.address;
+}
+
 inline constexpr std::size_t kMostCables = 16;  // each of a cable's streams counts as one
 inline constexpr std::size_t kMostStreams = 8;
 

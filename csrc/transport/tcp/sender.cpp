@@ -2,8 +2,11 @@
 #include <cstring>
 #include <deque>
 
+#include "transport/tcp/cable_choice.h"
 #include "transport/tcp/cable_speeds.h"
 #include "transport/tcp/frames.h"
+#include "transport/tcp/link_texts.h"
+#include "transport/tcp/outage_clock.h"
 #include "transport/tcp/tcp.h"
 
 namespace ring {
@@ -14,10 +17,6 @@ constexpr int kMostDamaged = 8;
 // With several cables, an idle one is probed this often. Otherwise each link of a ring would find
 // a cut only after the link before it had.
 constexpr Seconds kIdleProbe(0.5);
-// A cable that connects and falls silent again is avoided for this long, times its failures.
-constexpr Seconds kRest(10), kLongestRest(60);
-// The most that an answer is taken to wait behind the peer's own pieces.
-constexpr Seconds kDeepestQueue(30);
 
 constexpr char kSilent[] = "it fell silent";
 
@@ -83,9 +82,10 @@ class TcpSender final : public Sender {
         capacity_(window_bytes(shape)),
         window_(capacity_),
         speeds_(paths_),
+        choice_(paths_),
         cables_(paths_.size()),
         failures_(paths_.size()),
-        rests_until_(paths_.size()) {}
+        outage_(capacity_) {}
 
   void arm(std::vector<pollfd>& descriptors) override {
     for (const Connection& cable : cables_) {
@@ -144,12 +144,7 @@ class TcpSender final : public Sender {
     for (Connection& cable : cables_) cable = {};
   }
 
-  // No queue holds more of them than a window, so steady traffic cannot hide a dead link.
-  void expect_answer_behind(std::size_t bytes) override {
-    answer_behind_ += bytes;
-    if (answer_behind_ > capacity_ || excused_ + stuck_for_ > kDeepestQueue) return;
-    excused_ += std::exchange(stuck_for_, {});
-  }
+  void expect_answer_behind(std::size_t bytes) override { outage_.excuse(bytes); }
 
   void tend(Seconds elapsed) override {
     read_acks();
@@ -175,14 +170,19 @@ class TcpSender final : public Sender {
         verified_ < committed_ && endpoint_->status().state != Endpoint::State::Ended;
     // A steady trickle of small pieces asks for no answer, so the lack of one means nothing.
     const bool unasked = on_wire() && std::ranges::none_of(cables_, &Connection::owes_ack);
-    if (!stuck) note_progress();
-    if (stuck && !unasked) stuck_for_ += elapsed;
+    if (!stuck) outage_.restart();
+    if (stuck && !unasked) outage_.advance(elapsed);
     // However short peer_timeout is, the other cables get their turn.
     const Seconds to_fail_over = cables_.size() > 1 ? kIdleProbe + policy_.stall : Seconds();
     const Seconds patience = std::max(policy_.peer_timeout, to_fail_over) + kToRedial;
     // Two round trips make a connection, and a third brings its first answer.
-    if (stuck_for_ > patience + 3 * endpoint_->round_trip()) throw unreachable(why_stuck());
-    if (damaged_ >= kMostDamaged) throw corruption();
+    if (outage_.stuck_for() > patience + 3 * endpoint_->round_trip()) {
+      const bool reconnected = incident_ && on_wire();
+      throw unreachable(
+          outage_text(paths_, policy_.peer_timeout, endpoint_->status().reason, reconnected));
+    }
+    if (damaged_ >= kMostDamaged)
+      throw corruption_on(policy_.self, peer(), paths_[last_failure_->cable], kMostDamaged);
   }
 
  private:
@@ -225,20 +225,12 @@ class TcpSender final : public Sender {
     return up;
   }
 
-  CableSpeeds::Cables preferred() const {
-    CableSpeeds::Cables rested = working();
-    for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
-      if (time_ < rests_until_[cable]) rested.reset(cable);
-    }
-    return rested.any() ? rested : working();
-  }
-
   // Brief pieces keep to one connection, as TCP starts slowly on one that has been idle. They ask
   // for no acknowledgement. A probe behind one may, which only the next piece has to await.
   void enqueue(const Call& call, const std::byte* payload, std::size_t bytes, Kind kind) {
     const bool brief = kind == Kind::Brief;
     if (endpoint_->has_news()) pick_up();
-    auto up = preferred();
+    auto up = choice_.preferred(working(), time_);
     if (brief) up = CableSpeeds::Cables().set(speeds_.favourite(up));
     const auto shares = speeds_.divide(bytes, up, least_share_);
     const std::size_t fastest = speeds_.fastest(up);
@@ -316,16 +308,8 @@ class TcpSender final : public Sender {
     if (from >= to) return;
     cable.carried_at = time_;
     cable.gained += to - from;
-    // A path that loses every connection at the same byte is stuck all the same.
     const bool holds_a_part = std::ranges::find(parts_, index, &Part::cable) != parts_.end();
-    if (!holds_a_part || cable.gained <= most_gained_[index]) return;
-    most_gained_[index] = cable.gained;
-    note_progress();
-  }
-
-  void note_progress() {
-    stuck_for_ = excused_ = {};
-    answer_behind_ = 0;
+    if (holds_a_part) outage_.note_gain(index, cable.gained);
   }
 
   void note_life(std::size_t index) {
@@ -340,15 +324,11 @@ class TcpSender final : public Sender {
   bool has_better_cable(std::size_t index) const {
     for (std::size_t other = 0; other < cables_.size(); ++other) {
       const Connection& rival = cables_[other];
-      const Seconds age = same_cable(other, index) ? time_ - rival.answered_ask : rival.unmoved;
+      const Seconds age =
+          same_cable(paths_[other], paths_[index]) ? time_ - rival.answered_ask : rival.unmoved;
       if (rival.socket && age < cables_[index].silence / 2) return true;
     }
     return false;
-  }
-
-  bool same_cable(std::size_t one, std::size_t other) const {
-    return paths_[one].interface == paths_[other].interface &&
-           paths_[one].address == paths_[other].address;
   }
 
   void doubt(std::size_t index) {
@@ -428,8 +408,7 @@ class TcpSender final : public Sender {
       while (!parts_.empty() && parts_.front().frame.header.number <= verified_) parts_.pop_front();
       while (!requests_.empty() && requests_.front() <= verified_) requests_.pop_front();
       for (Connection& each : cables_) each.gained = 0;
-      most_gained_ = {};
-      note_progress();
+      outage_.note_whole_piece();
       damaged_ = 0;
     }
     taken_ = std::max(taken_, ack.taken);
@@ -459,7 +438,7 @@ class TcpSender final : public Sender {
       const Connection& rival = cables_[other];
       const bool moves = rival.socket && rival.unmoved < cables_[index].silence / 2;
       const bool carried = time_ - rival.carried_at < cables_[index].silence;
-      if (moves && carried && same_cable(other, index)) return true;
+      if (moves && carried && same_cable(paths_[other], paths_[index])) return true;
     }
     return false;
   }
@@ -467,7 +446,7 @@ class TcpSender final : public Sender {
   void drop(std::size_t index, std::string reason) {
     const bool notable = reason != kSilent || !crowded_out(index);
     const bool suspect = notable && reason == kSilent;  // the whole cable is
-    if (suspect) rest(index);
+    if (suspect) choice_.rest(index, failures_[index], time_);
     const bool dialling = std::exchange(cables_[index], {}).doubted;
     // At once the first time, and up to a second later for a cable that keeps failing.
     const Seconds delay = std::min(failures_[index]++, 20) * kTick / 2;
@@ -477,32 +456,12 @@ class TcpSender final : public Sender {
     for (std::size_t cable = 0; incident_ && cable < cables_.size(); ++cable) {
       incident_->queued_before[cable] = cables_[cable].queued;
     }
-    send_again(index, substitute_for(index, suspect));
+    const auto others = choice_.substitutes(index, suspect, working(), time_);
+    send_again(index, others.any() ? speeds_.fastest(others) : index);
     // Acknowledgements may have been lost with it.
     for (std::size_t cable = 0; cable < cables_.size(); ++cable) {
       if (cables_[cable].socket) probe(cable);
     }
-  }
-
-  void rest(std::size_t index) {
-    const Seconds until = time_ + std::min(failures_[index] * kRest, kLongestRest);
-    for (std::size_t other = 0; other < cables_.size(); ++other) {
-      if (same_cable(other, index)) rests_until_[other] = std::max(rests_until_[other], until);
-    }
-  }
-
-  // Another cable if there is one, as what stopped this stream may stop its siblings too.
-  // A resting one comes before them only if theirs is suspect.
-  std::size_t substitute_for(std::size_t index, bool suspect) const {
-    CableSpeeds::Cables elsewhere = working();
-    for (std::size_t other = 0; other < cables_.size(); ++other) {
-      if (same_cable(other, index)) elsewhere.reset(other);
-    }
-    for (const auto among :
-         {elsewhere & preferred(), suspect ? elsewhere : preferred(), working()}) {
-      if (among.any()) return speeds_.fastest(among);
-    }
-    return index;
   }
 
   void send_again(std::size_t from, std::size_t to) {
@@ -537,46 +496,14 @@ class TcpSender final : public Sender {
     }
   }
 
-  std::string name(std::size_t cable) const {
-    const Path& path = paths_[cable];
-    return "the link from " + policy_.self.label() + " to " + peer().label() + " (" +
-           path.interface + (path.interface.empty() ? "" : ", ") + "to " + path.address + ")";
-  }
-
   // Only now is it plain that the link failed, and not the peer.
   void report_recovery(std::size_t cable) {
     const Incident incident = *std::exchange(incident_, std::nullopt);
-    const std::string by = paths_[cable].interface + ", to " + paths_[cable].address;
-    const bool back = same_cable(cable, incident.cable);  // though perhaps by another stream
-    policy_.warn(peer(), name(incident.cable) + " was interrupted: " + incident.reason + ". " +
-                             (back ? "It is back" : "It goes on over " + by) +
-                             ", and nothing was lost.");
-  }
-
-  std::string why_stuck() const {
-    std::string text = "nothing got through for " + in_seconds(policy_.peer_timeout.count());
-    for (std::size_t cable = 0; cable < paths_.size(); ++cable) {
-      if (cable > 0 && same_cable(cable, 0)) break;  // the further streams repeat the cables
-      text += (cable == 0 ? " to " : " or ") + paths_[cable].address + " port " +
-              std::to_string(paths_[cable].port);
-    }
-    std::string reason = endpoint_->status().reason;
-    if (reason.empty()) {
-      const bool reconnected = incident_ && working().any();
-      reason = reconnected ? "it connects, so check the MTU" : "no answer, or too small an MTU";
-    }
-    return text + " (" + reason + ")";
+    policy_.warn(peer(), recovery_text(policy_.self, peer(), paths_[incident.cable],
+                                       incident.reason, paths_[cable]));
   }
 
   Fault unreachable(const std::string& reason) const { return lost(policy_.self, peer(), reason); }
-
-  Fault corruption() const {
-    return {Fault::Kind::Corruption,
-            {policy_.self.rank, peer().rank},
-            name(last_failure_->cable) + " keeps altering bytes: " + std::to_string(kMostDamaged) +
-                " copies in a row failed their checksum.\n"
-                "Check the cables, switches and network cards between them."};
-  }
 
   const std::vector<Path> paths_;
   const std::shared_ptr<Endpoint> endpoint_;
@@ -596,18 +523,15 @@ class TcpSender final : public Sender {
   std::uint64_t taken_ = 0;
 
   CableSpeeds speeds_;
+  CableChoice choice_;
   std::vector<Connection> cables_;
   std::vector<int> failures_;  // by cable, since it last carried a whole piece
-  std::vector<Seconds> rests_until_;
   std::optional<Incident> incident_;
   std::optional<Incident> last_failure_;
   int damaged_ = 0;
   std::uint64_t tended_at_ = 0;  // pieces
-  std::array<std::uint64_t, kMostCables> most_gained_{};
-  Seconds stuck_for_{};
-  std::size_t answer_behind_ = 0;  // bytes from the peer while stuck,
-  Seconds excused_{};              // and the time that they have taken off
-  Seconds time_{};                 // for which it has been tended
+  OutageClock outage_;
+  Seconds time_{};  // for which it has been tended
 };
 
 }  // namespace
