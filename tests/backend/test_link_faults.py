@@ -1,4 +1,4 @@
-"""Four ranks keep making calls while the network between their hosts fails."""
+"""Ranks make calls, or leave, while the network between their hosts fails."""
 
 import itertools
 import re

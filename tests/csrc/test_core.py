@@ -7,7 +7,7 @@ import pytest
 from core_builds import ROOT, SANITIZERS, build, run, sanitized
 
 TOPICS = {path.name.removesuffix("_test.cpp") for path in ROOT.glob("tests/csrc/core/*_test.cpp")}
-WITHOUT_THREADS = {"kernels", "resuming", "schedule", "strangers"}
+WITHOUT_THREADS = {"cables", "kernels", "queues", "resuming", "schedule", "strangers"}
 
 
 def kernel_sets(output):
