@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.common import report
 from benchmarks.common.arguments import positive
 from benchmarks.common.cluster import Cluster, require_hosts
-from benchmarks.recovery.job import Job
+from benchmarks.recovery.job import Job, Step
 
 RANKS, MBIT = 4, 1000
 CASES = {
@@ -47,6 +47,20 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def lost_or_repeated(journals: list[list[Step]]) -> int:
+    """A survivor may be one step behind at a fault, and take that step from one that ended it."""
+    ended = {(step.number, step.ranks) for steps in journals for step in steps}
+    odd = {
+        a.number
+        for steps in journals
+        for a, b in pairwise(steps)
+        if b.number != a.number + 1
+        and not (b.number == a.number + 2 and (a.number + 1, a.ranks) in ended)
+    }
+    redone = len(ended) - len({number for number, _ in ended})  # by another number of ranks
+    return max(len(odd), redone)
+
+
 def trial(case: str, width: int, silence: float) -> Trial:
     with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
         hosts = cluster.hosts(1 if case == "local" else RANKS)
@@ -64,10 +78,9 @@ def trial(case: str, width: int, silence: float) -> Trial:
             switch.up("port0")
             job.start(0)
             rejoined = job.first_step(range(RANKS), resumed)
-            steps = job.steps(1)
-    before = max(step.ended for step in steps if step.ranks < RANKS)
-    odd = sum(b.number != a.number + 1 for a, b in pairwise(steps))
-    return Trial(usual, resumed - struck, rejoined - before, odd)
+            journals = [job.steps(rank) for rank in range(1, RANKS)]
+    before = max(step.ended for step in journals[0] if step.ranks < RANKS)
+    return Trial(usual, resumed - struck, rejoined - before, lost_or_repeated(journals))
 
 
 def main() -> None:
